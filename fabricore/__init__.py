@@ -1,7 +1,28 @@
 """Run a function on N PyTorch ranks and let them talk."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fabricore.fabric import Fabric
+    from fabricore.launch.keepers import shutdown
+    from fabricore.strategies import register_strategy
 
 __version__ = "0.1.0"
-__all__: list[str] = []
+__all__ = ["Fabric", "register_strategy", "shutdown"]
+
+# Names load on first use, so that the pytest plugin can be imported without torch.
+_HOMES = {"Fabric": "fabric", "register_strategy": "strategies", "shutdown": "launch.keepers"}
+_SUBMODULES = ("collectives", "errors", "ops", "strategies", "testing")
+
+
+def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return _import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_SUBMODULES, "__version__"})

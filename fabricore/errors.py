@@ -54,3 +54,11 @@ class CollectiveTimeoutError(FabricoreError):
 
 class SerializationError(FabricoreError):
     """An object cannot be pickled or is over the size limit. Unlike the other errors, it leaves the group usable."""
+
+
+class _UsageError(FabricoreError, ValueError):
+    """A call that cannot work in this state or place. Like `io.UnsupportedOperation`, it is both kinds of error."""
+
+
+class _UnpicklableArgumentError(SerializationError, TypeError):
+    """An argument of `launch` cannot be sent to the ranks."""

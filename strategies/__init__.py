@@ -2,3 +2,16 @@
 
 if __name__ != "fabricore.strategies":
     raise ImportError("This folder installs as part of fabricore. Write `import fabricore.strategies` instead.")
+
+from fabricore.strategies.base import Strategy
+from fabricore.strategies.ddp import DDPStrategy
+from fabricore.strategies.registry import available_strategies, register_strategy
+from fabricore.strategies.single_device import SingleDeviceStrategy
+
+__all__ = [
+    "DDPStrategy",
+    "SingleDeviceStrategy",
+    "Strategy",
+    "available_strategies",
+    "register_strategy",
+]

@@ -1,0 +1,203 @@
+"""The object collectives. Roots are indices in the group.
+
+Small objects ride with the agreement check. Of a large one only the sizes do, so that every member can refuse it
+before anything is allocated. Then its head moves (what leaves there are, and the pickle), and last its leaves,
+straight into the tensors and arrays that the result will own.
+"""
+
+import pickle
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fabricore.collectives.calls import Call
+from fabricore.collectives.channel import Channel, Refusal
+from fabricore.collectives.pickling import Leaf, Packed, Spec, allocate_leaves, from_bytes, pack, unpack
+from fabricore.collectives.spans import Span, span_of
+from fabricore.collectives.transport import Parcels
+from fabricore.collectives.wording import name_bytes, name_error
+from fabricore.errors import SerializationError
+
+# A note is a pickle (which starts with its protocol byte), a whole small object, or the sizes of a large one.
+_PICKLE, _WHOLE, _LARGE = 0x80, b"w", b"l"
+_SIZES = struct.Struct("<cQQQ")
+
+_Build = Callable[[], Any]
+
+
+class _Sizes(NamedTuple):
+    specs: int
+    stream: int
+    body: int
+
+
+class _Outgoing:
+    """A large object on its way out."""
+
+    def __init__(self, packed: Packed) -> None:
+        self.packed = packed
+        specs = pickle.dumps(packed.specs, 5)
+        self.head = [span_of(specs), span_of(packed.stream)]
+        self.note = _SIZES.pack(_LARGE, len(specs), len(packed.stream), packed.body_size)
+
+
+class _Incoming:
+    """A large object on its way in."""
+
+    def __init__(self, sizes: _Sizes) -> None:
+        self._specs, self._stream = np.empty(sizes.specs, np.uint8), np.empty(sizes.stream, np.uint8)
+        self.head = [span_of(self._specs), span_of(self._stream)]
+
+    def allocate_body(self) -> list[Span]:
+        self.specs: list[Spec] = pickle.loads(self._specs)  # type: ignore[arg-type]
+        self.leaves = allocate_leaves(self.specs)
+        return [span_of(leaf) for leaf in self.leaves]
+
+    def builder(self, channel: Channel) -> _Build:
+        return _builder(channel, self._stream, self.specs, self.leaves)
+
+
+def all_gather(channel: Channel, call: Call, obj: Any) -> list[Any]:
+    return _build(channel, channel.run(call, _share, _pack(channel, call, obj), None))
+
+
+def gather(channel: Channel, call: Call, obj: Any, root: int) -> list[Any] | None:
+    parts = channel.run(call, _share, _pack(channel, call, obj), root)
+    return _build(channel, parts) if channel.index == root else None
+
+
+def broadcast(channel: Channel, call: Call, obj: Any, root: int) -> Any:
+    packed = _pack(channel, call, obj) if channel.index == root else None
+    return _build(channel, [channel.run(call, _share, packed, None)[root]])[0]
+
+
+def scatter(channel: Channel, call: Call, objs: Sequence[Any] | None, root: int) -> Any:
+    packs = []
+    if channel.index == root:
+        if not isinstance(objs, Sequence) or isinstance(objs, str | bytes):
+            problem = f"the source must pass a list with one object for each rank, not {type(objs).__name__}."
+            channel.refuse(call, (ValueError if objs is None else TypeError)(problem))
+        if len(objs) != channel.size:
+            problem = f"the source must pass one object for each of the {channel.size} ranks, not {len(objs)}."
+            channel.refuse(call, ValueError(problem))
+        packs = [_pack(channel, call, obj) for obj in objs]
+    return _build(channel, [channel.run(call, _scatter, packs, root)])[0]
+
+
+def _pack(channel: Channel, call: Call, obj: Any) -> Packed:
+    try:
+        return pack(obj)
+    except Exception as cause:
+        too_deep = isinstance(cause, RecursionError) or isinstance(cause.__cause__, RecursionError)
+        reason = "it is nested too deeply. Flatten it" if too_deep else f"{name_error(cause)}. Leave that part out"
+        error = SerializationError(f"the {type(obj).__name__} cannot be pickled: {reason}.")
+        error.__cause__ = None if too_deep else cause
+    channel.refuse(call, error)
+
+
+def _build(channel: Channel, parts: Sequence[bytes | _Build]) -> list[Any]:
+    """Unpickling runs the user's code, so it waits until the call is over."""
+    try:
+        return [
+            part()
+            if not isinstance(part, bytes)
+            else pickle.loads(part)
+            if part[0] == _PICKLE
+            else from_bytes(part[1:], channel.device)
+            for part in parts
+        ]
+    except Exception as cause:
+        raise SerializationError(
+            f"rank {channel.rank} cannot unpickle what it received: {name_error(cause)}"
+        ) from cause
+
+
+def _builder(channel: Channel, stream: Any, specs: Sequence[Spec], leaves: Sequence[Leaf]) -> _Build:
+    return lambda: unpack(stream, specs, leaves, channel.device)
+
+
+def _small_note(packed: Packed, limit: int) -> bytes | None:
+    if len(packed.stream) + packed.body_size > limit:
+        return None
+    note = _WHOLE + packed.to_bytes() if packed.leaves else packed.stream
+    return note if len(note) <= limit else None
+
+
+def _check_limit(channel: Channel, total: int) -> None:
+    if total > channel.object_limit:
+        raise Refusal(
+            SerializationError(
+                f"{channel.call.op} would carry {name_bytes(total)}, over the limit of "
+                f"{name_bytes(channel.object_limit)}. Send less at a time, or raise FABRICORE_MAX_OBJECT_BYTES."
+            )
+        )
+
+
+def _share(channel: Channel, packed: Packed | None, reader: int | None) -> list[Any]:
+    """Give each member's object, if it has one, to `reader` or to all."""
+    note = b"" if packed is None else _small_note(packed, channel.note_limit)
+    outgoing = None
+    if note is None:
+        assert packed is not None
+        outgoing = _Outgoing(packed)
+        note = outgoing.note
+    parts: list[Any] = channel.agree(note)
+    large, total = {}, 0
+    for member, part in enumerate(parts):
+        if part.startswith(_LARGE):
+            large[member] = _Sizes(*_SIZES.unpack(part)[1:])
+            total += sum(large[member])
+        else:
+            total += len(part)
+    _check_limit(channel, total)
+    if not large:
+        return parts
+
+    me, transport = channel.index, channel.transport
+    reads = reader is None or reader == me
+
+    def carry(mine: list[Span], recvs: Parcels, longest: int) -> None:
+        if reader is None:
+            transport.spread(mine, recvs, longest)
+        else:
+            transport.move({} if reads else {reader: mine}, recvs)
+
+    incoming = {member: _Incoming(sizes) for member, sizes in large.items() if reads and member != me}
+    heads = {member: parcel.head for member, parcel in incoming.items()}
+    carry(outgoing.head if outgoing else [], heads, max(sizes.specs + sizes.stream for sizes in large.values()))
+
+    body = []
+    if outgoing is not None and reads:
+        # This member's own result doubles as the dense copy to send from.
+        own = outgoing.packed.copy_leaves()
+        parts[me] = _builder(channel, outgoing.packed.stream, outgoing.packed.specs, own)
+        body = [span_of(leaf) for leaf in own]
+    elif outgoing is not None:
+        body = outgoing.packed.spans()
+    bodies = {member: parcel.allocate_body() for member, parcel in incoming.items()}
+    carry(body, bodies, max(sizes.body for sizes in large.values()))
+    for member, parcel in incoming.items():
+        parts[member] = parcel.builder(channel)
+    return parts
+
+
+def _scatter(channel: Channel, packs: list[Packed], root: int) -> _Build:
+    total = sum(len(packed.stream) + packed.body_size for packed in packs)
+    _check_limit(channel, int(channel.agree(b"%d" % total)[root]))
+    transport = channel.transport
+    if channel.index == root:
+        outgoing: Mapping[int, _Outgoing] = {peer: _Outgoing(packs[peer]) for peer in transport.peers}
+        transport.move({peer: [span_of(parcel.note)] for peer, parcel in outgoing.items()}, {})
+        transport.move({peer: parcel.head for peer, parcel in outgoing.items()}, {})
+        for peer, parcel in outgoing.items():
+            # One at a time, so that at most one object's views are copied at once.
+            transport.move({peer: parcel.packed.spans()}, {})
+        return _builder(channel, packs[root].stream, packs[root].specs, packs[root].copy_leaves())
+    note = bytearray(_SIZES.size)
+    transport.move({}, {root: [span_of(note)]})
+    incoming = _Incoming(_Sizes(*_SIZES.unpack(note)[1:]))
+    transport.move({}, {root: incoming.head})
+    transport.move({}, {root: incoming.allocate_body()})
+    return incoming.builder(channel)

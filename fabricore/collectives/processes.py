@@ -1,0 +1,123 @@
+"""Looking at processes on this host: whether they live, and where they are."""
+
+import contextlib
+import faulthandler
+import functools
+import math
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+# Ignored by default, so one that arrives after the handler is gone does no harm.
+_STACK_SIGNAL = signal.SIGURG
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LAUNCHER = f"{PACKAGE}launch{os.sep}"
+_STARTERS = (f"{_LAUNCHER}job.py", f"{PACKAGE}testing{os.sep}runner.py")
+_DEEPEST_STACK = 20
+
+
+class Process(NamedTuple):
+    host: str
+    # Equal for two processes exactly when each can find the other under /proc. Empty without /proc.
+    space: str
+    pid: int
+    stack_descriptor: int | None = None
+
+    def state(self) -> str | None:
+        """`"gone"`, `"stopped"` or `"running"`. `None` if the process cannot be seen from here."""
+        if not self.space or self.space != _process_space():
+            return None
+        try:
+            letter = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        except (FileNotFoundError, ProcessLookupError, IndexError):
+            return "gone"
+        except OSError:
+            return None
+        return {b"Z": "gone", b"X": "gone", b"T": "stopped", b"t": "stopped"}.get(letter, "running")
+
+    def force_stack(self) -> str | None:
+        """The stack of a process that cannot answer for itself, because native code holds its GIL."""
+        if self.stack_descriptor is None or self.state() != "running":
+            return None
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/fd/{self.stack_descriptor}", "rb") as file:
+            file.seek(0, os.SEEK_END)
+            os.kill(self.pid, _STACK_SIGNAL)
+            dump = b""
+            for _ in range(10):
+                time.sleep(0.03)
+                more = file.read()
+                if dump and not more:
+                    break
+                dump += more
+            # The main thread comes last, with its innermost frame first.
+            lines = dump.decode(errors="replace").rpartition("(most recent call first):\n")[2].splitlines(True)
+            inner = next((lines[:depth] for depth, line in enumerate(lines) if _LAUNCHER in line), lines)
+            return "".join(reversed(inner[:_DEEPEST_STACK])) or None
+        return None
+
+
+def this_process(stack_descriptor: int | None = None) -> Process:
+    return Process(socket.gethostname(), _process_space(), os.getpid(), stack_descriptor)
+
+
+def _process_space() -> str:
+    try:
+        if os.readlink("/proc/self") != str(os.getpid()):
+            return ""
+        return f"{_boot_id()} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    except OSError:
+        return ""
+
+
+@functools.cache
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+class StackDump:
+    """Makes `Process.force_stack` work on this process until it is closed."""
+
+    def __init__(self) -> None:
+        self.descriptor: int | None = None
+        if hasattr(os, "memfd_create") and signal.getsignal(_STACK_SIGNAL) == signal.SIG_DFL:
+            with contextlib.suppress(OSError):
+                self.descriptor = os.memfd_create("fabricore-stack")
+                faulthandler.register(_STACK_SIGNAL, self.descriptor, all_threads=True)
+
+    def close(self) -> None:
+        if self.descriptor is not None:
+            faulthandler.unregister(_STACK_SIGNAL)
+            os.close(self.descriptor)
+            self.descriptor = None
+
+
+def main_stack() -> str:
+    """Where the main thread is, innermost frame last."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = traceback.extract_stack(frame) if frame else traceback.StackSummary()
+    return "".join(traceback.format_list(without_our_frames(below_launcher(frames))[-_DEEPEST_STACK:]))
+
+
+def below_launcher(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """Drop the frames that only started the user's function."""
+    ours = [depth for depth, frame in enumerate(frames) if frame.filename in _STARTERS]
+    return (frames[ours[-1] + 1 :] if ours else None) or list(frames)
+
+
+def without_our_frames(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    return [frame for frame in frames if not frame.filename.startswith(PACKAGE)] or frames
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within a container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores

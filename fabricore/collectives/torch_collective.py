@@ -1,0 +1,197 @@
+"""The collective over torch's process groups."""
+
+import operator
+import sys
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from typing_extensions import Self
+
+from fabricore import _torch_private
+from fabricore.collectives.calls import describe
+from fabricore.collectives.channel import Channel
+from fabricore.collectives.collective import Collective
+from fabricore.collectives.options import DEFAULT_TIMEOUT, Timeout, to_seconds, torch_timeout
+from fabricore.collectives.rendezvous import join_world, loopback_interfaces, variables_where_unset
+from fabricore.collectives.tensors import barrier
+from fabricore.collectives.world import World
+from fabricore.errors import FabricoreError
+
+_NEW_GROUP_HINT = "Every rank of the world must make every group, with the same ranks, even if it is not a member."
+
+
+class TorchCollective(Collective):
+    """Works on torch's default group, or on its own after `create_group`.
+
+    Members on one Linux host exchange objects and CPU tensors through shared memory, and others through gloo.
+    Accelerator tensors use the group's backend.
+
+    Args:
+        timeout: How long a call waits for the other ranks. By default, as long as the default group's calls do.
+    """
+
+    def __init__(self, timeout: Timeout | None = None) -> None:
+        self._timeout = None if timeout is None else to_seconds(timeout)
+        self._forget()
+
+    def _forget(self) -> None:
+        self._world: World | None = None
+        self._open: Channel | None = None
+        # Set when this works on a subgroup. Outside the group there are ranks but no group.
+        self._ranks: tuple[int, ...] | None = None
+        self._group: weakref.ref[dist.ProcessGroup] | None = None
+        self._owns_group = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy belongs to no group."""
+        return {**vars(self), **vars(TorchCollective(self._timeout))}
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return dist.is_available()
+
+    @classmethod
+    def is_initialized(cls) -> bool:
+        return dist.is_available() and dist.is_initialized()
+
+    @classmethod
+    def init_group(cls, **kwargs: Any) -> None:
+        dist.init_process_group(**kwargs)
+
+    @classmethod
+    def new_group(cls, **kwargs: Any) -> Any:
+        return dist.new_group(**kwargs)
+
+    @classmethod
+    def destroy_group(cls, group: Any) -> None:
+        if group in _torch_private.process_groups():
+            dist.destroy_process_group(group)
+
+    def setup(self, main_address: str | None = None, main_port: str | int | None = None, **kwargs: Any) -> Self:
+        if (timeout := kwargs.pop("timeout", None)) is not None:
+            self._timeout = to_seconds(timeout)
+        if self.is_initialized():
+            if (world := World.current()) is not None:
+                self._use(world)
+            return self
+        World.current()  # Closes the world of a group that was destroyed behind our back.
+        if kwargs.get("backend") is None and not torch.cuda.is_available():
+            kwargs["backend"] = "gloo"
+        port = None if main_port is None else str(main_port)
+        with variables_where_unset({"MASTER_ADDR": main_address, "MASTER_PORT": port}):
+            channel = join_world(self.init_group, self._timeout or DEFAULT_TIMEOUT, kwargs)
+        TorchCollective.manages_default_group = True
+        self._use(World.of_default_group(channel.timeout))
+        self._open = channel
+        return self
+
+    def create_group(self, **kwargs: Any) -> Self:
+        world = self._join()
+        if self._ranks is not None:
+            raise FabricoreError("This collective already has a group. Call `teardown` first, or make another one.")
+        ranks = _check_ranks(kwargs.pop("ranks", None), world.size)
+        if (timeout := kwargs.pop("timeout", None)) is not None:
+            self._timeout = to_seconds(timeout)
+        seconds = self._timeout or world.timeout
+        if not kwargs.get("use_local_synchronization"):
+            # Late ranks and different lists are then errors, where torch would hang.
+            everyone = world.channel_for(_default_group(), world.timeout)
+            everyone.run(describe("new_group", str(list(ranks)), _NEW_GROUP_HINT, _NEW_GROUP_HINT), barrier)
+        with variables_where_unset(loopback_interfaces() if world.is_on_loopback else {}):
+            group = self.new_group(ranks=list(ranks), timeout=torch_timeout(seconds), **kwargs)
+            self._ranks, self._open = ranks, None
+            if world.rank in ranks:
+                self._group, self._owns_group = weakref.ref(group), True
+                self._open = world.channel_for(group, seconds)
+        return self
+
+    def teardown(self) -> Self:
+        world = World.current()
+        if world is not None and world is self._world:
+            if self._owns_group and self._group is not None:
+                world.leave(self._open)
+                self.destroy_group(self._group())
+            world.users.discard(self)
+            if not world.users and (not world.is_ours or len(_torch_private.process_groups()) == 1):
+                world.end("left", sys.exc_info()[1])
+        self._forget()
+        if not self.is_initialized():
+            TorchCollective.manages_default_group = False
+        return self
+
+    @property
+    def group(self) -> Any:
+        if self._ranks is None:
+            return dist.group.WORLD
+        return dist.GroupMember.NON_GROUP_MEMBER if self._group is None else self._group()
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return self._ranks or tuple(range(_default_group().size()))
+
+    @property
+    def rank(self) -> int:
+        if self._open is not None:
+            return self._open.index
+        rank = _default_group().rank()
+        if self._ranks is None:
+            return rank
+        return self._ranks.index(rank) if rank in self._ranks else -1
+
+    def _use(self, world: World) -> None:
+        if self._world is not world:
+            self._forget()
+            self._world = world
+        world.users.add(self)
+
+    def _join(self) -> World:
+        _default_group()
+        self._use(World.of_default_group(self._timeout or DEFAULT_TIMEOUT))
+        assert self._world is not None
+        return self._world
+
+    def _channel_if_member(self) -> Channel | None:
+        if self._open is None or (self._open.is_closed and self._ranks is None and self.is_initialized()):
+            if self._ranks is not None and self._group is None:
+                return None
+            world = self._join()
+            self._open = world.channel_for(self.group, self._timeout or world.timeout)
+        return self._open
+
+
+def collective_around(group: dist.ProcessGroup) -> TorchCollective:
+    """A collective on a torch group that someone else made. It lasts as long as the default group."""
+    world = World.of_default_group(DEFAULT_TIMEOUT)
+    wrapper: TorchCollective | None = world.wrappers.get(group.group_name)
+    if wrapper is None or wrapper.group is not group:
+        wrapper = world.wrappers[group.group_name] = TorchCollective()
+        wrapper._world = world
+        wrapper._ranks, wrapper._group = tuple(dist.get_process_group_ranks(group)), weakref.ref(group)
+        wrapper._open = world.channel_for(group, world.timeout)
+    return wrapper
+
+
+def leave_world(collective: TorchCollective) -> None:
+    """Tear down, and take along every group that is left in a default group that a collective made."""
+    world = World.current()
+    if world is not None and world is collective._world:
+        world.end("left", sys.exc_info()[1])
+    collective.teardown()
+
+
+def _default_group() -> dist.ProcessGroup:
+    if not TorchCollective.is_initialized() or dist.group.WORLD is None:
+        raise FabricoreError("There is no process group. Call `setup()` on the collective, or `fabric.launch`, first.")
+    return dist.group.WORLD
+
+
+def _check_ranks(ranks: Any, world_size: int) -> tuple[int, ...]:
+    try:
+        members = sorted(map(operator.index, range(world_size) if ranks is None else ranks))
+    except TypeError:
+        raise TypeError(f"ranks must be a list of global ranks, not {ranks!r}.") from None
+    if not members or len(set(members)) != len(members) or members[0] < 0 or members[-1] >= world_size:
+        raise ValueError(f"ranks={members} must name at least one rank, each once, from 0 to {world_size - 1}.")
+    return tuple(members)

@@ -1,0 +1,295 @@
+"""What a process holds for as long as it belongs to torch's default group: a store, a monitor and channels."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from fabricore import _torch_private
+from fabricore.collectives import link, segment
+from fabricore.collectives.channel import Channel
+from fabricore.collectives.failures import Failure
+from fabricore.collectives.gloo import GlooTransport
+from fabricore.collectives.link import Link
+from fabricore.collectives.meeting import Meeting
+from fabricore.collectives.monitor import Monitor
+from fabricore.collectives.news import Ended, cause_of
+from fabricore.collectives.options import object_limit, torch_timeout, wants_shared_memory
+from fabricore.collectives.processes import Process, StackDump, this_process
+from fabricore.collectives.segment import Offer, Segment
+from fabricore.collectives.shared_memory import Layout, SharedMemoryTransport
+from fabricore.collectives.spans import CPU
+from fabricore.collectives.transport import SoloTransport, Transport
+from fabricore.collectives.wording import name_bytes
+from fabricore.errors import FabricoreError
+
+# Ranks reach a set-up at very different times, since some are still importing.
+SHORTEST_LOCAL_JOIN = 60.0
+_LINGER = 2.0
+
+
+class _Card(NamedTuple):
+    process: Process
+    wants_shared_memory: bool
+    object_limit: int
+
+
+class World:
+    _current: "World | None" = None
+
+    def __init__(self, store_link: Link, rank: int, size: int, timeout: float) -> None:
+        self.link = store_link
+        # What groups inherit. torch's own subgroups do not.
+        self.timeout = timeout
+        self.device = CPU
+        self.is_on_loopback = False
+        self.rank = rank
+        self.size = size
+        # Whether a collective made the default group, and so may destroy it.
+        self.is_ours = False
+        # The collectives that work on this world.
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        # Collectives that stand for the user's own torch groups, by the group's name.
+        self.wrappers: dict[str, Any] = {}
+        self._channels: dict[str, Channel] = {}
+        self._group: weakref.ref[dist.ProcessGroup] | None = None
+        self._ranks_on_host = 0
+        self._warned_of_room = self._said_last_word = False
+        self._closing = threading.Lock()
+        self._pid = os.getpid()
+        self.monitor = Monitor(store_link, rank, size, self._close_if_destroyed)
+        self._stack_dump = StackDump()
+        self.process = this_process(self._stack_dump.descriptor)
+        World._current = self
+        atexit.register(self._at_exit)
+
+    @classmethod
+    def current(cls) -> "World | None":
+        if cls._current is not None and cls._current._pid == os.getpid():
+            cls._current._close_if_destroyed()
+        return cls._current
+
+    @classmethod
+    def of_default_group(cls, timeout: float) -> "World":
+        """The current world, made around the default group if someone else set that up."""
+        world = cls.current()
+        if world is None:
+            group = dist.group.WORLD
+            assert group is not None
+            world = cls(link.adopt(group.get_group_store(), timeout), group.rank(), group.size(), timeout)
+            world._group = weakref.ref(group)
+        return world
+
+    def make_default_group(self, init_group: Callable[[dist.Store], None]) -> Channel:
+        """Meet the others before torch does, because its wait cannot say who is missing and cannot be interrupted."""
+        patience = max(self.timeout, SHORTEST_LOCAL_JOIN) if self.link.supervised else self.timeout
+        meeting = Meeting(self.link, self.monitor, range(self.size), self.rank, patience)
+        cards = self._swap_cards(meeting)
+        # torch's group names start again after a destroy, so each set-up needs its own prefix.
+        init_group(dist.PrefixStore(f"{meeting.token}/torch", self.link.store))
+        group = dist.group.WORLD
+        assert group is not None
+        self.is_ours, self._group = True, weakref.ref(group)
+        return self._open(group, meeting, cards, self.timeout)
+
+    def channel_for(self, group: dist.ProcessGroup, timeout: float) -> Channel:
+        """The group's one channel. Opening it is a collective call of the group."""
+        channel = self._channels.get(group.group_name)
+        if channel is None or channel.native is None or channel.native() is not group:
+            if self._pid != os.getpid():
+                raise FabricoreError(
+                    "A fork of a rank cannot use that rank's groups. Make the call in the rank itself."
+                )
+            self.leave(channel)
+            meeting = Meeting(self.link, self.monitor, dist.get_process_group_ranks(group), self.rank, timeout)
+            channel = self._open(group, meeting, self._swap_cards(meeting), timeout)
+        return channel
+
+    def _swap_cards(self, meeting: Meeting) -> list[_Card]:
+        return meeting.share("card", _Card(self.process, segment.AVAILABLE and wants_shared_memory(), object_limit()))
+
+    def _open(self, group: dist.ProcessGroup, meeting: Meeting, cards: list[_Card], timeout: float) -> Channel:
+        neighbours = sum(card.process.space == self.process.space for card in cards)
+        self._ranks_on_host = max(self._ranks_on_host, neighbours)
+        channel = Channel(
+            self._choose_transport(meeting, cards),
+            {rank: card.process for rank, card in zip(meeting.ranks, cards, strict=True)},
+            timeout,
+            min(card.object_limit for card in cards),
+            self.monitor,
+            meeting.token,
+        )
+        channel.native, channel.device = weakref.ref(group), self.device
+        if "nccl" in dist.get_backend(group):
+            channel.native_devices = frozenset({"cuda"})
+            channel.device = torch.device("cuda", torch.cuda.current_device())
+        self.monitor.ledgers[channel.token] = channel.ledger
+        self._channels[group.group_name] = channel
+        # Nobody may use the semaphores, or close a connection, before everybody has finished setting up.
+        meeting.share("open", None)
+        return channel
+
+    def _choose_transport(self, meeting: Meeting, cards: list[_Card]) -> Transport:
+        index, size = meeting.ranks.index(self.rank), len(cards)
+        if size == 1:
+            return SoloTransport()
+        spaces = {card.process.space for card in cards}
+        if all(card.wants_shared_memory for card in cards) and len(spaces) == 1 and "" not in spaces:
+            shared = self._share_segment(meeting, Layout(size).total)
+            if shared is not None:
+                return SharedMemoryTransport(shared, index, size, self._ranks_on_host)
+        store = dist.PrefixStore(f"{meeting.token}/gloo", self.link.store)
+        return GlooTransport(store, index, size, torch_timeout(max(meeting.timeout, SHORTEST_LOCAL_JOIN)))
+
+    def _share_segment(self, meeting: Meeting, size: int) -> Segment | None:
+        """A segment that every member has attached to, or `None` on all of them."""
+        shared: Segment | None = None
+        mine: Offer | None = None
+        if self.rank == meeting.ranks[0]:
+            try:
+                shared, mine = Segment.create(size)
+            except OSError as error:
+                problem = error.strerror
+        try:
+            offer = meeting.share("offer", mine)[0]
+            if offer is not None and shared is None:
+                shared = Segment.attach(offer)
+            if offer is not None and all(meeting.share("attached", shared is not None)):
+                return shared
+        finally:
+            if mine is not None:
+                os.close(mine.descriptor)
+        if offer is None and self.rank == meeting.ranks[0] and not self._warned_of_room:
+            self._warned_of_room = True
+            warnings.warn(
+                f"Cannot get {name_bytes(size)} of shared memory in {segment.DIRECTORY} ({problem}), so the ranks fall "
+                "back to torch.distributed, which is slower. Make room (Docker: --shm-size), or set "
+                "FABRICORE_TRANSPORT=torch.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return None
+
+    def announce(
+        self,
+        how: Literal["finished", "exiting", "left"],
+        error: BaseException | None = None,
+        channels: list[Channel] | None = None,
+    ) -> None:
+        """Tell the others that this rank makes no more calls on `channels`, or on any, and why."""
+        final = self.link.supervised and how != "left" and channels is None
+        chosen = list(self._channels.values()) if channels is None else channels
+        if self._said_last_word or not (final or any(channel.size > 1 for channel in chosen)):
+            return
+        if error is None or isinstance(error, SystemExit | GeneratorExit):
+            ended = Ended(self.rank, self.process.host, how)
+        elif (cause := cause_of(error)) is not None:
+            ended = cause
+        else:
+            ended = Ended(self.rank, self.process.host, "raised", failure=Failure.capture(error, self.rank))
+        self._post(ended, chosen, final)
+
+    def announce_failure(self, ended: Ended) -> None:
+        self._post(ended, list(self._channels.values()), self.link.supervised)
+
+    def announce_subgroups_finished(self, everyone: Channel) -> None:
+        self.announce("finished", channels=[other for other in self._channels.values() if other is not everyone])
+
+    def _post(self, ended: Ended, channels: list[Channel], final: bool) -> None:
+        # If another rank's failure ended this one, pass on that root cause and not its echo.
+        culprit = ended.rank if ended.culprit is None and ended.rank != self.rank else ended.culprit
+        ledgers = {channel.token: channel.ledger.copy() for channel in channels}
+        self.monitor.post(replace(ended.for_the_news(), rank=self.rank, ledgers=ledgers, final=final, culprit=culprit))
+        self._said_last_word = final
+
+    def recent_failure(self) -> FabricoreError | None:
+        """Why a plain torch call lost its connection, if the news tells within a moment."""
+        tokens = {channel.token for channel in self._channels.values()}
+        deadline = time.monotonic() + 0.5
+        while time.monotonic() < deadline:
+            for ended in self.monitor.ended[:]:
+                if ended.is_failure and (ended.final or tokens & ended.ledgers.keys()):
+                    return ended.as_error()
+            self.monitor.nudge()
+            time.sleep(0.01)
+        return None
+
+    def leave(self, channel: Channel | None) -> None:
+        """Close one channel."""
+        if channel is not None and not channel.is_closed:
+            self.announce("left", sys.exc_info()[1], [channel])
+            self._channels = {name: other for name, other in self._channels.items() if other is not channel}
+            self.monitor.ledgers.pop(channel.token, None)
+            channel.close()
+
+    def close(self, how: Literal["exiting", "left"] = "left", error: BaseException | None = None) -> None:
+        if self._pid != os.getpid():
+            return
+        if not self._closing.acquire(blocking=not self.monitor.is_this_thread()):
+            return
+        try:
+            if World._current is not self:
+                return
+            try:
+                self.announce(how, error)
+                if self.link.serves:
+                    self._linger()
+            finally:
+                for channel in self._channels.values():
+                    channel.close()
+                self._channels.clear()
+                self.wrappers.clear()
+                self.monitor.stop()
+                self._stack_dump.close()
+                self.link.close()
+                atexit.unregister(self._at_exit)
+                World._current = None
+        finally:
+            self._closing.release()
+
+    def _linger(self) -> None:
+        """Keep the store up until the others have left or had time to read that this rank has."""
+        deadline = time.monotonic() + _LINGER
+        for channel in self._channels.values():
+            while time.monotonic() < deadline:
+                left = {ended.rank for ended in self.monitor.ended[:] if channel.token in ended.ledgers}
+                if all(rank in left or process.state() == "gone" for rank, process in channel.processes.items()):
+                    break
+                self.monitor.nudge()
+                time.sleep(0.002)
+
+    def _close_if_destroyed(self) -> None:
+        """People call `destroy_process_group` themselves, and we are not told."""
+        if self._group is not None and (dist.group.WORLD is None or self._group() is not dist.group.WORLD):
+            self.close()
+
+    def _at_exit(self) -> None:
+        if self._pid == os.getpid():
+            self.end("exiting", uncaught_exception())
+
+    def end(self, how: Literal["exiting", "left"], error: BaseException | None) -> None:
+        """Close, and destroy the default group if a collective made it."""
+        is_troubled = error is not None or any(channel.fault for channel in self._channels.values())
+        on_nccl = any(channel.native_devices for channel in self._channels.values())
+        try:
+            self.close(how, error)
+        finally:
+            if self.is_ours and dist.is_initialized():
+                if is_troubled and on_nccl:
+                    _torch_private.abort_process_groups()
+                else:
+                    dist.destroy_process_group()
+
+
+def uncaught_exception() -> BaseException | None:
+    """What ends the interpreter, for `atexit` functions. At a prompt, the last exception ended nothing."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

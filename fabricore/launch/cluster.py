@@ -1,0 +1,217 @@
+"""Reading this rank's place in the world from the variables that a launcher has set."""
+
+import os
+import re
+import socket
+import struct
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from fabricore.collectives.link import LAUNCHER_STORE
+from fabricore.collectives.options import read_choice, read_variable
+from fabricore.collectives.rendezvous import read_integer
+from fabricore.launch.venue import LOOPBACK, RESTART_COUNT
+
+_DEFAULT_PORT = 29500
+# SLURM gives the batch script and the shell of `salloc` step numbers from here up.
+_FIRST_PSEUDO_STEP = 0xFFFFFFF0
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One rank's place in a world. `None` is what the launcher does not say."""
+
+    launcher: str
+    rank: int
+    world_size: int
+    local_rank: int | None = None
+    local_world_size: int | None = None
+    node_rank: int | None = None
+    num_nodes: int | None = None
+    address: str | None = None
+    port: int | None = None
+    restart_count: int = 0
+
+
+class _Variables:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+
+    def first_set(self, *names: str) -> str | None:
+        return next((name for name in names if self.text(name) is not None), None)
+
+    def text(self, *names: str) -> str | None:
+        return next((value for name in names if (value := read_variable(name, self._environment))), None)
+
+    def number(self, *names: str, lowest: int = 0, below: int | None = None) -> int | None:
+        name = self.first_set(*names)
+        if name is None:
+            return None
+        return read_integer(name, self.text(name), lowest, *([] if below is None else [below - 1]))
+
+    def rank_and_size(self, rank: str, *sizes: str) -> tuple[int, int]:
+        size = self.number(*sizes, lowest=1)
+        position = self.number(rank, below=size)
+        if size is None or position is None:
+            missing, present = (sizes[-1], rank) if size is None else (rank, self.first_set(*sizes))
+            raise ValueError(
+                f"{present} is set but {missing} is not. Set both, or FABRICORE_CLUSTER=none to ignore them."
+            )
+        return position, size
+
+    def address(self) -> str | None:
+        """IPv6 addresses are often written in brackets."""
+        return (self.text("MASTER_ADDR") or "").strip("[]") or None
+
+    def port(self, job: str | None = None) -> int | None:
+        """Jobs that share a host must not share a port. These lie below the range that the kernel hands out."""
+        port = self.number("MASTER_PORT", lowest=1, below=65536)
+        return port or (None if job is None else 20000 + zlib.crc32(job.encode()) % 9000)
+
+
+def _standard(launcher: str, variables: _Variables, restarts: str = RESTART_COUNT) -> Placement:
+    rank, size = variables.rank_and_size("RANK", "WORLD_SIZE")
+    local_size = variables.number("LOCAL_WORLD_SIZE", lowest=1, below=size + 1)
+    num_nodes = variables.number("GROUP_WORLD_SIZE", lowest=1) if launcher == "torchrun" else None
+    return Placement(
+        launcher,
+        rank,
+        size,
+        variables.number("LOCAL_RANK", below=local_size or size),
+        local_size,
+        variables.number("GROUP_RANK" if launcher == "torchrun" else "NODE_RANK"),
+        num_nodes,
+        variables.address(),
+        variables.port(),
+        variables.number(restarts) or 0,
+    )
+
+
+def _fabricore(variables: _Variables) -> Placement | None:
+    return _standard("fabricore", variables) if variables.text(LAUNCHER_STORE) and variables.text("RANK") else None
+
+
+def _torchrun(variables: _Variables) -> Placement | None:
+    if variables.text("TORCHELASTIC_RUN_ID") is None:
+        return None
+    return _standard("torchrun", variables, "TORCHELASTIC_RESTART_COUNT")
+
+
+def _plain(variables: _Variables) -> Placement | None:
+    # WORLD_SIZE alone, beside NODE_RANK, is how people start several nodes by hand.
+    return _standard("RANK and WORLD_SIZE", variables) if variables.text("RANK") else None
+
+
+def _mpi(launcher: str, variables: _Variables, names: tuple[str, str, str, str], job: str | None) -> Placement:
+    rank, size = variables.rank_and_size(names[0], names[1])
+    local_size = variables.number(names[3], lowest=1, below=size + 1)
+    one_node = local_size == size
+    nodes = variables.first_set("SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    address = variables.address() or (
+        LOOPBACK if one_node else nodes and first_host(nodes, variables.text(nodes) or "")
+    )
+    job = job or variables.text("SLURM_JOB_ID") or (_pmi_server(variables) if one_node else None)
+    return Placement(
+        launcher,
+        rank,
+        size,
+        variables.number(names[2], below=local_size or size),
+        local_size,
+        0 if one_node else None,
+        1 if one_node else None,
+        address,
+        variables.port(job) or _DEFAULT_PORT,
+    )
+
+
+def _pmi_server(variables: _Variables) -> str | None:
+    """MPICH has no job id, but on one host all ranks talk to one proxy process."""
+    try:
+        with socket.socket(fileno=os.dup(int(variables.text("PMI_FD") or ""))) as connection:
+            return str(struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+    except (OSError, ValueError, AttributeError):
+        return variables.text("PMI_PORT")
+
+
+def _open_mpi(variables: _Variables) -> Placement | None:
+    names = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    if variables.text(*names[:2]) is None:
+        return None
+    return _mpi("Open MPI", variables, names, variables.text("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"))
+
+
+def _mpich(variables: _Variables) -> Placement | None:
+    names = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+    # `srun --mpi=pmi2` sets the first two as well, and knows more.
+    if variables.text(*names[:2]) is None or (variables.text("SLURM_PROCID") and not variables.text(names[2])):
+        return None
+    return _mpi("MPICH", variables, names, None)
+
+
+def _slurm(variables: _Variables) -> Placement | None:
+    sizes = ("SLURM_STEP_NUM_TASKS", "SLURM_NPROCS", "SLURM_NTASKS")
+    if variables.text("SLURM_PROCID") is None or variables.text(*sizes) is None:
+        return None
+    step = variables.number("SLURM_STEP_ID", "SLURM_STEPID", lowest=-(2**31))
+    # A batch script has SLURM_PROCID=0 and the job's task count too, but is the only process.
+    is_batch_script = step is None and variables.text(sizes[0]) is None and variables.text("SLURM_GTIDS") == "0"
+    if is_batch_script or (step is not None and not 0 <= step < _FIRST_PSEUDO_STEP):
+        return None
+    rank, size = variables.rank_and_size("SLURM_PROCID", *sizes)
+    if size == 1:
+        return None
+    num_nodes = variables.number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES", lowest=1)
+    local_size = size if num_nodes == 1 else None
+    node_rank = variables.number("SLURM_NODEID")
+    if name := variables.first_set("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE"):
+        counts = task_counts(name, variables.text(name) or "")
+        if sum(counts) == size and (node_rank or 0) < len(counts):
+            num_nodes, local_size = len(counts), counts[node_rank or 0]
+    nodes = variables.first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    first = nodes and first_host(nodes, variables.text(nodes) or "")
+    return Placement(
+        "SLURM",
+        rank,
+        size,
+        variables.number("SLURM_LOCALID", below=local_size or size),
+        local_size,
+        node_rank,
+        num_nodes,
+        variables.address() or (LOOPBACK if num_nodes == 1 else first),
+        variables.port(f"{variables.text('SLURM_JOB_ID', 'SLURM_JOBID')}.{step}"),
+        variables.number("SLURM_RESTART_COUNT") or 0,
+    )
+
+
+def first_host(variable: str, node_list: str) -> str:
+    """The first host of a list such as `gpu[01-03,07],login2`."""
+    host = r"(?:[\w.:%-]|\[\s*\d+(?:-\d+)?(?:\s*,\s*\d+(?:-\d+)?)*\s*\])+"
+    match = re.fullmatch(rf"({host})(?:[,\s]+{host})*,?", node_list)
+    if match is None:
+        raise ValueError(f"{variable}={node_list!r} is not a node list such as gpu[01-03,07]. Set MASTER_ADDR.")
+    return re.sub(r"\[\s*(\d+)[^\]]*\]", r"\1", match[1])
+
+
+def task_counts(variable: str, text: str) -> list[int]:
+    """`2(x3),1` is `[2, 2, 2, 1]`."""
+    counts = []
+    for part in "".join(text.split()).split(","):
+        match = re.fullmatch(r"(\d+)(?:\(x(\d+)\))?", part)
+        if match is None:
+            raise ValueError(f"{variable}={text!r} is not a list of task counts such as 2(x3),1.")
+        counts += [int(match[1])] * int(match[2] or 1)
+    return counts
+
+
+# The innermost launcher wins: torchrun and mpiexec are run under srun, and inherit its variables.
+_ROWS: tuple[Callable[[_Variables], Placement | None], ...] = (_torchrun, _plain, _open_mpi, _mpich, _slurm)
+
+
+def detect(environment: Mapping[str, str] = os.environ) -> Placement | None:
+    """This process's place in a world that a launcher has made, or `None` if it is on its own."""
+    variables = _Variables(environment)
+    ours = _fabricore(variables)
+    if ours is not None or read_choice("FABRICORE_CLUSTER", "auto", "none", environment=environment) == "none":
+        return ours
+    return next((placement for row in _ROWS if (placement := row(variables)) is not None), None)

@@ -1,0 +1,90 @@
+"""What a launch runs, and how one rank of a world that spans callers runs it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from fabricore.collectives import objects
+from fabricore.collectives.calls import SAME_ORDER, describe
+from fabricore.collectives.collective import Collective, channel_of
+from fabricore.collectives.waiting import root_cause
+from fabricore.collectives.world import World
+from fabricore.launch.outcome import is_connection_error
+
+_FINISHED = f"A rank in `return` has finished the launched function while the others wait for it.\n{SAME_ORDER}"
+
+
+class Member(Protocol):
+    """What the launcher needs of a strategy."""
+
+    @property
+    def collective(self) -> Collective: ...
+
+    def setup_environment(self) -> None: ...
+
+    def teardown(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    member: Member
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    # Whether every rank's result is wanted, or only that of rank 0.
+    all_results: bool
+
+    def check(self) -> None:
+        if not callable(self.function):
+            raise TypeError(
+                f"launch needs a function, not {type(self.function).__name__}. "
+                "Write `launch(fn, x)`, not `launch(fn(x))`."
+            )
+        name = getattr(self.function, "__qualname__", repr(self.function))
+        if inspect.iscoroutinefunction(self.function) or inspect.isgeneratorfunction(self.function):
+            raise TypeError(f"Calling {name} would not run its body. Launch a plain function that drives it.")
+        try:
+            signature = inspect.signature(self.function, follow_wrapped=False)
+        except (TypeError, ValueError):
+            return
+        try:
+            signature.bind(*self.args, **self.kwargs)
+        except TypeError as error:
+            raise TypeError(
+                f"{name}{signature} cannot be launched: {error}. It is called with the `fabric` first and then the "
+                f"other arguments of `launch`, as in `def {name.rpartition('.')[2]}(fabric, ...)`."
+            ) from None
+
+    def call(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def share(self, result: Any) -> list[Any]:
+        """Give the wanted results to every rank."""
+        channel = channel_of(self.member.collective)
+        if (world := World.current()) is not None:
+            world.announce_subgroups_finished(channel)
+        call = describe("return", "launch_all" if self.all_results else "launch", order_hint=_FINISHED)
+        if self.all_results:
+            return objects.all_gather(channel, call, result)
+        return [objects.broadcast(channel, call, result, 0)]
+
+    def run_here(self, one_process: bool) -> list[Any]:
+        """Run as one rank of a world that exists already, or as the only one, and leave that world afterwards."""
+        self.member.setup_environment()
+        try:
+            return [self.call()] if one_process else self.share(self.call())
+        except Exception as error:
+            if (cause := explain(error)) is error:
+                raise
+            raise cause from cause.__cause__
+        finally:
+            self.member.teardown()
+
+
+def explain(error: BaseException) -> BaseException:
+    """The failure on another rank that lies behind `error`, or else `error` itself."""
+    world = World.current()
+    if world is not None and is_connection_error(error):
+        error = world.recent_failure() or error
+    return root_cause(error)

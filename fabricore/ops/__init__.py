@@ -1,0 +1,3 @@
+"""Tensor ops over a collective."""
+
+__all__: list[str] = []

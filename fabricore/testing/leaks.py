@@ -1,0 +1,85 @@
+"""Finding what a block of code left behind. Imports no torch: what was never imported cannot have leaked."""
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from fabricore.launch import keepers
+from fabricore.launch.keeper import parents
+
+_VARIABLES = (
+    "MASTER_ADDR MASTER_PORT RANK LOCAL_RANK NODE_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK "
+    "GLOO_SOCKET_IFNAME NCCL_SOCKET_IFNAME FABRICORE_STORE"
+).split()
+# Python starts these on demand and keeps them until it exits.
+_PYTHONS_OWN = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+
+
+@contextlib.contextmanager
+def assert_no_leaks() -> Iterator[None]:
+    """Raise `AssertionError` if the block leaves a process, a process group, a rendezvous variable or a
+    shared-memory segment behind. The idle template process does not count. If the block raises, that comes first."""
+    before = _inventory()
+    variables = {name: os.environ.get(name) for name in _VARIABLES}
+    yield
+    if _inventory().keys() - before.keys():
+        gc.collect()
+    leaks = [text for key, text in _inventory().items() if key not in before]
+    leaks += [
+        f"environment variable {name}={os.environ.get(name)!r}, which was {value!r}"
+        for name, value in variables.items()
+        if os.environ.get(name) != value
+    ]
+    if leaks:
+        raise AssertionError("\n  ".join(["Leaked:", *leaks]))
+
+
+def _inventory() -> dict[object, str]:
+    return {**_groups(), **_processes(), **_segments()}
+
+
+def _processes() -> dict[object, str]:
+    family, parent_of = [os.getpid()], parents()
+    for member in family:
+        family += [pid for pid, parent in parent_of.items() if parent == member]
+    found: dict[object, str] = {}
+    for pid in family[1:]:
+        with contextlib.suppress(OSError):
+            command = Path(f"/proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace").strip()
+            is_pythons_own = parent_of[pid] == os.getpid() and any(name in command for name in _PYTHONS_OWN)
+            if pid != keepers.idle_template_pid() and not is_pythons_own:
+                found["process", pid] = f"process {pid}: {command[:200] or '(exited, but never waited for)'}"
+    return found
+
+
+def _groups() -> dict[object, str]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available():
+        return {}
+    from fabricore import _torch_private
+    from fabricore.collectives.world import World
+
+    World.current()  # Lets go of a default group that was destroyed directly.
+    return {
+        ("group", id(group)): f"process group {group.group_name!r} of {group.size()} rank(s)"
+        for group in _torch_private.process_groups()
+    }
+
+
+def _segments() -> dict[object, str]:
+    """Those that this process maps. A name in /dev/shm alone could be any process's."""
+    try:
+        rows = [
+            line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/" in line
+        ]
+    except OSError:
+        return {}
+    # Semaphores and tensors that loaders have shared live as long as their Python objects, and leave no file.
+    return {
+        ("segment", row[4]): f"shared-memory segment {row[5]}"
+        for row in rows
+        if not (row[5].startswith(("/dev/shm/sem.", "/dev/shm/torch_")) and row[5].endswith("(deleted)"))
+    }

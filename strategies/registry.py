@@ -1,0 +1,56 @@
+"""The names of strategies."""
+
+import difflib
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import entry_points
+
+from fabricore.strategies.base import Strategy
+from fabricore.strategies.ddp import DDPStrategy
+from fabricore.strategies.single_device import SingleDeviceStrategy
+
+ENTRY_POINT_GROUP = "fabricore.strategies"
+
+_factories: dict[str, Callable[[], Strategy]] = {
+    "single_device": SingleDeviceStrategy,
+    "ddp": DDPStrategy,
+    "ddp_spawn": DDPStrategy,
+    "ddp_notebook": DDPStrategy,
+    "ddp_fork": partial(DDPStrategy, start_method="fork"),
+    "ddp_find_unused_parameters_true": partial(DDPStrategy, find_unused_parameters=True),
+}
+
+
+def register_strategy(name: str, factory: Callable[[], Strategy], *, override: bool = False) -> None:
+    """Make `Fabric(strategy=name)` call `factory()`. A name that is taken is only replaced with `override`."""
+    if not isinstance(name, str) or not callable(factory):
+        raise TypeError("register_strategy needs a name, and a class or function that returns a Strategy.")
+    taken = _factories.get(name)
+    # Running a notebook cell again makes a new class with the old name.
+    if name == "auto" or not (override or taken is None or _identity(taken) == _identity(factory)):
+        raise ValueError(f"The strategy name {name!r} is taken. Choose another, or pass override=True.")
+    _factories[name] = factory
+
+
+def _identity(factory: Callable[[], Strategy]) -> tuple[object, object]:
+    return getattr(factory, "__module__", None), getattr(factory, "__qualname__", factory)
+
+
+def available_strategies() -> list[str]:
+    """Every name that `Fabric(strategy=...)` takes, those of installed packages included."""
+    return sorted({"auto", *_factories, *entry_points(group=ENTRY_POINT_GROUP).names})
+
+
+def make_strategy(name: str) -> Strategy:
+    factory = _factories.get(name)
+    if factory is None:
+        factory = next((entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP, name=name)), None)
+    if factory is None:
+        names = available_strategies()
+        nearest = difflib.get_close_matches(name.strip().lower(), names, n=1)
+        suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"There is no strategy {name!r}.{suggestion} The names are: {', '.join(names)}.")
+    strategy = factory()
+    if not isinstance(strategy, Strategy):
+        raise TypeError(f"The factory of the strategy {name!r} returned {strategy!r}, which is not a Strategy.")
+    return strategy
