@@ -35,7 +35,7 @@ def interpreter() -> list[str]:
 
 
 def boot_command(module: str, function: str = "main") -> list[str]:
-    """Runs a function of a module of this package, with the caller's `sys.path`, and without touching its `__main__`."""
+    """Runs a function of this package with the caller's `sys.path`, and without touching its `__main__`."""
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and (entry or _has_directory())]
     return [*interpreter(), "-c", _BOOT.format(f"{__package__}.{module}", function), json.dumps(path)]
 

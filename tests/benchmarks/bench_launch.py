@@ -1,0 +1,40 @@
+"""Launching two ranks. Each library lives in a process of its own, whose main script imports nothing else."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import interleave, rows_against
+
+LIBRARIES = {"fabricore": "fabricore", "Lightning Fabric": "lightning.fabric"}
+SCRIPT = [sys.executable, str(Path(__file__).with_name("launch_script.py"))]
+
+
+def launch_in(caller, function):
+    print(function, file=caller.stdin, flush=True)
+    assert caller.stdout.readline() == "done\n"
+
+
+def measure():
+    rows = []
+    with contextlib.ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+        callers = {
+            name: stack.enter_context(subprocess.Popen([*SCRIPT, library, "repeatedly"], **pipes))
+            for name, library in LIBRARIES.items()
+        }
+        for work, function, target in [
+            ("Repeat launch, barrier only", "only_a_barrier", 40),
+            ("Repeat launch with an optimizer and a DDP step", "one_step", 15),
+        ]:
+            contenders = {name: functools.partial(launch_in, caller, function) for name, caller in callers.items()}
+            rows += rows_against(work, interleave(contenders, 7, seconds=0), {"Lightning Fabric": target})
+    scripts = {
+        name: functools.partial(subprocess.run, [*SCRIPT, library], check=True, capture_output=True)
+        for name, library in LIBRARIES.items()
+    }
+    return rows + rows_against(
+        "Whole script with one launch", interleave(scripts, 5, seconds=0), {"Lightning Fabric": 1.8}
+    )
