@@ -1,5 +1,6 @@
 """Every private torch name that fabricore uses, each with the reason. Look here first after a torch upgrade."""
 
+import sys
 from typing import Any
 
 import torch
@@ -29,3 +30,50 @@ def print_options() -> dict[str, Any]:
 def abort_process_groups() -> None:
     """Destroying a NCCL group waits for its kernels, which never end once a peer is gone."""
     dist.distributed_c10d._abort_process_group()
+
+
+# A parent module calls these on its children, so a wrapper must pass them on.
+RECURSIVE_MODULE_METHODS = ("_apply", "_load_from_state_dict")
+# `module.compile()` stores here what to call, which for a wrapper is its own business.
+CALL_ATTRIBUTES = ("_compiled_call_impl",)
+
+
+def module_contents(module: torch.nn.Module) -> dict[str, Any]:
+    """The containers that torch reads past any accessor. A wrapper that shares them adds no prefix to names."""
+    names = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
+    return {name: getattr(module, name) for name in names}
+
+
+def uncompiled(module: Any) -> Any:
+    """What was passed to `torch.compile`, which has no public inverse. Anything else is returned as it is."""
+    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    return module._orig_mod if isinstance(module, compiled) else module
+
+
+def compile_like(compiled: Any, module: torch.nn.Module) -> torch.nn.Module:
+    """Compile `module` with the options of `compiled`, which nothing public tells."""
+    return compiled.dynamo_ctx(module)  # type: ignore[no-any-return]
+
+
+def broadcast_buffers(ddp: Any) -> None:
+    """DDP has no public way to do this at another moment than the start of a forward pass."""
+    ddp._sync_buffers()
+
+
+class FixedBuckets:
+    """A base for DDP that settles its buckets at once, last parameter first. torch regroups them after one step, and
+    with three ranks or more rounding depends on the grouping, so the first step of a resumed run would differ."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self._regroups() and hasattr(self, "reducer"):
+            self.reducer._push_all_rebuilt_params()
+            self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
+
+    def _regroups(self: Any) -> bool:
+        # A static graph must watch the first step, so it is left as torch makes it.
+        return not (self.find_unused_parameters or self.static_graph)
+
+    def _build_params_for_reducer(self: Any) -> Any:
+        parameters, are_sparse = super()._build_params_for_reducer()  # type: ignore[misc]
+        return (parameters[::-1], are_sparse[::-1]) if self._regroups() else (parameters, are_sparse)

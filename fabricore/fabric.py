@@ -14,13 +14,14 @@ from fabricore.launch.job import Job
 from fabricore.strategies import Strategy
 from fabricore.strategies.registry import make_strategy
 from fabricore.strategies.settings import Devices, find_outer_world, resolve_settings
+from fabricore.verbs import TrainingVerbs
 
 T = TypeVar("T")
 
 _NO_FUNCTION: Any = object()
 
 
-class Fabric:
+class Fabric(TrainingVerbs):
     """Runs a function on N ranks and lets them talk.
 
     Args:
@@ -29,6 +30,9 @@ class Fabric:
         devices: Ranks on this node: a count, a list of GPU indices, or `"auto"` for every GPU, or one CPU rank, or
             the world that an outer launcher made.
         num_nodes: How many nodes run this script.
+        precision: `"32-true"` (the default), `"64-true"`, `"bf16-mixed"`, `"bf16-true"`, `"16-mixed"` or `"16-true"`.
+        callbacks: An object or a list of objects, whose methods `call` runs.
+        loggers: A logger or a list of loggers, for `log` and `log_dict`.
         timeout: How long a rank waits for another, in seconds or as a `timedelta`.
         max_restarts: How often `launch(fn)` starts the ranks again after one has died.
     """
@@ -40,6 +44,9 @@ class Fabric:
         strategy: str | Strategy = "auto",
         devices: Devices = "auto",
         num_nodes: int = 1,
+        precision: str | int | None = None,
+        callbacks: Any = None,
+        loggers: Any = None,
         timeout: Timeout = DEFAULT_TIMEOUT,
         max_restarts: int = 0,
     ) -> None:
@@ -52,7 +59,8 @@ class Fabric:
             needs_ranks = settings.world_size > 1 or outer is not None or settings.max_restarts > 0
             chosen = make_strategy("ddp" if needs_ranks else "single_device")
         chosen._configure(settings)
-        self._strategy = chosen
+        chosen._choose_precision(precision)
+        super().__init__(chosen, callbacks, loggers)
 
     @property
     def strategy(self) -> Strategy:

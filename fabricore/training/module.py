@@ -1,0 +1,192 @@
+"""The module that `fabric.setup` returns."""
+
+import copy
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fabricore import _torch_private
+from fabricore.errors import _UsageError
+from fabricore.training.precision import Precision
+from fabricore.training.trees import cast_floats, find_leaves
+
+_STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
+# Methods of nn.Module that the user's class may override, or that would otherwise show the wrapper.
+_DELEGATED = (
+    "train eval apply to cpu cuda half float double bfloat16 type to_empty zero_grad requires_grad_ state_dict "
+    "load_state_dict parameters named_parameters buffers named_buffers children named_children modules named_modules "
+    "get_submodule set_submodule add_module register_module register_buffer register_parameter get_extra_state "
+    "set_extra_state register_state_dict_pre_hook register_state_dict_post_hook register_load_state_dict_pre_hook "
+    "register_load_state_dict_post_hook"
+).split()
+
+
+class FabricModule(nn.Module):
+    """Calls go through the strategy's wrapper, in the chosen precision. Everything else is the plain module's.
+
+    Args:
+        module: The user's module.
+        runner: What the strategy made of it, which may be the module itself.
+        precision: What inputs are cast to.
+        gather: Builds the whole module from every rank's part, if the strategy has split it.
+    """
+
+    _plain: nn.Module
+    _runner: nn.Module
+    _precision: Precision
+    _gather: Callable[[], nn.Module] | None
+    _forward_methods: set[str]
+
+    def __init__(
+        self, module: nn.Module, runner: nn.Module, precision: Precision, gather: Callable[[], nn.Module] | None = None
+    ) -> None:
+        # Not `super().__init__()`, whose assignments would be forwarded.
+        own = vars(self)
+        own.update(vars(nn.Module()), _plain=module, _runner=runner, _precision=precision, _gather=gather)
+        own.update(_torch_private.module_contents(module), _forward_methods=set(_STEP_METHODS))
+        del own["training"]
+
+    @property
+    def module(self) -> nn.Module:
+        """The plain module. Calling it involves neither the precision nor, under DDP, the other ranks."""
+        return self._plain
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        dtype = self._precision.dtype
+        if dtype is None:
+            return self._runner(*args, **kwargs)
+        args, kwargs = cast_floats((args, kwargs), dtype)
+        with self._precision.forward_context():
+            output = self._runner(*args, **kwargs)
+        return cast_floats(output, torch.get_default_dtype())
+
+    def mark_forward_method(self, method: Callable[..., Any] | str) -> None:
+        """Send calls of another method, such as `generate`, through the strategy and the precision as well."""
+        name = method if isinstance(method, str) else getattr(method, "__name__", None)
+        if name is None:
+            raise TypeError(f"mark_forward_method needs a method of the module or its name, not {method!r}.")
+        if name == "forward":
+            raise ValueError("`forward` needs no mark: it always goes through the strategy.")
+        if not inspect.ismethod(getattr(self._plain, name, None)):
+            raise AttributeError(f"{type(self._plain).__name__} has no method {name!r} to mark.")
+        self._forward_methods.add(name)
+
+    def _call_as_forward(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Wrappers only ever call `forward`, so the method stands in for it, for one call."""
+        attributes = vars(self._plain)
+        own_forward = attributes.get("forward")
+
+        def step_aside() -> None:
+            attributes.pop("forward", None)
+            if own_forward is not None:
+                attributes["forward"] = own_forward
+
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            step_aside()
+            return method(*args, **kwargs)
+
+        attributes["forward"] = stand_in
+        try:
+            return self.forward(*args, **kwargs)
+        finally:
+            step_aside()
+
+    def _call_unmarked(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A method that runs layers behind the wrapper's back would give gradients that are never averaged."""
+        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return method(*args, **kwargs)
+        calls: list[None] = []
+        layers = [layer for layer in self._plain.modules() if not isinstance(layer, torch.jit.ScriptModule)]
+        hooks = [layer.register_forward_pre_hook(lambda *_: calls.append(None)) for layer in layers]
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if calls and any(tensor.requires_grad for tensor in find_leaves(result, Tensor)):
+            raise _UsageError(
+                f"`{method.__name__}` runs layers without going through the strategy, so the ranks' gradients would "
+                f"differ. Call `model.mark_forward_method({method.__name__!r})` after `fabric.setup`, or call the "
+                "method under `torch.no_grad()`."
+            )
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        plain = self.__dict__["_plain"]
+        if name in ("device", "dtype") and not hasattr(plain, name):
+            tensors = (*plain.parameters(), *plain.buffers(), torch.empty(0))
+            return getattr(next(t for t in tensors if name == "device" or t.is_floating_point()), name)
+        value = getattr(plain, name)
+        if inspect.ismethod(value) and value.__self__ is plain:
+            if name in self._forward_methods:
+                return functools.wraps(value)(functools.partial(self._call_as_forward, value))
+            if _torch_private.uncompiled(self._runner) is not plain:
+                return functools.wraps(value)(functools.partial(self._call_unmarked, value))
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__ or name in _torch_private.CALL_ATTRIBUTES:
+            self.__dict__[name] = value
+        else:
+            setattr(self._plain, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._plain, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self._plain), "module", "mark_forward_method"})
+
+    def __repr__(self) -> str:
+        return repr(self._plain)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self._plain)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._plain)  # type: ignore[call-overload,no-any-return]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._plain[key]  # type: ignore[index]
+
+    def _whole(self) -> nn.Module:
+        return self._plain if self._gather is None else self._gather()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Unpickles as the plain module, also where fabricore is not installed."""
+        return operator.getitem, ((self._whole(),), 0)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """A copy talks to no other rank. It is wrapped only where it needs that to take the same inputs."""
+        twin = copy.deepcopy(self._plain, memo) if self._gather is None else self._gather()
+        return twin if self._precision.dtype is None else LocalCopy(twin, twin, self._precision)
+
+
+class LocalCopy(FabricModule):
+    """A deep copy of a set-up module. Unlike that, it may be set up again."""
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(nn.Module, name))
+    def method(self: FabricModule, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._plain, name)(*args, **kwargs)
+        return self if result is self._plain else result
+
+    return method
+
+
+for _name in (*_DELEGATED, *_torch_private.RECURSIVE_MODULE_METHODS):
+    setattr(FabricModule, _name, _delegate(_name))
+
+
+def plain_module(module: nn.Module) -> nn.Module:
+    """Without the wrappers of `fabric.setup` and `torch.compile`."""
+    module = _torch_private.uncompiled(module)
+    return module.module if isinstance(module, FabricModule) else module

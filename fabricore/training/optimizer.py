@@ -1,0 +1,102 @@
+"""The optimizer that `fabric.setup` returns."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fabricore.training.precision import Precision
+from fabricore.training.shards import shard_like
+
+SCALER_KEY = "grad_scaler"
+
+# Parameters that setting up a module has replaced, with their replacements.
+_successors = WeakIdKeyDictionary()
+
+
+class FabricOptimizer:
+    """`step` goes through the strategy, and the state includes the gradient scale. The rest is the optimizer's own."""
+
+    optimizer: Optimizer
+    _step: Callable[..., Any]
+    _precision: Precision
+
+    def __init__(self, optimizer: Optimizer, step: Callable[..., Any], precision: Precision) -> None:
+        vars(self).update(optimizer=optimizer, _step=step, _precision=precision)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Schedulers and users ask `isinstance(optimizer, ...)`."""
+        return type(self.optimizer)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(self.optimizer, *args, **kwargs)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self.optimizer.zero_grad(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.optimizer.state_dict()
+        scaler = self._precision.scaler
+        return state if scaler is None else {**state, SCALER_KEY: scaler.state_dict()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        state = dict(state_dict)
+        scale = state.pop(SCALER_KEY, None)
+        self.optimizer.load_state_dict(state)
+        if scale and (scaler := self._precision.scaler) is not None:
+            scaler.load_state_dict(scale)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A scheduler replaces `step` with a function that calls the old one, so that must stay out of the optimizer.
+        if name == "step":
+            vars(self)[name] = value
+        else:
+            setattr(self.optimizer, name, value)
+
+    def __repr__(self) -> str:
+        return repr(self.optimizer)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Pickles and copies are the plain optimizer."""
+        return operator.getitem, ((self.optimizer,), 0)
+
+
+def note_replacements(before: Mapping[str, nn.Parameter], module: nn.Module) -> None:
+    """Remember which of the parameters `before`, by name, the module now has others for."""
+    for name, new in module.named_parameters(remove_duplicate=False):
+        if (old := before.get(name)) is not None and old is not new:
+            _successors[old] = new
+
+
+def follow_parameters(optimizer: Optimizer) -> None:
+    """Let an optimizer that was made before its module was set up work on what the parameters have become."""
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            new = group["params"][index] = _successors.get(old, old)
+            if new.is_meta:
+                raise ValueError(
+                    "The optimizer holds parameters on the meta device. Set up the module first: "
+                    "`model, optimizer = fabric.setup(model, optimizer)`."
+                )
+            if old not in optimizer.state:
+                continue
+            state = optimizer.state[new] = optimizer.state.pop(old)
+            for key, value in state.items():
+                if isinstance(value, Tensor) and key != "step" and value.shape == new.shape:
+                    if value.is_meta:
+                        raise ValueError(
+                            f"{type(optimizer).__name__} made its state on the meta device. Make the optimizer after "
+                            "`model = fabric.setup_module(model)`, and pass it to `fabric.setup_optimizers`."
+                        )
+                    state[key] = shard_like(value.to(new.dtype) if value.is_floating_point() else value, new)

@@ -1,0 +1,141 @@
+"""The dtypes that a model is kept and run in, and gradient scaling."""
+
+import contextlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import LBFGS, Optimizer
+
+from fabricore.errors import _UsageError
+
+_DTYPES = {
+    "32-true": None,
+    "64-true": torch.float64,
+    "bf16-mixed": torch.bfloat16,
+    "bf16-true": torch.bfloat16,
+    "16-mixed": torch.float16,
+    "16-true": torch.float16,
+}
+_ALIASES = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+class Precision:
+    """`precision` is the full name. `dtype` is what the forward pass computes in, or `None` to leave it alone."""
+
+    def __init__(self, precision: str | int | None = None, device_type: str = "cpu") -> None:
+        name = "32" if precision is None else str(precision).strip().lower()
+        self.precision = _ALIASES.get(name, name)
+        if self.precision not in _DTYPES:
+            raise ValueError(
+                f"precision={precision!r} is not supported. Use one of: {', '.join([*_DTYPES, *_ALIASES])}."
+            )
+        self.dtype = _DTYPES[self.precision]
+        if self.dtype is torch.float64 and device_type == "mps":
+            raise ValueError('MPS has no float64. Use precision="32-true", or accelerator="cpu".')
+        self._device_type = device_type
+        self._is_mixed = self.precision.endswith("mixed")
+        self.scales_gradients = self.precision == "16-mixed"
+        self.reset()
+
+    def reset(self) -> None:
+        """Start the gradient scale afresh."""
+        self._scaler: GradScaler | None = None
+        # Optimizers, by id, that have been unscaled and that have stepped since the last backward pass.
+        self._unscaled: set[int] = set()
+        self._stepped: set[int] = set()
+        self._has_scaled = self._update_is_due = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        scaler = None if self._has_scaled else self._scaler
+        return Precision, (self.precision, self._device_type), {"_scaler": scaler}
+
+    @property
+    def scaler(self) -> GradScaler | None:
+        """The gradient scaler of `16-mixed`. It may be replaced before training starts."""
+        self._update_scale()
+        return self._current_scaler() if self.scales_gradients else None
+
+    @scaler.setter
+    def scaler(self, scaler: GradScaler) -> None:
+        if not self.scales_gradients:
+            raise ValueError(f'Only precision="16-mixed" scales gradients, and this is {self.precision!r}.')
+        self.reset()
+        self._scaler = scaler
+
+    def _current_scaler(self) -> GradScaler:
+        # Made late, because it asks for CUDA, after which the process cannot fork.
+        if self._scaler is None:
+            self._scaler = GradScaler(self._device_type)
+        return self._scaler
+
+    def convert_module(self, module: nn.Module) -> None:
+        if self.dtype is not None and not self._is_mixed:
+            # `module.to(dtype)` would also drop the imaginary part of complex weights.
+            {torch.float64: module.double, torch.bfloat16: module.bfloat16, torch.float16: module.half}[self.dtype]()
+
+    def init_context(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self.dtype is None or self._is_mixed else _default_dtype(self.dtype)
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._device_type, self.dtype) if self._is_mixed else self.init_context()
+
+    def scale(self, loss: Tensor) -> Tensor:
+        if not self.scales_gradients:
+            return loss
+        self._update_scale()
+        self._stepped.clear()
+        self._has_scaled = True
+        return self._current_scaler().scale(loss)
+
+    def _update_scale(self) -> None:
+        """Put off until the scale is needed, since several optimizers may have to undo the same one."""
+        if self._update_is_due:
+            self._update_is_due = False
+            self._unscaled.clear()
+            self._current_scaler().update()
+
+    def unscale(self, optimizer: Optimizer) -> None:
+        """Bring the optimizer's gradients to their true size, if that has not been done."""
+        if not self.scales_gradients or not _has_gradients(optimizer):
+            return
+        if not self._has_scaled or id(optimizer) in self._stepped:
+            raise _UsageError(
+                'With precision="16-mixed", call `fabric.backward(loss)` before each `optimizer.step()`. '
+                "`loss.backward()` does not scale the gradients."
+            )
+        if id(optimizer) not in self._unscaled:
+            self._current_scaler().unscale_(optimizer)
+            self._unscaled.add(id(optimizer))
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Step, unless scaled gradients have overflowed."""
+        if not self.scales_gradients:
+            return optimizer.step(*args, **kwargs)
+        if isinstance(optimizer, LBFGS):
+            raise TypeError('LBFGS cannot work with the scaled gradients of "16-mixed". Use precision="bf16-mixed".')
+        closure = args[0] if args else kwargs.pop("closure", None)
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        if _has_gradients(optimizer):
+            self.unscale(optimizer)
+            self._current_scaler().step(optimizer, *args[1:], **kwargs)
+            self._stepped.add(id(optimizer))
+            self._update_is_due = True
+        return loss
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(param.grad is not None for group in optimizer.param_groups for param in group["params"])

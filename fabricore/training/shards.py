@@ -1,0 +1,34 @@
+"""Tensors that may be split over ranks, handled without importing DTensor where there is none."""
+
+import sys
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def is_sharded(value: Any) -> TypeGuard["DTensor"]:
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(value, kind)
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def shard_like(whole: Tensor, like: Tensor) -> Tensor:
+    """This rank's part of a tensor that every rank has, placed as `like` is. Needs no communication."""
+    if not is_sharded(like) or is_sharded(whole):
+        return whole.to(like.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    part = distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    # A view would keep the whole tensor alive.
+    return part.to(like.device, copy=True)
+
+
+def gather_whole(tensor: Tensor) -> Tensor:
+    """Every rank that has a part must call this."""
+    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]

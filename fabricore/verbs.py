@@ -1,0 +1,132 @@
+"""The part of `Fabric` that a training loop calls."""
+
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fabricore import _torch_private
+from fabricore.reporting import Reporting
+from fabricore.training.module import FabricModule, LocalCopy
+from fabricore.training.optimizer import FabricOptimizer, follow_parameters
+from fabricore.training.trees import move_to
+
+T = TypeVar("T")
+
+
+class TrainingVerbs(Reporting):
+    def setup(
+        self,
+        module: nn.Module,
+        *optimizers: Optimizer,
+        scheduler: Any = None,
+        move_to_device: bool = True,
+        _reapply_compile: bool = True,
+    ) -> Any:
+        """Set up a module and its optimizers.
+
+        Returns the module alone, or a tuple of the module, the optimizers and, if one was given, the scheduler.
+        `_reapply_compile` is Lightning's, and has no effect: a compiled module stays compiled.
+        """
+        _check_optimizers(optimizers)
+        prepared = self.setup_module(module, move_to_device)
+        ready = [self._setup_optimizer(optimizer) for optimizer in optimizers]
+        self.call("on_after_setup", fabric=self, module=prepared)
+        return (prepared, *ready, *([] if scheduler is None else [scheduler])) if ready else prepared
+
+    def setup_module(self, module: nn.Module, move_to_device: bool = True, _reapply_compile: bool = True) -> Any:
+        """Convert a module to the precision, move it to the device, and let the strategy wrap it."""
+        self._strategy._joined_collective()
+        if isinstance(module, LocalCopy):
+            module = module.module
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"setup needs a torch.nn.Module first, not {type(module).__name__}.")
+        if isinstance(_torch_private.uncompiled(module), FabricModule):
+            raise ValueError("This module is set up already. Set up each module only once.")
+        return self._strategy._prepare_module(module, move_to_device)
+
+    def setup_optimizers(self, *optimizers: Optimizer) -> Any:
+        """Set up optimizers whose module is set up. Returns one, or a tuple for several."""
+        self._strategy._joined_collective()
+        if not optimizers:
+            raise ValueError("setup_optimizers needs at least one optimizer.")
+        _check_optimizers(optimizers)
+        ready = tuple(self._setup_optimizer(optimizer) for optimizer in optimizers)
+        return ready if len(ready) > 1 else ready[0]
+
+    def _setup_optimizer(self, optimizer: Optimizer) -> FabricOptimizer:
+        follow_parameters(optimizer)
+        return FabricOptimizer(self._strategy.setup_optimizer(optimizer), self._step, self._strategy.precision)
+
+    def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        result = self._strategy.optimizer_step(optimizer, *args, **kwargs)
+        if self._callbacks:
+            self.call("on_after_optimizer_step", strategy=self._strategy, optimizer=optimizer)
+        return result
+
+    def backward(self, tensor: Tensor, *args: Any, model: nn.Module | None = None, **kwargs: Any) -> None:
+        """In place of `tensor.backward(*args, **kwargs)`."""
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"backward needs the loss as a tensor, not {type(tensor).__name__}.")
+        strategy = self._strategy
+        runner = None if model is None else _runner_of(model, "backward")
+        strategy.backward(strategy.precision.scale(tensor), runner, *args, **kwargs)
+
+    def clip_gradients(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        clip_val: float | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor | None:
+        """Clip the optimizer's gradients, each to `clip_val` or together to `max_norm`. The latter returns the norm."""
+        limits = [limit for limit in (clip_val, max_norm) if limit is not None]
+        if len(limits) != 1:
+            raise ValueError("clip_gradients needs exactly one of `clip_val` (by value) and `max_norm` (by norm).")
+        if not limits[0] >= 0:
+            raise ValueError(f"Gradients cannot be clipped to {limits[0]}. Pass a limit that is not negative.")
+        if type(optimizer) is FabricOptimizer:  # type: ignore[comparison-overlap]
+            optimizer = optimizer.optimizer
+        if isinstance(_torch_private.uncompiled(module), FabricModule):
+            module = _runner_of(module, "clip_gradients")
+        precision = self._strategy.precision
+        precision.unscale(optimizer)
+        # An overflow is how the scale finds its size, and that step is skipped.
+        strict = error_if_nonfinite and not precision.scales_gradients
+        return self._strategy.clip_gradients(module, optimizer, clip_val, max_norm, norm_type, strict)
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
+        """A block, around forward and backward, in which gradients add up on each rank without being exchanged."""
+        return self._strategy.no_backward_sync(_runner_of(module, "no_backward_sync"), enabled)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """A block that computes in the chosen precision, as the forward pass of a set-up module does."""
+        return self._strategy.precision.forward_context()
+
+    def to_device(self, obj: T) -> T:
+        """Move a module, or the tensors in any nesting, to this rank's device."""
+        moved: T = move_to(obj, self._strategy.root_device)
+        return moved
+
+
+def _check_optimizers(optimizers: tuple[Any, ...]) -> None:
+    for optimizer in optimizers:
+        if isinstance(optimizer, FabricOptimizer):
+            raise ValueError("This optimizer is set up already. Set up each optimizer only once.")
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(
+                f"Expected an optimizer, not {type(optimizer).__name__}. Give each module its own `setup`, loaders "
+                "go to `setup_dataloaders`, and a scheduler is passed as `scheduler=`."
+            )
+
+
+def _runner_of(module: nn.Module, verb: str) -> nn.Module:
+    """What the strategy's `setup_module` returned."""
+    prepared = _torch_private.uncompiled(module)
+    if not isinstance(prepared, FabricModule):
+        raise TypeError(f"{verb} needs the module that `fabric.setup` returned, not a plain {type(module).__name__}.")
+    runner: nn.Module = _torch_private.uncompiled(prepared._runner)
+    return runner
