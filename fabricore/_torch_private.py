@@ -77,3 +77,9 @@ class FixedBuckets:
     def _build_params_for_reducer(self: Any) -> Any:
         parameters, are_sparse = super()._build_params_for_reducer()  # type: ignore[misc]
         return (parameters[::-1], are_sparse[::-1]) if self._regroups() else (parameters, are_sparse)
+
+
+def without_view_tracking() -> Any:
+    """In this context, slices of one buffer come out as unrelated tensors. Tracked, they would share a version counter
+    and refuse in-place changes. The public way is to copy each, which takes three times as long."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()

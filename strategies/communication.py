@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from fabricore.collectives import Collective, objects
 from fabricore.collectives.arguments import index_of
 from fabricore.collectives.calls import describe
 from fabricore.collectives.collective import channel_of, named_barrier
 from fabricore.collectives.current import Group, resolve_group
 from fabricore.collectives.options import Timeout, to_seconds
-from fabricore.ops import nested
+from fabricore.ops import nested, uneven
 
 T = TypeVar("T")
 
@@ -62,10 +64,14 @@ class Communication(ABC):
         item: T = objects.scatter(channel, describe("scatter_object", f"src={channel.ranks[root]}"), objs, root)
         return item
 
-    def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean") -> Any:
+    def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean", sync_grads: bool = False) -> Any:
         """Reduce tensors, numbers and arrays in any nesting, matched by key."""
-        return nested.all_reduce(self._collective_for(group), data, reduce_op)
+        return nested.all_reduce(self._collective_for(group), data, reduce_op, sync_grads)
 
-    def all_gather(self, data: Any, group: Group = None) -> Any:
+    def all_gather(self, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
         """Stack each tensor, number or array in `data` to `(world_size, ...)`."""
-        return nested.all_gather(self._collective_for(group), data)
+        return nested.all_gather(self._collective_for(group), data, sync_grads)
+
+    def gather_all_tensors(self, tensor: Tensor, group: Group = None, sync_grads: bool = False) -> list[Tensor]:
+        """Every rank's tensor, by rank. Any dimension may differ or be 0."""
+        return uneven.gather_copies(self._collective_for(group), tensor, sync_grads)

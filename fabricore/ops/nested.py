@@ -1,81 +1,136 @@
-"""`all_reduce` and `all_gather` of nested data, under one agreement check."""
+"""`all_reduce` and `all_gather` of nested data, in one exchange."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fabricore.collectives import tensors
 from fabricore.collectives.arguments import UNEVEN_GATHER
-from fabricore.collectives.calls import SAME_ARGUMENTS, Call, describe
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.collective import Collective, channel_of
-from fabricore.collectives.reductions import objection_to, resolve_op
-from fabricore.collectives.spans import allocate
+from fabricore.collectives.reductions import accumulator_of, objection_to, resolve_op
 from fabricore.collectives.tensors import spec_of
-from fabricore.errors import SerializationError
-from fabricore.ops.structure import Rebuild, flatten
+from fabricore.ops import integers, wire
+from fabricore.ops.adjoint import Origin, Transpose, connect, needs_grad
+from fabricore.ops.buckets import Spec, make_buckets
+from fabricore.ops.leaves import Plan, take_apart
+from fabricore.ops.structure import rebuild
+
+_ALL_REDUCE, _ALL_GATHER = Origin("all_reduce"), Origin("all_gather")
+_Job = tuple[Tensor, Tensor, str]
 
 
-def _take_apart(
-    channel: Channel, op: str, data: Any, options: list[str], hint: str
-) -> tuple[list[Tensor], Rebuild, Call]:
-    leaves: list[Tensor] = []
-    paths: list[str] = []
-    try:
-        rebuild = flatten(data, leaves, paths)
-    except RecursionError:
-        channel.refuse(describe(op), SerializationError("the data is nested too deeply. Flatten it."), described=False)
-    except (TypeError, ValueError) as error:
-        channel.refuse(describe(op), error, described=False)
-    specs = [f"{path}: {spec_of(leaf)}" if path else spec_of(leaf) for path, leaf in zip(paths, leaves, strict=True)]
-    return leaves, rebuild, describe(op, ", ".join(specs + options), hint)
+def all_reduce(collective: Collective, data: Any, reduce_op: Any, sync_grads: bool) -> Any:
+    return reduce(channel_of(collective), _ALL_REDUCE, data, resolve_op(reduce_op), sync_grads)
 
 
-def _blank(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
-    return allocate(shape, dtype) if like.is_cpu else torch.empty(shape, dtype=dtype, device=like.device)
+def all_gather(collective: Collective, data: Any, sync_grads: bool) -> Any:
+    return _gather(channel_of(collective), _ALL_GATHER, data, sync_grads)
 
 
-def _working_dtype(leaf: Tensor, op: str) -> torch.dtype:
-    if leaf.is_floating_point() or leaf.is_complex():
-        return leaf.dtype
-    if op == "mean":
-        return torch.float32 if leaf.is_mps else torch.float64
-    return torch.int64 if op in ("sum", "product") and leaf.element_size() < 8 else leaf.dtype
-
-
-def _narrowed(total: Tensor, dtype: torch.dtype, op: str) -> Tensor:
-    """An integer result goes back to the input's dtype if every value fits. A sum of bools is a count."""
-    if total.dtype == dtype or op == "mean" or (dtype is torch.bool and op == "sum"):
-        return total
-    narrow = total.to(dtype)
-    return narrow if torch.equal(narrow.to(total.dtype), total) else total
-
-
-def all_reduce(collective: Collective, data: Any, reduce_op: Any) -> Any:
-    channel, op = channel_of(collective), resolve_op(reduce_op)
-    leaves, rebuild, call = _take_apart(channel, "all_reduce", data, [op], SAME_ARGUMENTS)
-    jobs = []
-    for leaf in leaves:
-        source = leaf.detach().to(_working_dtype(leaf, op))
+def reduce(channel: Channel, origin: Origin, data: Any, op: str, sync_grads: bool) -> Any:
+    leaves, plan = take_apart(channel, origin, data)
+    call = origin.call(f"{plan.description}, {op}, sync_grads" if sync_grads else f"{plan.description}, {op}")
+    jobs: list[_Job] = []
+    counts: list[_Job] = []
+    for bucket in plan.buckets:
+        source, is_integer = bucket.join(leaves), integers.is_integer(bucket.dtype)
+        if is_integer:
+            source = integers.widen(source, op)
         if (objection := objection_to(op, source.dtype)) is not None:
             channel.refuse(call, objection)
-        jobs.append((source, _blank(source.shape, source.dtype, source), op))
-    channel.run(call, tensors.all_reduce, jobs)
-    return rebuild(_narrowed(job[1], leaf.dtype, op) for job, leaf in zip(jobs, leaves, strict=True))
+        jobs.append((source, wire.blank(source.shape, source.dtype, source), op))
+        if is_integer and op in ("sum", "product"):
+            counts.append(jobs[-1])
+
+    # What the ranks must learn about each other's data travels with it.
+    bound = [integers.magnitude([job[0] for job in counts])] if counts else []
+    wishes = [_wishes(leaves, plan)] if sync_grads else []
+    riders = [(rider, rider, op) for rider in bound] + [(rider, rider, "sum") for rider in wishes]
+    channel.run(call, tensors.all_reduce, jobs + riders)
+    if counts and not bound[0].item() < integers.SAFE:
+        _refuse_overflow(channel, origin, counts)
+
+    pieces = [integers.split_narrowed(bucket, job[1], op) for bucket, job in zip(plan.buckets, jobs, strict=True)]
+    results = plan.arrange(leaves, pieces)
+    if sync_grads and (wanted := _wanted(wishes[0], plan)):
+        if op in ("sum", "mean"):
+            _connect(channel, origin, leaves, results, wanted, partial(reduce, op=op, sync_grads=True))
+        else:
+            _select_again(channel, origin, leaves, results, wanted, op)
+    return rebuild(data, iter(results))
 
 
-def all_gather(collective: Collective, data: Any) -> Any:
-    channel = channel_of(collective)
-    leaves, rebuild, call = _take_apart(channel, "all_gather", data, [], UNEVEN_GATHER)
-    stacks = [_blank((channel.size, *leaf.shape), leaf.dtype, leaf) for leaf in leaves]
+def _refuse_overflow(channel: Channel, origin: Origin, jobs: Sequence[_Job]) -> None:
+    """The values are large enough to have wrapped around. Floats tell whether any did."""
+    op = jobs[0][2]
+    estimates = reduce(channel, origin, [source.cpu().double() for source, _, _ in jobs], op, sync_grads=False)
+    if any(integers.has_wrapped(job[1], estimate) for job, estimate in zip(jobs, estimates, strict=True)):
+        raise OverflowError(
+            f"The {op} of these integers over the ranks does not fit in 64 bits. Convert them to floats."
+        )
 
-    def work(channel: Channel) -> None:
-        if not leaves:
-            channel.agree()
-        for stack, leaf in zip(stacks, leaves, strict=True):
-            tensors.all_gather(channel, list(stack.unbind()), leaf)
 
-    channel.run(call, work)
-    return rebuild(iter(stacks))
+def _select_again(
+    channel: Channel, origin: Origin, leaves: Sequence[Any], results: list[Tensor], wanted: list[int], op: str
+) -> None:
+    """The gradient of a min, max or product depends on every rank's values, so gather them and let autograd do it."""
+    stacks = _gather(channel, origin, [leaves[position] for position in wanted], sync_grads=True)
+    for position, stack in zip(wanted, stacks, strict=True):
+        wide = stack.to(accumulator_of(stack.dtype))
+        results[position] = {"min": wide.amin, "max": wide.amax, "product": wide.prod}[op](0).to(stack.dtype)
+
+
+def _gather(channel: Channel, origin: Origin, data: Any, sync_grads: bool) -> Any:
+    leaves, plan = take_apart(channel, origin, data)
+    call = origin.call(f"{plan.description}, sync_grads" if sync_grads else plan.description, UNEVEN_GATHER)
+    sources = [bucket.join(leaves) for bucket in plan.buckets]
+    stacks = channel.run(call, wire.gather_stacks, [*sources, _wishes(leaves, plan)] if sync_grads else sources)
+    results = plan.arrange(leaves, [bucket.split_rows(s) for bucket, s in zip(plan.buckets, stacks, strict=False)])
+    if sync_grads and (wanted := _wanted(stacks[-1].sum(0), plan)):
+        _connect(channel, origin, leaves, results, wanted, _sum_own_rows)
+    return rebuild(data, iter(results))
+
+
+def _sum_own_rows(channel: Channel, origin: Origin, stacks: Sequence[Tensor]) -> list[Tensor]:
+    """The transpose of `_gather`: each rank gets the sum over ranks of its own row of each stack."""
+    buckets = make_buckets(enumerate(Spec(stack.dtype, stack.shape[1:], stack.device.type) for stack in stacks))
+    rows = [[stack[member] for stack in stacks] for member in range(channel.size)]
+    call = origin.call(", ".join(map(spec_of, stacks)))
+    totals, is_needed = list(rows[0]), False
+    for bucket in buckets:
+        pieces = dict(enumerate(map(bucket.join, rows)))
+        total, is_needed = channel.run(call, wire.sum_at_owners, pieces, needs_grad(*stacks))
+        assert total is not None
+        for position, piece in zip(bucket.members, bucket.split(total), strict=True):
+            totals[position] = piece.to(stacks[position].device)
+    return connect(channel, origin, stacks, totals, partial(_gather, sync_grads=True)) if is_needed else totals
+
+
+def _wishes(leaves: Sequence[Any], plan: Plan) -> Tensor:
+    """1 for each leaf that needs a gradient on this rank."""
+    flags = [isinstance(leaves[position], Tensor) and needs_grad(leaves[position]) for position in plan.order]
+    return torch.from_numpy(np.array(flags, np.int32))
+
+
+def _wanted(wishes: Tensor, plan: Plan) -> list[int]:
+    return [position for position, count in zip(plan.order, wishes.tolist(), strict=True) if count]
+
+
+def _connect(
+    channel: Channel,
+    origin: Origin,
+    leaves: Sequence[Any],
+    results: list[Tensor],
+    wanted: list[int],
+    transpose: Transpose,
+) -> None:
+    # Where another rank has a tensor that needs a gradient, this one may have a number.
+    inputs = [leaves[position] if isinstance(leaves[position], Tensor) else torch.empty(0) for position in wanted]
+    outputs = connect(channel, origin, inputs, [results[position] for position in wanted], transpose)
+    for position, output in zip(wanted, outputs, strict=True):
+        results[position] = output

@@ -1,0 +1,100 @@
+"""Collectives that gradients flow through.
+
+Each rank runs `backward` on its own loss, and its input gets the gradient of the sum of all ranks' losses. DDP then
+averages over ranks, so training equals one process that minimises the mean of the ranks' losses.
+"""
+
+from collections.abc import Sequence
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from fabricore.collectives.arguments import index_of, list_objection
+from fabricore.collectives.calls import describe
+from fabricore.collectives.channel import Channel
+from fabricore.collectives.current import Group
+from fabricore.collectives.reductions import objection_to
+from fabricore.ops import linear, nested
+from fabricore.ops.adjoint import Origin
+from fabricore.ops.uneven import channel_for
+
+
+def differentiable_all_reduce(input: Tensor, group: Group = None) -> Tensor:
+    """The sum over ranks. The backward pass sums the incoming gradients over ranks."""
+    origin = Origin("differentiable_all_reduce")
+    channel = channel_for(origin.op, group, input)
+    total: Tensor = input if channel.size == 1 else nested.reduce(channel, origin, input, "sum", sync_grads=True)
+    return total
+
+
+def differentiable_all_gather(input: Tensor, group: Group = None) -> list[Tensor]:
+    """Every rank's tensor, by rank. Shapes may differ.
+
+    The backward pass gives each rank the sum over ranks of the gradients for its own piece.
+    """
+    origin = Origin("differentiable_all_gather")
+    channel = channel_for(origin.op, group, input)
+    return [input] if channel.size == 1 else linear.all_gather(channel, origin, [input])
+
+
+def differentiable_broadcast(input: Tensor, src: int | None = None, group: Group = None) -> Tensor:
+    """A copy of the `input` of `src`, a global rank that defaults to the group's first member.
+
+    The others pass a tensor of the same shape and dtype. The backward pass gives `src` the sum of all gradients, and
+    the others zeros.
+    """
+    origin = Origin("differentiable_broadcast")
+    channel = channel_for(origin.op, group, input)
+    root = index_of(channel, src, "src")
+    return input if channel.size == 1 else linear.broadcast(channel, origin, [input], root)[0]
+
+
+def differentiable_reduce_scatter(input: Tensor | Sequence[Tensor], group: Group = None) -> Tensor:
+    """The sum over ranks of the pieces for this rank. The backward pass is a gather.
+
+    `input` is a list with a piece for each rank, or a tensor that divides evenly along dimension 0.
+    """
+    origin = Origin("differentiable_reduce_scatter")
+    channel = channel_for(origin.op, group)
+    pieces = _pieces(channel, origin.op, input)
+    for piece in pieces:
+        if (objection := objection_to("sum", piece.dtype)) is not None:
+            channel.refuse(describe(origin.op), objection, described=False)
+    return pieces[0] if channel.size == 1 else linear.reduce_scatter(channel, origin, pieces)[0]
+
+
+@overload
+def differentiable_all_to_all(input: Tensor, group: Group = None) -> Tensor: ...
+
+
+@overload
+def differentiable_all_to_all(input: Sequence[Tensor], group: Group = None) -> list[Tensor]: ...
+
+
+def differentiable_all_to_all(input: Tensor | Sequence[Tensor], group: Group = None) -> Tensor | list[Tensor]:
+    """Send the i-th piece to the i-th rank, and return what the ranks sent to this one. Gradients go back the same way.
+
+    A list of pieces of any shapes gives a list. A tensor is divided evenly along dimension 0 and gives a tensor.
+    """
+    origin = Origin("differentiable_all_to_all")
+    channel = channel_for(origin.op, group)
+    pieces = _pieces(channel, origin.op, input)
+    if channel.size == 1:
+        return input if isinstance(input, Tensor) else pieces
+    received = linear.all_to_all(channel, origin, pieces)
+    return torch.cat(received) if isinstance(input, Tensor) else received
+
+
+def _pieces(channel: Channel, op: str, input: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    if isinstance(input, Tensor):
+        if input.ndim == 0 or len(input) % channel.size:
+            problem = (
+                f"a tensor of shape {tuple(input.shape)} does not divide into {channel.size} equal pieces along "
+                "dimension 0. Pass a list with a piece for each rank."
+            )
+            channel.refuse(describe(op), ValueError(problem), described=False)
+        input = [input] if channel.size == 1 else input.split([len(input) // channel.size] * channel.size)
+    if (objection := list_objection(channel, "input", input)) is not None:
+        channel.refuse(describe(op), objection, described=False)
+    return list(input)

@@ -1,0 +1,60 @@
+"""The differentiable collectives on checked arguments, in pairs that are each other's transpose.
+
+Each takes and returns a list of tensors, so that it can be handed to `connect` as a backward pass.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fabricore.collectives import objects, tensors
+from fabricore.collectives.channel import Channel
+from fabricore.collectives.tensors import spec_of
+from fabricore.ops import wire
+from fabricore.ops.adjoint import Origin, connect, needs_grad
+
+SAME_DEVICE_TYPE = "Shapes and dtypes may differ between ranks, but every rank's tensor must be on one type of device."
+
+
+def all_gather(channel: Channel, origin: Origin, inputs: Sequence[Tensor]) -> list[Tensor]:
+    (tensor,) = inputs
+    call = origin.call(tensor.device.type, SAME_DEVICE_TYPE)
+    pieces, is_needed = channel.run(call, wire.gather_uneven, tensor, needs_grad(tensor))
+    pieces[channel.index] = tensor.detach().clone()
+    return connect(channel, origin, inputs, pieces, reduce_scatter) if is_needed else pieces
+
+
+def reduce_scatter(channel: Channel, origin: Origin, inputs: Sequence[Tensor]) -> list[Tensor]:
+    call = origin.call(f"[{', '.join(map(spec_of, inputs))}]")
+    total, is_needed = channel.run(call, wire.sum_at_owners, dict(enumerate(inputs)), needs_grad(*inputs))
+    assert total is not None
+    return connect(channel, origin, inputs, [total], all_gather) if is_needed else [total]
+
+
+def broadcast(channel: Channel, origin: Origin, inputs: Sequence[Tensor], root: int) -> list[Tensor]:
+    (tensor,) = inputs
+    call = origin.call(f"{spec_of(tensor)}, src={channel.ranks[root]}")
+    copy, is_needed = channel.run(call, wire.broadcast, tensor, root, needs_grad(tensor))
+    return connect(channel, origin, inputs, [copy], partial(_sum_at_root, root=root)) if is_needed else [copy]
+
+
+def _sum_at_root(channel: Channel, origin: Origin, inputs: Sequence[Tensor], root: int) -> list[Tensor]:
+    (tensor,) = inputs
+    call = origin.call(f"{spec_of(tensor)}, dst={channel.ranks[root]}")
+    total, is_needed = channel.run(call, wire.sum_at_owners, {root: tensor}, needs_grad(tensor))
+    outputs = [torch.zeros_like(tensor) if total is None else total]
+    return connect(channel, origin, inputs, outputs, partial(broadcast, root=root)) if is_needed else outputs
+
+
+def all_to_all(channel: Channel, origin: Origin, inputs: Sequence[Tensor]) -> list[Tensor]:
+    me, like = channel.index, inputs[channel.index]
+    call = origin.call(", ".join(sorted({piece.device.type for piece in inputs})), SAME_DEVICE_TYPE)
+    # A header for each member may not fit in a note.
+    offers = [(piece.dtype, tuple(piece.shape), needs_grad(piece)) for piece in inputs]
+    headers = [[wire.Header(*offer) for offer in theirs] for theirs in objects.all_gather(channel, call, offers)]
+    outputs = [wire.blank(theirs[me].shape, theirs[me].dtype, like) for theirs in headers]
+    channel.run(call, tensors.agree_and_deliver, dict(enumerate(inputs)), dict(enumerate(outputs)))
+    is_needed = any(header.needs_grad for theirs in headers for header in theirs)
+    return connect(channel, origin, inputs, outputs, all_to_all) if is_needed else outputs
