@@ -170,10 +170,22 @@ class Fabric(TrainingVerbs):
         """This rank's item of the list that `src` passes. `src` defaults to rank 0, or a group's first member."""
         return self._strategy.scatter_object(objs, src, group)
 
-    def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean") -> Any:
-        """Reduce tensors, numbers and arrays in any nesting, matched by key. Returns new tensors."""
-        return self._strategy.all_reduce(data, group, reduce_op)
+    def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean", sync_grads: bool = False) -> Any:
+        """Reduce tensors, numbers and arrays in any nesting, matched by key.
 
-    def all_gather(self, data: Any, group: Group = None) -> Any:
-        """Stack each tensor, number or array in `data` to `(world_size, ...)`."""
-        return self._strategy.all_gather(data, group)
+        Returns new tensors, which are detached unless `sync_grads` is set.
+        """
+        return self._strategy.all_reduce(data, group, reduce_op, sync_grads)
+
+    def all_gather(self, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
+        """Stack each tensor, number or array in `data` to `(world_size, ...)`. Detached unless `sync_grads` is set."""
+        return self._strategy.all_gather(data, group, sync_grads)
+
+    def gather_all_tensors(
+        self, tensor: torch.Tensor, group: Group = None, sync_grads: bool = False
+    ) -> list[torch.Tensor]:
+        """Every rank's tensor, by rank. Any dimension may differ or be 0.
+
+        Only this rank's entry keeps its autograd graph, unless `sync_grads` is set.
+        """
+        return self._strategy.gather_all_tensors(tensor, group, sync_grads)
