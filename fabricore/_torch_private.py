@@ -6,6 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# Whether a profiler is on. Opening a `record_function` regardless would cost more than a whole barrier.
+is_profiling = torch._C._autograd._profiler_enabled
+
 
 def process_groups() -> list[dist.ProcessGroup]:
     """The groups that exist. torch has no public list, and destroying an unknown group is an error."""

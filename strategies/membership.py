@@ -17,7 +17,7 @@ from fabricore.launch import script
 from fabricore.launch.cluster import Placement
 from fabricore.launch.fresh import launch_fresh
 from fabricore.launch.job import Job, explain
-from fabricore.launch.venue import Plan
+from fabricore.launch.plan import Plan
 from fabricore.strategies.communication import Communication
 from fabricore.strategies.settings import Settings, find_outer_world, resolve_settings
 
@@ -135,7 +135,7 @@ class Membership(Communication):
         if not self._one_process and (world := World.current()) is not None:
             world.device = device
         # What the launcher did not say follows from where the ranks turned out to be.
-        hosts = [(process.host, process.space) for process in channel.processes.values()]
+        hosts = [process.network for process in channel.processes.values()]
         here = hosts[channel.index]
         self._joined = replace(
             placement,

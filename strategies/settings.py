@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from fabricore.collectives.options import DEFAULT_TIMEOUT, Timeout, read_variable, to_seconds
-from fabricore.collectives.rendezvous import read_integer
+from fabricore.collectives.options import DEFAULT_TIMEOUT, Timeout, read_integer, read_variable, to_seconds
 from fabricore.launch import cluster
 from fabricore.launch.cluster import Placement
 

@@ -1,5 +1,7 @@
 """One group's line to the wire. Every call passes here: one at a time, checked for agreement, under a deadline."""
 
+import contextlib
+import functools
 import os
 import pickle
 import threading
@@ -9,12 +11,15 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.profiler import record_function
 
+from fabricore._torch_private import is_profiling
 from fabricore.collectives.calls import DIGEST_SIZE, Call, Report, call_site, explain_disagreement
 from fabricore.collectives.monitor import Monitor
 from fabricore.collectives.news import EVERYONE, Ledger, Verdict
 from fabricore.collectives.processes import Process
 from fabricore.collectives.spans import CPU, span_of
+from fabricore.collectives.tracing import Meter, Recorder
 from fabricore.collectives.transport import Transport
 from fabricore.collectives.waiting import Situation, Wait, fresh_copy, root_cause
 from fabricore.collectives.wording import name_error, name_ranks
@@ -64,6 +69,7 @@ class Channel:
         self.native: weakref.ref[dist.ProcessGroup] | None = None
         self.native_devices: frozenset[str] = frozenset()
         self.ledger: Ledger = {EVERYONE: 0}
+        self.recorder: Recorder | None = None
         self.fault: FabricoreError | None = None
         # The state of the call under way.
         self.call: Call
@@ -95,7 +101,9 @@ class Channel:
             if not paired:
                 self.ledger[EVERYONE] += 1
             try:
-                return work(self, *args)
+                if self.recorder is None and not is_profiling():
+                    return work(self, *args)
+                return self._observed(functools.partial(work, self, *args))
             except Refusal as refusal:
                 error: BaseException = refusal.error
             except BaseException as breakage:
@@ -105,6 +113,12 @@ class Channel:
             raise error
         finally:
             self._lock.release()
+
+    def _observed(self, make_call: Callable[[], T]) -> T:
+        with record_function(f"fabricore::{self.call.op}") if is_profiling() else contextlib.nullcontext():
+            if self.recorder is not None and isinstance(self.transport, Meter):
+                return self.recorder.record(self.call, self.transport, make_call)
+            return make_call()
 
     def agree(self, note: bytes = b"") -> list[bytes]:
         """Check that every member is in the same call. Returns their notes, which ride along for free."""

@@ -27,6 +27,7 @@ class Link:
     supervised: bool = False
     # An idle connection to the server. Asking it is silent, where a failing store call prints a C++ stack.
     sentinel: socket.socket | None = None
+    address: str | None = None
 
     def is_open(self) -> bool:
         if self.sentinel is None:
@@ -82,11 +83,13 @@ def connect(address: str, port: int, rank: int, timeout: float) -> Link:
     """Join the store at `address`. Rank 0 serves it, unless a launcher does."""
     launcher_port, _, prefix = (read_variable(LAUNCHER_STORE) or "").partition(":")
     if launcher_port == str(port):
-        return Link(dist.PrefixStore(prefix, _client(address, port, timeout)), supervised=True)
+        return Link(dist.PrefixStore(prefix, client(address, port, timeout)), supervised=True, address=address)
     if rank != 0 or read_variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
         sentinel = await_server(address, port, timeout)
         try:
-            return Link(dist.PrefixStore(DEFAULT_PREFIX, _client(address, port, timeout)), sentinel=sentinel)
+            return Link(
+                dist.PrefixStore(DEFAULT_PREFIX, client(address, port, timeout)), sentinel=sentinel, address=address
+            )
         except BaseException:
             sentinel.close()
             raise
@@ -98,7 +101,7 @@ def connect(address: str, port: int, rank: int, timeout: float) -> Link:
             server = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True)
         except dist.DistError:
             raise busy from None
-    return Link(dist.PrefixStore(DEFAULT_PREFIX, server), serves=True)
+    return Link(dist.PrefixStore(DEFAULT_PREFIX, server), serves=True, address=address)
 
 
 def adopt(store: dist.Store, timeout: float) -> Link:
@@ -112,13 +115,13 @@ def adopt(store: dist.Store, timeout: float) -> Link:
     return connect(inner.host, inner.port, rank=-1, timeout=timeout)
 
 
-def _client(address: str, port: int, timeout: float) -> dist.TCPStore:
+def client(address: str, port: int, timeout: float) -> dist.TCPStore:
     return dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=max(timeout, 30)))
 
 
-def await_server(address: str, port: int, timeout: float) -> socket.socket:
+def await_server(address: str, port: int, timeout: float, deadline: float | None = None) -> socket.socket:
     """Connect as soon as something listens. The store's own retries sleep for seconds and ignore Ctrl-C."""
-    deadline, pause = time.monotonic() + timeout, 0.002
+    deadline, pause = deadline or time.monotonic() + timeout, 0.002
     while True:
         try:
             connection = socket.create_connection((address, port), timeout=min(timeout, 5))

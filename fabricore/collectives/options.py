@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from datetime import timedelta
 from numbers import Real
@@ -33,6 +34,17 @@ def torch_timeout(seconds: float) -> timedelta:
 def read_variable(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
     """The value without stray spaces or quotes. An empty variable counts as unset."""
     return environment.get(name, "").strip().strip("'\"").strip() or None
+
+
+def read_integer(name: str, value: object, lowest: int, highest: int = sys.maxsize) -> int:
+    try:
+        number = int(str(value))
+    except ValueError:
+        raise ValueError(f"{name} must be a whole number, not {value!r}.") from None
+    if not lowest <= number <= highest:
+        bounds = f"at least {lowest}" if highest == sys.maxsize else f"from {lowest} to {highest}"
+        raise ValueError(f"{name} must be {bounds}, not {number}.")
+    return number
 
 
 def read_choice(name: str, *choices: str, environment: Mapping[str, str] = os.environ) -> str:

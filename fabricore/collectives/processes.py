@@ -28,6 +28,8 @@ class Process(NamedTuple):
     space: str
     pid: int
     stack_descriptor: int | None = None
+    # Equal for two processes exactly when they share a loopback interface.
+    network: str = ""
 
     def state(self) -> str | None:
         """`"gone"`, `"stopped"` or `"running"`. `None` if the process cannot be seen from here."""
@@ -63,7 +65,14 @@ class Process(NamedTuple):
 
 
 def this_process(stack_descriptor: int | None = None) -> Process:
-    return Process(socket.gethostname(), _process_space(), os.getpid(), stack_descriptor)
+    return Process(socket.gethostname(), _process_space(), os.getpid(), stack_descriptor, _network())
+
+
+def _network() -> str:
+    try:
+        return f"{_boot_id()} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return socket.gethostname()
 
 
 def _process_space() -> str:

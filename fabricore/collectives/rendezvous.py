@@ -1,10 +1,7 @@
 """Making torch's default group, with the arguments and variables that `init_process_group` takes."""
 
-import contextlib
-import os
-import socket
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -13,41 +10,8 @@ from fabricore.collectives import link
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.link import Link
 from fabricore.collectives.meeting import StoreClosedError
-from fabricore.collectives.options import read_variable, torch_timeout
+from fabricore.collectives.options import read_integer, read_variable, torch_timeout
 from fabricore.collectives.world import World
-
-
-@contextlib.contextmanager
-def variables_where_unset(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Set those that are unset or empty, for the length of the block."""
-    ours = {name: value for name, value in values.items() if value is not None and read_variable(name) is None}
-    before = {name: os.environ.get(name) for name in ours}
-    os.environ.update(ours)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
-def loopback_interfaces() -> dict[str, str]:
-    """The variables that keep gloo and NCCL on loopback."""
-    name = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
-    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name} if name else {}
-
-
-def read_integer(name: str, value: object, lowest: int, highest: int = sys.maxsize) -> int:
-    try:
-        number = int(str(value))
-    except ValueError:
-        raise ValueError(f"{name} must be a whole number, not {value!r}.") from None
-    if not lowest <= number <= highest:
-        bounds = f"at least {lowest}" if highest == sys.maxsize else f"from {lowest} to {highest}"
-        raise ValueError(f"{name} must be {bounds}, not {number}.")
-    return number
 
 
 def _required(variable: str, argument: str) -> str:
@@ -80,28 +44,25 @@ def join_world(init_group: Callable[..., None], timeout: float, options: dict[st
             # torch wraps the hook once more at every set-up, and never unwraps it.
             sys.excepthook = hook
 
-    on_loopback = address is not None and link.is_loopback(address)
-    with variables_where_unset(loopback_interfaces() if on_loopback else {}):
-        retries = 2 if address and rank != 0 else 0
-        while True:
-            world = store_link = None
-            try:
-                if address is None:
-                    store_link = Link(dist.PrefixStore(link.DEFAULT_PREFIX, store), serves=rank == 0)
-                else:
-                    store_link = link.connect(address, port, rank, timeout)
-                world = World(store_link, rank, size, timeout)
-                world.is_on_loopback = on_loopback
-                return world.make_default_group(init)
-            except BaseException as error:
-                was_made = dist.is_initialized()
-                if world is not None:
-                    world.close()
-                elif store_link is not None:
-                    store_link.close()
-                if was_made:
-                    dist.destroy_process_group()
-                # A rank that is ahead reaches the server of the last set-up, just before rank 0 closes it.
-                if was_made or not retries or not isinstance(error, StoreClosedError | dist.DistNetworkError):
-                    raise
-                retries -= 1
+    retries = 2 if address and rank != 0 else 0
+    while True:
+        world = store_link = None
+        try:
+            if address is None:
+                store_link = Link(dist.PrefixStore(link.DEFAULT_PREFIX, store), serves=rank == 0)
+            else:
+                store_link = link.connect(address, port, rank, timeout)
+            world = World(store_link, rank, size, timeout)
+            return world.make_default_group(init)
+        except BaseException as error:
+            was_made = dist.is_initialized()
+            if world is not None:
+                world.close()
+            elif store_link is not None:
+                store_link.close()
+            if was_made:
+                dist.destroy_process_group()
+            # A rank that is ahead reaches the server of the last set-up, just before rank 0 closes it.
+            if was_made or not retries or not isinstance(error, StoreClosedError | dist.DistNetworkError):
+                raise
+            retries -= 1

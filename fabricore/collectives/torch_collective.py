@@ -13,8 +13,9 @@ from fabricore import _torch_private
 from fabricore.collectives.calls import describe
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.collective import Collective
+from fabricore.collectives.network import variables_set, where_unset
 from fabricore.collectives.options import DEFAULT_TIMEOUT, Timeout, to_seconds, torch_timeout
-from fabricore.collectives.rendezvous import join_world, loopback_interfaces, variables_where_unset
+from fabricore.collectives.rendezvous import join_world
 from fabricore.collectives.tensors import barrier
 from fabricore.collectives.world import World
 from fabricore.errors import FabricoreError
@@ -80,7 +81,7 @@ class TorchCollective(Collective):
         if kwargs.get("backend") is None and not torch.cuda.is_available():
             kwargs["backend"] = "gloo"
         port = None if main_port is None else str(main_port)
-        with variables_where_unset({"MASTER_ADDR": main_address, "MASTER_PORT": port}):
+        with variables_set(where_unset({"MASTER_ADDR": main_address, "MASTER_PORT": port})):
             channel = join_world(self.init_group, self._timeout or DEFAULT_TIMEOUT, kwargs)
         TorchCollective.manages_default_group = True
         self._use(World.of_default_group(channel.timeout))
@@ -99,7 +100,7 @@ class TorchCollective(Collective):
             # Late ranks and different lists are then errors, where torch would hang.
             everyone = world.channel_for(_default_group(), world.timeout)
             everyone.run(describe("new_group", str(list(ranks)), _NEW_GROUP_HINT, _NEW_GROUP_HINT), barrier)
-        with variables_where_unset(loopback_interfaces() if world.is_on_loopback else {}):
+        with variables_set(world.interfaces):
             group = self.new_group(ranks=list(ranks), timeout=torch_timeout(seconds), **kwargs)
             self._ranks, self._open = ranks, None
             if world.rank in ranks:

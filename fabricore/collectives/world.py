@@ -22,12 +22,14 @@ from fabricore.collectives.gloo import GlooTransport
 from fabricore.collectives.link import Link
 from fabricore.collectives.meeting import Meeting
 from fabricore.collectives.monitor import Monitor
+from fabricore.collectives.network import interfaces_toward, loopback_interfaces, variables_set
 from fabricore.collectives.news import Ended, cause_of
 from fabricore.collectives.options import object_limit, torch_timeout, wants_shared_memory
 from fabricore.collectives.processes import Process, StackDump, this_process
 from fabricore.collectives.segment import Offer, Segment
 from fabricore.collectives.shared_memory import Layout, SharedMemoryTransport
 from fabricore.collectives.spans import CPU
+from fabricore.collectives.tracing import Meter, Recorder, start_recording
 from fabricore.collectives.transport import SoloTransport, Transport
 from fabricore.collectives.wording import name_bytes
 from fabricore.errors import FabricoreError
@@ -51,7 +53,9 @@ class World:
         # What groups inherit. torch's own subgroups do not.
         self.timeout = timeout
         self.device = CPU
-        self.is_on_loopback = False
+        # The variables that point gloo and NCCL at the right network interface.
+        self.interfaces: dict[str, str] = {}
+        self._recorder: Recorder | None = None
         self.rank = rank
         self.size = size
         # Whether a collective made the default group, and so may destroy it.
@@ -66,7 +70,7 @@ class World:
         self._warned_of_room = self._said_last_word = False
         self._closing = threading.Lock()
         self._pid = os.getpid()
-        self.monitor = Monitor(store_link, rank, size, self._close_if_destroyed)
+        self.monitor = Monitor(store_link, rank, size, self._tick)
         self._stack_dump = StackDump()
         self.process = this_process(self._stack_dump.descriptor)
         World._current = self
@@ -95,7 +99,9 @@ class World:
         meeting = Meeting(self.link, self.monitor, range(self.size), self.rank, patience)
         cards = self._swap_cards(meeting)
         # torch's group names start again after a destroy, so each set-up needs its own prefix.
-        init_group(dist.PrefixStore(f"{meeting.token}/torch", self.link.store))
+        self.interfaces = self._interfaces_for(cards)
+        with variables_set(self.interfaces):
+            init_group(dist.PrefixStore(f"{meeting.token}/torch", self.link.store))
         group = dist.group.WORLD
         assert group is not None
         self.is_ours, self._group = True, weakref.ref(group)
@@ -114,20 +120,28 @@ class World:
             channel = self._open(group, meeting, self._swap_cards(meeting), timeout)
         return channel
 
+    def _interfaces_for(self, cards: list[_Card]) -> dict[str, str]:
+        if all(card.process.network == self.process.network for card in cards):
+            return loopback_interfaces()
+        return interfaces_toward(self.link.address)
+
     def _swap_cards(self, meeting: Meeting) -> list[_Card]:
         return meeting.share("card", _Card(self.process, segment.AVAILABLE and wants_shared_memory(), object_limit()))
 
     def _open(self, group: dist.ProcessGroup, meeting: Meeting, cards: list[_Card], timeout: float) -> Channel:
-        neighbours = sum(card.process.space == self.process.space for card in cards)
+        neighbours = sum(card.process.network == self.process.network for card in cards)
         self._ranks_on_host = max(self._ranks_on_host, neighbours)
+        transport = self._choose_transport(meeting, cards)
+        self._recorder = self._recorder or start_recording(self.rank, self.process.host, meeting.token)
         channel = Channel(
-            self._choose_transport(meeting, cards),
+            transport if self._recorder is None else Meter(transport),
             {rank: card.process for rank, card in zip(meeting.ranks, cards, strict=True)},
             timeout,
             min(card.object_limit for card in cards),
             self.monitor,
             meeting.token,
         )
+        channel.recorder = self._recorder
         channel.native, channel.device = weakref.ref(group), self.device
         if "nccl" in dist.get_backend(group):
             channel.native_devices = frozenset({"cuda"})
@@ -148,7 +162,8 @@ class World:
             if shared is not None:
                 return SharedMemoryTransport(shared, index, size, self._ranks_on_host)
         store = dist.PrefixStore(f"{meeting.token}/gloo", self.link.store)
-        return GlooTransport(store, index, size, torch_timeout(max(meeting.timeout, SHORTEST_LOCAL_JOIN)))
+        with variables_set(self._interfaces_for(cards)):
+            return GlooTransport(store, index, size, torch_timeout(max(meeting.timeout, SHORTEST_LOCAL_JOIN)))
 
     def _share_segment(self, meeting: Meeting, size: int) -> Segment | None:
         """A segment that every member has attached to, or `None` on all of them."""
@@ -249,6 +264,8 @@ class World:
                 self._channels.clear()
                 self.wrappers.clear()
                 self.monitor.stop()
+                if self._recorder is not None:
+                    self._recorder.close(self._ranks_on_host)
                 self._stack_dump.close()
                 self.link.close()
                 atexit.unregister(self._at_exit)
@@ -266,6 +283,11 @@ class World:
                     break
                 self.monitor.nudge()
                 time.sleep(0.002)
+
+    def _tick(self) -> None:
+        if self._recorder is not None:
+            self._recorder.flush()
+        self._close_if_destroyed()
 
     def _close_if_destroyed(self) -> None:
         """People call `destroy_process_group` themselves, and we are not told."""

@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from fabricore.collectives.link import LAUNCHER_STORE
-from fabricore.collectives.options import read_choice, read_variable
-from fabricore.collectives.rendezvous import read_integer
+from fabricore.collectives.options import read_choice, read_integer, read_variable
 from fabricore.launch.venue import LOOPBACK, RESTART_COUNT
 
 _DEFAULT_PORT = 29500

@@ -4,12 +4,9 @@ import contextlib
 import functools
 import os
 import resource
-import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,14 +17,16 @@ from fabricore.collectives.options import read_choice, read_variable
 from fabricore.collectives.waiting import log
 from fabricore.collectives.wording import name_error
 from fabricore.errors import RankDiedError, SerializationError, _UsageError
-from fabricore.launch import keepers, messages, signals, worker
+from fabricore.launch import keepers, messages, worker
 from fabricore.launch.inheritance import State, Surroundings, threads_per_rank, working_directory
+from fabricore.launch.interruptions import Interruptions
 from fabricore.launch.job import Job
 from fabricore.launch.keeper import Command
 from fabricore.launch.keepers import Lease
 from fabricore.launch.payload import Payload, pack_job
+from fabricore.launch.plan import Plan
 from fabricore.launch.supervisor import Supervisor
-from fabricore.launch.venue import Plan, Venue, open_venue
+from fabricore.launch.venue import Venue, check_variables, open_venue
 
 # Lets the pytest plugin run something in each rank before the job's modules are imported.
 rank_preparation: ContextVar[Callable[[], None] | None] = ContextVar("rank_preparation", default=None)
@@ -38,13 +37,14 @@ count = 0
 def launch_fresh(job: Job, plan: Plan, fork_caller: bool) -> list[Any]:
     """The wanted results, by rank."""
     global count
+    check_variables(plan)
     if fork_caller:
         _check_can_fork()
     payload = None if fork_caller else pack_job(job)
     state = State.capture()
     count += 1
     restart_count = 0
-    with _room_for_descriptors(len(plan.devices)), _Interruptions() as interruptions:
+    with _room_for_descriptors(len(plan.devices)), Interruptions() as interruptions:
         while True:
             try:
                 return _Attempt(job, plan, payload, state, interruptions).run(restart_count)
@@ -62,87 +62,21 @@ def _check_can_fork() -> None:
         raise _UsageError('This process has a process group, which would not survive a fork. Use strategy="ddp".')
 
 
-@contextlib.contextmanager
-def _room_for_descriptors(ranks: int) -> Iterator[None]:
+def _room_for_descriptors(ranks: int) -> contextlib.ExitStack:
     """The caller holds four descriptors a rank, and the usual soft limit is 1,024."""
+    stack = contextlib.ExitStack()
     soft, hard = limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 6 * ranks + 512
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
-        yield
-        return
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-
-
-def sigterm_grace() -> float:
-    value = read_variable("FABRICORE_SIGTERM_GRACE") or "15"
-    try:
-        return float(value)
-    except ValueError:
-        raise ValueError(f"FABRICORE_SIGTERM_GRACE={value!r} is not a number of seconds.") from None
-
-
-class _Interruptions:
-    """Holds back Ctrl-C and SIGTERM during a launch, so that no number of them can cut the clean-up short."""
-
-    def __init__(self) -> None:
-        self.interrupts = self.terminations = 0
-        self._passed_on = (0, 0)
-        self._grace = sigterm_grace()
-        self._previous: dict[int, Any] = {}
-
-    @property
-    def any_so_far(self) -> bool:
-        return bool(self.interrupts or self.terminations)
-
-    @property
-    def are_fatal(self) -> bool:
-        return bool(self.interrupts or (self.terminations and not callable(self._previous[signal.SIGTERM])))
-
-    def __enter__(self) -> "_Interruptions":
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._previous[number] = signal.signal(number, self._handle)
-        return self
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT:
-            self.interrupts += 1
-        else:
-            self.terminations += 1
-
-    def pass_on(self, supervisor: Supervisor) -> None:
-        interrupts, terminations = self._passed_on
-        self._passed_on = self.interrupts, self.terminations
-        if self._passed_on[0] > interrupts:
-            if not interrupts:
-                supervisor.interrupt()
-            if self.interrupts > 1:
-                supervisor.kill_in(0)
-        if self._passed_on[1] > terminations:
-            # A caller that handles SIGTERM itself means to live on, so the ranks may take their time.
-            supervisor.terminate(float("inf") if callable(self._previous[signal.SIGTERM]) else self._grace)
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
-        if self.terminations:
-            signal.raise_signal(signal.SIGTERM)
-            if not callable(self._previous[signal.SIGTERM]):
-                raise signals.Terminated  # Process 1 of a container does not die of signals.
-        if self.interrupts:
-            if callable(handler := self._previous[signal.SIGINT]) and handler is not signal.default_int_handler:
-                handler(signal.SIGINT, None)
-            raise KeyboardInterrupt from None
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+    return stack
 
 
 class _Attempt:
     def __init__(
-        self, job: Job, plan: Plan, payload: Payload | None, state: State, interruptions: _Interruptions
+        self, job: Job, plan: Plan, payload: Payload | None, state: State, interruptions: Interruptions
     ) -> None:
         self._job = job
         self._plan = plan
@@ -159,7 +93,9 @@ class _Attempt:
             # The keeper comes before the store, whose sockets and threads a fork of the caller must not inherit.
             with contextlib.ExitStack() as keeping:
                 lease = keeping.enter_context(self._keeper())
-                venue = stack.enter_context(open_venue(self._plan))
+                with self._interruptions.breaking_in() if self._plan.num_nodes > 1 else contextlib.nullcontext():
+                    venue = stack.enter_context(open_venue(self._plan))
+                last.callback(venue.summarise_trace)
                 supervisor = last.enter_context(contextlib.closing(Supervisor(lease, venue)))
                 self._supervise(supervisor, lease, venue, restart_count)
         if self._interruptions.are_fatal:

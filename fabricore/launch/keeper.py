@@ -135,7 +135,8 @@ class Keeper:
             control = descriptors[3:]
             if command is None:
                 assert self._rank_main is not None
-                self._rank_main(socket.socket(fileno=control[0]))
+                with socket.socket(fileno=control[0]) as connection:
+                    self._rank_main(connection)
                 exitcode = 0
             else:
                 if command.directory is not None:

@@ -16,15 +16,18 @@ import torch
 
 from fabricore.collectives.channel import Channel, open_channels
 from fabricore.collectives.meeting import Knocks
+from fabricore.collectives.network import variables_set
 from fabricore.collectives.options import read_variable
 from fabricore.collectives.world import uncaught_exception
 from fabricore.errors import _UsageError
 from fabricore.launch import fresh, keepers, signals
 from fabricore.launch.inheritance import threads_per_rank, use_threads
+from fabricore.launch.interruptions import sigterm_grace
 from fabricore.launch.keeper import Command, die_with_parent
 from fabricore.launch.output import flush_standard_streams
+from fabricore.launch.plan import Plan
 from fabricore.launch.supervisor import INTERRUPT_AFTER, KILL_AFTER, Supervisor
-from fabricore.launch.venue import Plan, open_venue
+from fabricore.launch.venue import check_variables, open_venue
 
 # Set for the ranks that run the script again.
 _IS_RERUN = "FABRICORE_SCRIPT_RANK"
@@ -41,6 +44,7 @@ def start(plan: Plan) -> None:
     arguments = _script_arguments() if len(plan.devices) > 1 else []
     if plan.max_restarts:
         raise _UsageError(f"max_restarts cannot restart the calling script. {_USE_A_FUNCTION}")
+    check_variables(plan)
     _session = _Session(plan, arguments)
 
 
@@ -93,11 +97,12 @@ class _Session:
         self._plan = plan
         self._is_finishing = self._is_over = False
         self._crash: BaseException | None = None
-        self._grace = fresh.sigterm_grace()
+        self._grace = sigterm_grace()
         self._thread = threading.Thread(target=self._supervise, name="fabricore-supervisor", daemon=True)
         with contextlib.ExitStack() as stack:
             last = stack.enter_context(contextlib.ExitStack())
             self._venue = stack.enter_context(open_venue(plan))
+            last.callback(self._venue.summarise_trace)
             lease = stack.enter_context(keepers.command_keeper())
             self._supervisor = last.enter_context(contextlib.closing(Supervisor(lease, self._venue)))
             while not lease.is_ready:
@@ -119,8 +124,6 @@ class _Session:
 
     @contextlib.contextmanager
     def _as_first_rank(self, threads: int) -> Iterator[None]:
-        variables = self._venue.variables(self._plan.ranks[0])
-        before = {name: os.environ.get(name) for name in variables}
         with contextlib.ExitStack() as stack:
             stack.callback(use_threads, torch.get_num_threads())
             use_threads(threads)
@@ -130,16 +133,10 @@ class _Session:
                     modes = {"line_buffering": stream.line_buffering, "write_through": stream.write_through}
                     stack.callback(lambda stream=stream, modes=modes: stream.closed or stream.reconfigure(**modes))  # type: ignore[misc]
                     stream.reconfigure(line_buffering=True, write_through=False)
-            os.environ.update(variables)
+            stack.enter_context(variables_set(self._venue.variables(self._plan.ranks[0])))
             Channel.raises_root_causes = True
-            try:
-                yield
-            finally:
-                Channel.raises_root_causes = False
-                for name, value in before.items():
-                    os.environ.pop(name, None)
-                    if value is not None:
-                        os.environ[name] = value
+            stack.callback(setattr, Channel, "raises_root_causes", False)
+            yield
 
     @contextlib.contextmanager
     def _handling_signals(self) -> Iterator[None]:

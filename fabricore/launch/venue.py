@@ -5,36 +5,21 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 import torch.distributed as dist
 
-from fabricore.collectives import link
+from fabricore.collectives import link, timeline
 from fabricore.collectives.link import Link
 from fabricore.collectives.monitor import Monitor
-from fabricore.collectives.options import read_variable
-from fabricore.collectives.rendezvous import loopback_interfaces, read_integer
+from fabricore.collectives.network import loopback_interfaces
+from fabricore.collectives.options import object_limit, read_integer, read_variable, wants_shared_memory
+from fabricore.errors import _UsageError
+from fabricore.launch import nodes
+from fabricore.launch.plan import Plan
 
 LOOPBACK = "127.0.0.1"
 RESTART_COUNT = "FABRICORE_RESTART_COUNT"
 
-
-@dataclass(frozen=True)
-class Plan:
-    """The ranks that this caller starts."""
-
-    devices: tuple[torch.device, ...]
-    num_nodes: int
-    node_rank: int
-    timeout: float
-    max_restarts: int
-
-    @property
-    def world_size(self) -> int:
-        return len(self.devices) * self.num_nodes
-
-    @property
-    def ranks(self) -> range:
-        return range(self.node_rank * len(self.devices), (self.node_rank + 1) * len(self.devices))
+_run = os.urandom(8).hex()
 
 
 @dataclass(frozen=True)
@@ -45,10 +30,11 @@ class Venue:
     prefix: str
     link: Link
     monitor: Monitor
+    trace: str | None
 
     def variables(self, rank: int, restart_count: int = 0) -> dict[str, str]:
         plan = self.plan
-        values = {
+        values: dict[str, object] = {
             "MASTER_ADDR": self.address,
             "MASTER_PORT": self.port,
             "RANK": rank,
@@ -60,19 +46,53 @@ class Venue:
             RESTART_COUNT: restart_count,
         }
         if plan.num_nodes == 1:
-            values.update({name: value for name, value in loopback_interfaces().items() if not read_variable(name)})
+            values.update(loopback_interfaces())
+            if self.trace is not None:
+                values.update({timeline.TRACE: self.trace, timeline.RUN: f"{_run}:{self.prefix}"})
         return {name: str(value) for name, value in values.items()}
+
+    def summarise_trace(self) -> None:
+        if self.trace is not None and self.plan.num_nodes == 1:
+            timeline.Timeline(self.trace, _run, self.prefix).summarise()
+
+
+def check_variables(plan: Plan) -> None:
+    """Raise here, before any process starts, what would otherwise fail on every rank."""
+    wants_shared_memory()
+    object_limit()
+    timeline.trace_path()
+    _port(plan)
+    if plan.num_nodes > 1 and (
+        unset := [n for n in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if not read_variable(n)]
+    ):
+        raise _UsageError(
+            f"num_nodes={plan.num_nodes} needs {', '.join(unset)}. On every node set MASTER_ADDR to the address of "
+            "node 0, MASTER_PORT to a free port there, and NODE_RANK to the node's own number."
+        )
+
+
+def _port(plan: Plan) -> int:
+    value = read_variable("MASTER_PORT")
+    return 0 if value is None else read_integer("MASTER_PORT", value, 0 if plan.num_nodes == 1 else 1, 65535)
 
 
 @contextlib.contextmanager
 def open_venue(plan: Plan) -> Iterator[Venue]:
-    # Binding to port 0 and handing the socket over leaves no moment at which another launch could take the port.
-    listener = link.listen(LOOPBACK, read_integer("MASTER_PORT", read_variable("MASTER_PORT") or 0, 0, 65535))
-    port, prefix = listener.getsockname()[1], os.urandom(8).hex()
-    store_link = Link(dist.PrefixStore(prefix, link.serve(listener, LOOPBACK, plan.timeout)), True, True)
-    with contextlib.closing(store_link):
+    port = _port(plan)
+    with contextlib.ExitStack() as stack:
+        if plan.num_nodes == 1:
+            # Binding to port 0 and handing the socket over leaves no moment at which another launch could take it.
+            listener = link.listen(LOOPBACK, port)
+            address, port, prefix = LOOPBACK, listener.getsockname()[1], os.urandom(8).hex()
+            store_link = Link(dist.PrefixStore(prefix, link.serve(listener, address, plan.timeout)), True, True)
+        else:
+            address, prefix = (read_variable("MASTER_ADDR") or "").strip("[]"), nodes.PREFIX
+            if plan.node_rank == 0:
+                stack.callback(Link(nodes.serve_nodes(plan, address, port)).close)
+            store_link = nodes.meet_nodes(plan, address, port)
+        stack.callback(store_link.close)
         monitor = Monitor(store_link, None, plan.world_size)
-        try:
-            yield Venue(plan, LOOPBACK, port, prefix, store_link, monitor)
-        finally:
-            monitor.stop()
+        stack.callback(monitor.stop)
+        if plan.num_nodes > 1:
+            stack.callback(nodes.check_out, plan, monitor)
+        yield Venue(plan, address, port, prefix, store_link, monitor, timeline.trace_path())

@@ -67,9 +67,9 @@ def warm_up() -> None:
 
 
 def spawned_main(descriptor: str) -> None:
-    control = socket.socket(fileno=int(descriptor))
-    control.set_inheritable(False)
-    main(control)
+    with socket.socket(fileno=int(descriptor)) as control:
+        control.set_inheritable(False)
+        main(control)
     os._exit(0)
 
 

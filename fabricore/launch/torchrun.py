@@ -1,0 +1,37 @@
+"""Handing a script to torchrun."""
+
+import os
+import sys
+
+from torch.distributed import run
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from fabricore.collectives.network import where_unset
+from fabricore.collectives.options import read_variable
+from fabricore.collectives.wording import name_exit
+from fabricore.launch.inheritance import threads_per_rank
+from fabricore.launch.venue import LOOPBACK
+
+
+def run_script(command: list[str], local_ranks: int, num_nodes: int, node_rank: int, max_restarts: int) -> int:
+    """The exit code."""
+    flags = [f"--nproc-per-node={local_ranks}", f"--max-restarts={max_restarts}"]
+    port = read_variable("MASTER_PORT")
+    if port is None:
+        flags += ["--standalone", f"--local-addr={LOOPBACK}"]
+    else:
+        address = (read_variable("MASTER_ADDR") or LOOPBACK).strip("[]")
+        host = f"[{address}]" if ":" in address else address
+        flags += [f"--nnodes={num_nodes}", f"--node-rank={node_rank}", f"--rdzv-endpoint={host}:{port}"]
+    # torchrun would leave each rank one thread.
+    os.environ.update(where_unset({"OMP_NUM_THREADS": str(threads_per_rank(local_ranks))}))
+    try:
+        run.run(run.parse_args([*flags, "--", *command]))
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        print(f"fabricore run: rank {rank} {name_exit(failure.exitcode)}.", file=sys.stderr)
+        return 1
+    except SignalException as error:
+        return 128 + int(error.sigval)
+    return 0
