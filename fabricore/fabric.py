@@ -10,6 +10,7 @@ from typing_extensions import Self
 from fabricore.collectives import Collective
 from fabricore.collectives.current import Group
 from fabricore.collectives.options import DEFAULT_TIMEOUT, Timeout
+from fabricore.launch import flags
 from fabricore.launch.job import Job
 from fabricore.strategies import Strategy
 from fabricore.strategies.registry import make_strategy
@@ -50,6 +51,9 @@ class Fabric(TrainingVerbs):
         timeout: Timeout = DEFAULT_TIMEOUT,
         max_restarts: int = 0,
     ) -> None:
+        if flags.is_active():
+            accelerator, devices = flags.merged("accelerator", accelerator), flags.merged("devices", devices)
+            strategy, precision = flags.merged("strategy", strategy), flags.merged("precision", precision)
         if not isinstance(strategy, str | Strategy):
             raise TypeError(f'strategy must be a name such as "ddp", or a fabricore Strategy object, not {strategy!r}.')
         chosen = None if strategy == "auto" else make_strategy(strategy) if isinstance(strategy, str) else strategy
@@ -61,6 +65,8 @@ class Fabric(TrainingVerbs):
         chosen._configure(settings)
         chosen._choose_precision(precision)
         super().__init__(chosen, callbacks, loggers)
+        if flags.is_active():
+            chosen._launch_script()
 
     @property
     def strategy(self) -> Strategy:

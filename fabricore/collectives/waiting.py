@@ -94,7 +94,7 @@ class Wait:
             self._monitor.end_roll(roll)
         departed = {ended.rank for ended in self._monitor.ended if situation.channel in ended.ledgers}
         silent = [rank for rank in self._silent(roll) if rank not in departed]
-        if silent:
+        if silent and situation.rank in roll.answers:
             self._conclude(self._death_of(silent[0]).as_error())
         self._conclude(FabricoreError(f"rank {situation.rank} lost its connection in {situation}: {symptom}"))
 
@@ -167,8 +167,13 @@ class Wait:
         absent = situation.absent()
         if absent and situation.partners is None:
             return absent
-        states = {rank: situation.processes[rank].state() for rank in situation.awaited}
-        return [rank for rank, state in states.items() if state != "running"] or situation.awaited
+        here = situation.processes[situation.rank].network
+        suspects = [
+            rank
+            for rank, process in situation.processes.items()
+            if process.network != here or process.state() == "stopped"
+        ]
+        return [rank for rank in situation.awaited if rank in suspects] or situation.awaited
 
     def _late(self, roll: Roll) -> list[int]:
         situation = self._situation

@@ -20,12 +20,12 @@ def is_active() -> bool:
     return _MARK in os.environ
 
 
-def merged(name: str, in_script: Any, default: Any) -> Any:
+def merged(name: str, in_script: Any) -> Any:
     """The flag's value, unless the script has chosen, in which case the two must agree."""
     flag = read_variable(f"{_PREFIX}{name.upper()}")
     if flag is None or flag == "auto":
         return in_script
-    if in_script == default:
+    if in_script in ("auto", None):
         return flag
     written = ",".join(map(str, in_script)) if isinstance(in_script, list | tuple) else str(in_script)
     if _ALIASES.get(written, written) != _ALIASES.get(flag, flag):

@@ -1,0 +1,240 @@
+"""One script under the real launchers, and on two hosts made of namespaces."""
+
+import contextlib
+import getpass
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import free_port, started, wait_until, write_script
+
+JOB = Path(__file__).with_name("cluster_job.py")
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
+
+
+def job(*names, **options):
+    return [sys.executable, JOB, json.dumps([(name, options) if isinstance(name, str) else name for name in names])]
+
+
+def outcomes(*processes):
+    """What each caller got, by the name of the work."""
+    found = {}
+    for process in processes:
+        out, err = process.communicate()
+        print(err, file=sys.stderr)
+        for line in out.splitlines():
+            name, outcome = json.loads(line)
+            found.setdefault(name, []).append(outcome)
+    return found
+
+
+def program(name):
+    path = shutil.which(name)
+    if path is None:
+        pytest.skip(f"needs {name}")
+    return path
+
+
+def all_start_with(prefix, results, count, *more):
+    return len(results) == count and all(text.startswith(prefix) and all(m in text for m in more) for text in results)
+
+
+def check_two_ranks_under(*launcher, **options):
+    with started(
+        *launcher, *job("healthy", "raises", "disagrees", "healthy", ("dies", {"devices": 3})), **options
+    ) as process:
+        found = outcomes(process)
+    assert found["healthy"] == [[[0, 0, 0, "shm", 2], [1, 1, 0, "shm", 2]]] * 4
+    assert all_start_with("ValueError: invalid literal", found["raises"], 2)
+    assert sum("Raised on rank 1" in text for text in found["raises"]) >= 1
+    assert all_start_with("DesyncError", found["disagrees"], 2, "rank 1  barrier()")
+    assert all_start_with("ValueError: devices=3", found["dies"], 2, "2 rank")
+    assert process.returncode == 0
+
+
+def test_torchrun():
+    check_two_ranks_under(*TORCHRUN, "--nproc-per-node=2")
+
+
+def test_torchrun_restarts():
+    with started(*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", *job("dies once")) as process:
+        assert outcomes(process)["dies once"][-2:] == [[1, 1], [1, 1]]
+
+
+def test_mpich():
+    check_two_ranks_under(program(str(Path(sys.executable).with_name("mpiexec"))), "-n", "2")
+
+
+def test_open_mpi():
+    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
+    check_two_ranks_under(program("mpiexec.openmpi"), *flags, "-n", "2")
+
+
+@pytest.fixture
+def slurm(tmp_path):
+    """A cluster of this one machine, on loopback. Yields the environment for its commands."""
+    daemons = [program("slurmctld"), program("slurmd")]
+    if os.geteuid() != 0:
+        pytest.skip("SLURM's daemons need root")
+    settings = f"""
+        ClusterName=test
+        SlurmctldHost={socket.gethostname().partition(".")[0]}(127.0.0.1)
+        SlurmctldPort={free_port()}
+        SlurmdPort={free_port()}
+        SlurmUser={getpass.getuser()}
+        AuthType=auth/munge
+        AuthInfo=socket={tmp_path}/munge
+        StateSaveLocation={tmp_path}
+        SlurmdSpoolDir={tmp_path}
+        SlurmctldPidFile={tmp_path}/controller.pid
+        SlurmdPidFile={tmp_path}/node.pid
+        ProctrackType=proctrack/linuxproc
+        MpiDefault=none
+        SlurmdParameters=config_overrides
+        NodeName=node1 NodeAddr=127.0.0.1 NodeHostname=localhost CPUs=4
+        PartitionName=all Nodes=node1 Default=YES State=UP
+    """
+    environment = {**os.environ, "SLURM_CONF": str(write_script(tmp_path, settings, "slurm.conf"))}
+    (tmp_path / "key").write_bytes(os.urandom(128))
+    (tmp_path / "key").chmod(0o600)
+    files = {"socket": "munge", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(open(tmp_path / "daemons.log", "w"))
+        quiet = {"env": environment, "stdout": log, "stderr": log}
+        stack.enter_context(
+            started(program("munged"), "-F", "-f", *(f"--{k}={tmp_path / v}" for k, v in files.items()), **quiet)
+        )
+        wait_until((tmp_path / "munge").exists)
+        stack.enter_context(started(daemons[0], "-D", **quiet))
+        stack.enter_context(started(daemons[1], "-D", "-N", "node1", **quiet))
+        wait_until(
+            lambda: b"idle\n" in subprocess.run(["sinfo", "-ho", "%t"], env=environment, capture_output=True).stdout
+        )
+        yield environment
+
+
+def test_slurm(slurm, tmp_path):
+    check_two_ranks_under("srun", "-n", "2", env=slurm)
+    # The batch script of a job with several tasks is still one process, and may launch its own ranks.
+    command = subprocess.list2cmdline(map(str, job("healthy", devices=2)))
+    subprocess.run(["sbatch", "-n", "3", "-o", tmp_path / "out", "--wrap", command], env=slurm, check=True)
+    line = wait_until(lambda: (tmp_path / "out").exists() and (tmp_path / "out").read_text())
+    assert json.loads(line) == ["healthy", [[0, 0, 0, "shm", 2], [1, 1, 0, "shm", 2]]]
+    wait_until(lambda: not subprocess.run(["squeue", "-h"], env=slurm, capture_output=True).stdout)
+
+
+def rendezvous(port, address="127.0.0.1", **more):
+    return {**os.environ, "MASTER_ADDR": address, "MASTER_PORT": str(port), **{k: str(v) for k, v in more.items()}}
+
+
+def test_plain_variables_with_no_launcher_to_report_a_death():
+    port, command = free_port(), job("healthy", "raises", "healthy", "dies")
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(started(*command, env=rendezvous(port, "[::1]", RANK=r, WORLD_SIZE=2))) for r in (1, 0)
+        ]
+        found = outcomes(*ranks)
+    assert found["healthy"] == [[[0, 0, 0, "shm", 2], [1, 1, 0, "shm", 2]]] * 4
+    assert all_start_with("ValueError", found["raises"], 2)
+    assert all_start_with("RankDiedError: rank 1", found["dies"], 1)
+
+
+@pytest.mark.parametrize(
+    ("node_ranks", "options", "expected"),
+    [
+        ([0], {"timeout": 1}, "CollectiveTimeoutError: nodes 1-2 (ranks 2-5) did not arrive"),
+        ([1], {"timeout": 1}, "CollectiveTimeoutError: rank 0 (node 0) did not answer"),
+        ([1, 0, 1], {"timeout": 60}, "Duplicate node rank: NODE_RANK=1"),
+    ],
+)
+def test_nodes_that_are_missing_or_twice_there(node_ranks, options, expected):
+    port, command = free_port(), job("healthy", num_nodes=3, devices=2, **options)
+    with contextlib.ExitStack() as stack:
+        nodes = [stack.enter_context(started(*command, env=rendezvous(port, NODE_RANK=n))) for n in node_ranks]
+        results = outcomes(*nodes)["healthy"]
+    assert len(results) == len(nodes) and all(expected in text for text in results), results
+
+
+def test_nodes_in_script_mode(tmp_path):
+    source = """
+        from fabricore import Fabric
+        fabric = Fabric(accelerator="cpu", num_nodes=2, devices=2)
+        fabric.launch()
+        fabric.print(fabric.all_gather_object(fabric.node_rank), fabric.strategy.collective.transport)
+    """
+    port, script = free_port(), write_script(tmp_path, source)
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started(sys.executable, script, env=rendezvous(port, NODE_RANK=n))) for n in (1, 0)
+        ]
+        assert [(*node.communicate(), node.returncode) for node in nodes] == [("[0, 0, 1, 1] shm\n", "", 0)] * 2
+
+
+@pytest.fixture
+def hosts():
+    """Command prefixes for two hosts on one wire. They have one host name, and each its own /dev/shm."""
+    ip, names = program("ip"), [f"fabricore-{os.getpid()}-{number}" for number in (1, 2)]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            if subprocess.run([ip, "netns", "add", name], capture_output=True).returncode:
+                pytest.skip("needs the right to make network namespaces")
+            stack.callback(subprocess.run, [ip, "netns", "delete", name], check=True)
+        commands = [f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}"]
+        for number, name in enumerate(names, 1):
+            steps = [f"address add 192.0.2.{number}/24 dev wire", "link set wire up", "link set lo up"]
+            commands += [f"-n {name} {step}" for step in steps]
+        for command in commands:
+            subprocess.run([ip, *command.split()], check=True)
+        # With no name server in reach, torch's reverse look-ups should fail at once.
+        own_memory = 'mount -t tmpfs none /dev/shm && mount --bind /dev/null /etc/resolv.conf && exec "$@"'
+        yield [[ip, "netns", "exec", name, "sh", "-c", own_memory, "-"] for name in names]
+
+
+def test_two_hosts(hosts):
+    world = {"num_nodes": 2, "devices": 2}
+    command = job(
+        "healthy", "raises", "disagrees", "dies",
+        ("dies once", {**world, "max_restarts": 1}),
+        ("cut", {**world, "timeout": 4}),
+        **world,
+    )  # fmt: skip
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started(*hosts[node], *command, env=rendezvous(29500, "192.0.2.1", NODE_RANK=node)))
+            for node in (1, 0)
+        ]
+        found = outcomes(*nodes)
+    host = f"(host {socket.gethostname()})"
+    assert found["healthy"] == [[[rank, rank % 2, rank // 2, "torch", 4] for rank in range(4)]] * 2
+    assert all_start_with("ValueError", found["raises"], 2, f"rank 3 {host}")
+    assert all_start_with("DesyncError", found["disagrees"], 2, "rank 3", "barrier()")
+    assert all_start_with("RankDiedError", found["dies"], 2, f"rank 3 {host}", "SIGKILL")
+    assert found["dies once"] == [[1, 1, 1, 1]] * 2
+    assert all_start_with("CollectiveTimeoutError", found["cut"], 2, "link"), found["cut"]
+    assert "ranks 0-1 did not arrive" in found["cut"][0] and "ranks 2-3 did not arrive" in found["cut"][1]
+
+
+def test_a_death_on_another_host_with_no_launcher_to_report_it(hosts):
+    # In a process namespace of its own, the other host's ranks cannot be looked up.
+    apart = [[], ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; true', "-"]]
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                started(
+                    *hosts[r],
+                    *apart[r],
+                    *job("healthy", "dies"),
+                    env=rendezvous(29500, "192.0.2.1", RANK=r, WORLD_SIZE=2),
+                )
+            )
+            for r in (0, 1)
+        ]
+        found = outcomes(*ranks)
+    assert found["healthy"] == [[[0, 0, 0, "torch", 2], [1, 0, 1, "torch", 2]]] * 2
+    assert all_start_with("RankDiedError: rank 1", found["dies"], 1)
