@@ -124,7 +124,8 @@ class Collective(ABC):
         """Reduce `tensor` over the members. `op` is a `ReduceOp` or its name."""
         channel, op = self._channel(), resolve_op(op)
         call = tensor_call(channel, "all_reduce", tensor, op)
-        _insist(channel, call, objection_to(op, tensor.dtype))
+        if (objection := objection_to(op, tensor.dtype)) is not None:
+            channel.refuse(call, objection)
         channel.run(call, tensors.all_reduce, ((tensor, tensor, op),))
         return tensor
 

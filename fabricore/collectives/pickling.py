@@ -134,7 +134,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         self._defining = defining
         self._leaves: list[Leaf] = []
-        stand_ins = self._stand_ins = set[int]()
+        stand_ins: set[int] = set()
+        self._stand_ins = stand_ins
         # Other libraries' buffers stay in the stream. The callback must not hold `self`, or leaves would outlive it.
         super().__init__(self._file, 5, lambda buffer: id(buffer) not in stand_ins)
 

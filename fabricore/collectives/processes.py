@@ -60,7 +60,8 @@ class Process(NamedTuple):
             # The main thread comes last, with its innermost frame first.
             lines = dump.decode(errors="replace").rpartition("(most recent call first):\n")[2].splitlines(True)
             inner = next((lines[:depth] for depth, line in enumerate(lines) if _LAUNCHER in line), lines)
-            return "".join(reversed(inner[:_DEEPEST_STACK])) or None
+            theirs = [line for line in inner if PACKAGE not in line] or inner
+            return "".join(reversed(theirs[:_DEEPEST_STACK])) or None
         return None
 
 

@@ -1,5 +1,6 @@
 """The reduce ops, and the arithmetic that every transport shares."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,6 +55,7 @@ def accumulator_of(dtype: torch.dtype) -> torch.dtype:
     return _ACCUMULATOR.get(dtype, dtype)
 
 
+@functools.cache
 def objection_to(op: str, dtype: torch.dtype) -> TypeError | None:
     """Why `op` cannot give a result of `dtype`, if it cannot."""
     exact = not (dtype.is_floating_point or dtype.is_complex)

@@ -96,7 +96,7 @@ class Cursor:
 def allocate(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:
     """An empty CPU tensor that is about to be filled."""
     if strides is None:
-        tensor = torch.empty(shape, dtype=dtype, device=CPU)
+        tensor = torch.empty(size=shape, dtype=dtype, device=CPU)
     else:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
     if tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -23,7 +23,7 @@ def _is_native(channel: Channel, tensor: Tensor) -> bool:
 
 def _read(tensor: Tensor) -> bytes:
     raw = readable(tensor)
-    return ctypes.string_at(raw.data_ptr(), raw.nbytes) if raw.nbytes else b""
+    return ctypes.string_at(raw.data_ptr(), raw.nbytes)
 
 
 def _write(tensor: Tensor, data: bytes) -> None:
@@ -40,7 +40,7 @@ def all_reduce(channel: Channel, jobs: Sequence[tuple[Tensor, Tensor, str]]) -> 
     """Reduce each `(source, target, op)`, all under one agreement. A target may be its source."""
     size = 0
     for source, _, _ in jobs:
-        size += channel.note_limit + 1 if _is_native(channel, source) else source.nbytes
+        size += channel.note_limit + 1 if channel.native_devices and _is_native(channel, source) else source.nbytes
     if size <= channel.note_limit:
         _reduce_in_notes(channel, jobs)
         return
@@ -63,16 +63,35 @@ def all_reduce(channel: Channel, jobs: Sequence[tuple[Tensor, Tensor, str]]) -> 
 
 def _reduce_in_notes(channel: Channel, jobs: Sequence[tuple[Tensor, Tensor, str]]) -> None:
     """Small tensors ride with the agreement check. Every member folds them in rank order, for the same bits."""
-    notes = channel.agree(b"".join([_read(job[0]) for job in jobs]))
+    notes = channel.agree(_read(jobs[0][0]) if len(jobs) == 1 else b"".join([_read(job[0]) for job in jobs]))
     start = 0
     for source, target, op in jobs:
-        stop = start + source.nbytes
-        if stop > start:
-            buffers = [bytearray(note[start:stop]) for note in notes]
-            parts = [torch.frombuffer(buffer, dtype=source.dtype) for buffer in buffers]
+        size = source.nbytes
+        if size:
+            memory, parts, address = _workbench(channel, source.dtype, size)
+            memory[:] = b"".join(notes if len(jobs) == 1 else [note[start : start + size] for note in notes])
             fold(parts, op, parts[0])
-            _write(target, bytes(buffers[0]))
-        start = stop
+            if is_raw(target):
+                ctypes.memmove(target.data_ptr(), address, size)
+            else:
+                overwrite(target, parts[0].view(target.shape))
+        start += size
+
+
+def _workbench(channel: Channel, dtype: torch.dtype, size: int) -> tuple[memoryview, Sequence[Tensor], int]:
+    """Memory for every member's note, its views as tensors, and its address. Making views costs more than adding."""
+    bench = channel.workbenches.get((dtype, size))
+    if bench is None:
+        if len(channel.workbenches) >= 64:
+            channel.workbenches.clear()
+        with torch.inference_mode(False):
+            rows = allocate((channel.size, size), torch.uint8)
+            bench = channel.workbenches[dtype, size] = (
+                span_of(rows).as_array().data,
+                rows.view(dtype).unbind(),
+                rows.data_ptr(),
+            )
+    return bench
 
 
 def broadcast(channel: Channel, tensor: Tensor, root: int) -> None:

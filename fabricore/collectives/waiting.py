@@ -230,7 +230,8 @@ def lateness(headline: str, late: list[int], roll: Roll, processes: Mapping[int,
         process = processes[rank]
         stack = roll.answers[rank].stack if rank in roll.answers else process.force_stack()
         if stack:
-            place = f"(host {process.host}) at:\n{textwrap.indent(stack.rstrip(), '  ')}"
+            silence = "" if rank in roll.answers else ", silent inside native code or behind a cut link,"
+            place = f"(host {process.host}){silence} at:\n{textwrap.indent(stack.rstrip(), '  ')}"
         elif process.state() == "stopped":
             place = f"(host {process.host}): stopped by SIGSTOP or a debugger, so there is no stack."
         else:
