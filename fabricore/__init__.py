@@ -7,13 +7,21 @@ if TYPE_CHECKING:
     from fabricore.fabric import Fabric
     from fabricore.launch.keepers import shutdown
     from fabricore.strategies import register_strategy
+    from fabricore.training.randomness import seed_everything
+    from fabricore.training.results import is_wrapped
 
 __version__ = "0.1.0"
-__all__ = ["Fabric", "register_strategy", "shutdown"]
+__all__ = ["Fabric", "is_wrapped", "register_strategy", "seed_everything", "shutdown"]
 
 # Names load on first use, so that the pytest plugin can be imported without torch.
-_HOMES = {"Fabric": "fabric", "register_strategy": "strategies", "shutdown": "launch.keepers"}
-_SUBMODULES = ("collectives", "errors", "ops", "strategies", "testing")
+_HOMES = {
+    "Fabric": "fabric",
+    "register_strategy": "strategies",
+    "shutdown": "launch.keepers",
+    "is_wrapped": "training.results",
+    "seed_everything": "training.randomness",
+}
+_SUBMODULES = ("collectives", "errors", "loggers", "ops", "strategies", "testing")
 
 
 def __getattr__(name: str) -> object:

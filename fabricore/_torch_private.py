@@ -1,6 +1,8 @@
 """Every private torch name that fabricore uses, each with the reason. Look here first after a torch upgrade."""
 
+import copy
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -86,3 +88,40 @@ def without_view_tracking() -> Any:
     """In this context, slices of one buffer come out as unrelated tensors. Tracked, they would share a version counter
     and refuse in-place changes. The public way is to copy each, which takes three times as long."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def pin_memory(batch: Any) -> Any:
+    """What `DataLoader(pin_memory=True)` does to a batch. It has no public name."""
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
+
+
+def loader_over(loader: Any, batches: Iterator[Any]) -> Any:
+    """A copy of a subclass's loader, in which `DataLoader.__iter__` returns `batches`. There is no public hook."""
+    twin = copy.copy(loader)
+    vars(twin).update(persistent_workers=False, _get_iterator=lambda: batches)
+    return twin
+
+
+def url_writer(url: str) -> Any:
+    """Distributed checkpoint reaches fsspec only through a private module."""
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+
+    return FsspecWriter(url, sync_files=False)
+
+
+def url_reader(url: str) -> Any:
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+
+    return FsspecReader(url)
+
+
+# What the pickled metadata of a distributed checkpoint names, by module. Nothing else is let in.
+CHECKPOINT_METADATA_NAMES = {
+    "torch": ("Size",),
+    "torch.serialization": ("_get_layout",),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.distributed.checkpoint.metadata": (
+        "BytesStorageMetadata ChunkStorageMetadata Metadata MetadataIndex StorageMeta TensorProperties "
+        "TensorStorageMetadata _MEM_FORMAT_ENCODING"
+    ).split(),
+}

@@ -10,11 +10,13 @@ from typing_extensions import Self
 from fabricore.collectives import Collective
 from fabricore.collectives.current import Group
 from fabricore.collectives.options import DEFAULT_TIMEOUT, Timeout
+from fabricore.errors import _UsageError
 from fabricore.launch import flags
-from fabricore.launch.job import Job
+from fabricore.session import FabricJob, launching
 from fabricore.strategies import Strategy
 from fabricore.strategies.registry import make_strategy
 from fabricore.strategies.settings import Devices, find_outer_world, resolve_settings
+from fabricore.training.randomness import chosen_seed
 from fabricore.verbs import TrainingVerbs
 
 T = TypeVar("T")
@@ -38,6 +40,13 @@ class Fabric(TrainingVerbs):
         max_restarts: How often `launch(fn)` starts the ranks again after one has died.
     """
 
+    _is_in_run = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.run is not Fabric.run:
+            cls.run = launching(cls.run)  # type: ignore[method-assign]
+
     def __init__(
         self,
         *,
@@ -50,10 +59,16 @@ class Fabric(TrainingVerbs):
         loggers: Any = None,
         timeout: Timeout = DEFAULT_TIMEOUT,
         max_restarts: int = 0,
+        plugins: None = None,
     ) -> None:
         if flags.is_active():
             accelerator, devices = flags.merged("accelerator", accelerator), flags.merged("devices", devices)
             strategy, precision = flags.merged("strategy", strategy), flags.merged("precision", precision)
+        if plugins:
+            raise TypeError(
+                "fabricore has no plugins. For a precision plugin pass `precision`, and for a checkpoint plugin "
+                "override `save_checkpoint` and `load_checkpoint` of a Strategy. Clusters are detected by themselves."
+            )
         if not isinstance(strategy, str | Strategy):
             raise TypeError(f'strategy must be a name such as "ddp", or a fabricore Strategy object, not {strategy!r}.')
         chosen = None if strategy == "auto" else make_strategy(strategy) if isinstance(strategy, str) else strategy
@@ -116,6 +131,7 @@ class Fabric(TrainingVerbs):
         if function is _NO_FUNCTION:
             if kwargs:
                 raise TypeError(f"launch got the arguments {list(kwargs)} but no function to pass them to.")
+            self._tell_loggers("_before_launch")
             self._strategy._launch_script()
             return None
         return self._launch(function, args, kwargs, all_results=False)[0]
@@ -127,13 +143,21 @@ class Fabric(TrainingVerbs):
     def _launch(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], all_results: bool
     ) -> list[Any]:
-        job = Job(self._strategy, function, (self, *args), kwargs, all_results)
+        job = FabricJob(self._strategy, function, (self, *args), kwargs, all_results, chosen_seed())
         job.check()
+        self._tell_loggers("_before_launch")
         return self._strategy._launch_job(job)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Override this in a subclass. Calling it then launches it, and returns the result of rank 0."""
+        raise _UsageError("Override `run` in a subclass of Fabric, or call `launch(fn)`.")
 
     def teardown(self) -> None:
         """Leave the world. After `launch()`, rank 0 waits here for the other ranks and raises if one failed."""
-        self._strategy.teardown()
+        try:
+            self._tell_loggers("_after_launch")
+        finally:
+            self._strategy.teardown()
 
     def __enter__(self) -> Self:
         return self

@@ -58,6 +58,13 @@ class Reporting:
         for logger in self._loggers:
             logger.log_metrics(metrics=numbers, step=step)
 
+    def _tell_loggers(self, event: str) -> None:
+        for logger in self._loggers:
+            # Other libraries' loggers only know how to save.
+            fallback = getattr(logger, "save", None) if event == "_after_launch" else None
+            if callable(method := getattr(logger, event, fallback)):
+                method()
+
     def progress(self, iterable: Iterable[T], *args: Any, **kwargs: Any) -> Any:
         """A `tqdm` bar over `iterable` that only global rank 0 draws. The other arguments are those of `tqdm`."""
         from tqdm.auto import tqdm

@@ -1,21 +1,36 @@
 """The part of `Fabric` that a training loop calls."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from fabricore import _torch_private
 from fabricore.reporting import Reporting
+from fabricore.training.loader import FabricDataLoader
 from fabricore.training.module import FabricModule, LocalCopy
 from fabricore.training.optimizer import FabricOptimizer, follow_parameters
-from fabricore.training.trees import move_to
+from fabricore.training.randomness import RandomState, seed_everything
+from fabricore.training.results import is_wrapped
+from fabricore.training.states import Filter
+from fabricore.training.storage import StrPath
+from fabricore.training.trees import Stateful, move_to
 
 T = TypeVar("T")
 
 
 class TrainingVerbs(Reporting):
+    seed_everything = staticmethod(seed_everything)
+    is_wrapped = staticmethod(is_wrapped)
+
+    @property
+    def rng(self) -> RandomState:
+        """Every rank's Python, NumPy and torch generators. Put it in the state to resume with the same numbers."""
+        return RandomState(self._strategy)
+
     def setup(
         self,
         module: nn.Module,
@@ -65,6 +80,34 @@ class TrainingVerbs(Reporting):
             self.call("on_after_optimizer_step", strategy=self._strategy, optimizer=optimizer)
         return result
 
+    def setup_dataloaders(
+        self,
+        *dataloaders: DataLoader[Any],
+        use_distributed_sampler: bool = True,
+        move_to_device: bool = True,
+        shard_iterable: bool = False,
+    ) -> Any:
+        """Give each rank its share of each loader. Returns one, or a list for several.
+
+        Args:
+            use_distributed_sampler: Whether to divide map-style datasets among the ranks.
+            move_to_device: Whether batches arrive on this rank's device.
+            shard_iterable: Whether to divide iterable datasets, each of which every rank then reads in full.
+        """
+        if not dataloaders:
+            raise ValueError("setup_dataloaders needs at least one DataLoader.")
+        for loader in dataloaders:
+            if isinstance(loader, FabricDataLoader):
+                raise ValueError("This loader is set up already. Set up each loader only once.")
+            if not isinstance(loader, DataLoader):
+                raise TypeError(
+                    f"setup_dataloaders needs torch DataLoaders, not {type(loader).__name__}. Wrap a dataset in one, "
+                    "or move the batches of another iterable with `fabric.to_device`."
+                )
+        options = (use_distributed_sampler, move_to_device, shard_iterable)
+        ready = [self._strategy._prepare_loader(loader, *options) for loader in dataloaders]
+        return ready if len(ready) > 1 else ready[0]
+
     def backward(self, tensor: Tensor, *args: Any, model: nn.Module | None = None, **kwargs: Any) -> None:
         """In place of `tensor.backward(*args, **kwargs)`."""
         if not isinstance(tensor, Tensor):
@@ -93,7 +136,7 @@ class TrainingVerbs(Reporting):
         if isinstance(_torch_private.uncompiled(module), FabricModule):
             module = _runner_of(module, "clip_gradients")
         precision = self._strategy.precision
-        precision.unscale(optimizer)
+        precision.unscale(optimizer, self._strategy.collective)
         # An overflow is how the scale finds its size, and that step is skipped.
         strict = error_if_nonfinite and not precision.scales_gradients
         return self._strategy.clip_gradients(module, optimizer, clip_val, max_norm, norm_type, strict)
@@ -110,6 +153,73 @@ class TrainingVerbs(Reporting):
         """Move a module, or the tensors in any nesting, to this rank's device."""
         moved: T = move_to(obj, self._strategy.root_device)
         return moved
+
+    def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
+        """A block in which modules are made on this rank's device, in the chosen precision.
+
+        `empty_init` skips random initialization, for weights that will be loaded. With a sharding strategy it
+        allocates nothing instead, and `setup` initializes one layer at a time.
+        """
+        self._strategy._joined_collective()
+        return self._strategy._init_context(True, bool(empty_init))
+
+    def init_tensor(self) -> AbstractContextManager[None]:
+        """A block in which tensors are made on this rank's device, in the chosen precision."""
+        return self._strategy._init_context(False)
+
+    def gather_for_metrics(self, data: Any, loader: Any = None) -> Any:
+        """This step's rows from all ranks, in the loader's order and without the sampler's padding.
+
+        Dicts and tuples are structure. Lists, and dimension 0 of tensors and arrays, hold one row for each sample.
+        `loader` defaults to the innermost one that is being iterated.
+        """
+        return self._strategy.gather_for_metrics(data, loader)
+
+    def lockstep(self, iterable: Iterable[T]) -> Iterator[T]:
+        """Yield from `iterable`, and stop on every rank when the first one runs out."""
+        return self._strategy.lockstep(iterable)
+
+    def rank_zero_first(self, local: bool = False) -> AbstractContextManager[None]:
+        """A block that rank 0, or with `local` the first rank of each node, finishes before the others start it.
+
+        It may take any time. If it raises on one rank, the others get a `RemoteError`.
+        """
+        return self._strategy.rank_zero_first(local)
+
+    def save(self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None) -> None:
+        """Write a checkpoint, atomically. Every rank calls this.
+
+        Objects with a `state_dict` are stored as that. `filter` maps keys of `state` to functions of an entry's name
+        and value, which say whether to keep it.
+        """
+        self._strategy.save_checkpoint(path, state, filter)
+
+    def load(
+        self,
+        path: StrPath,
+        state: dict[str, Any] | None = None,
+        strict: bool = True,
+        *,
+        weights_only: bool | None = None,
+    ) -> dict[str, Any]:
+        """Restore `state` in place, and return the checkpoint's other entries. Every rank calls this.
+
+        With `strict`, keys that the checkpoint lacks are an error. Pickled code runs only with `weights_only=False`.
+        """
+        if isinstance(state, Stateful):
+            raise TypeError('load needs a dict such as {"model": model}. For a file of bare weights use `load_raw`.')
+        rest: dict[str, Any] = self._strategy.load_checkpoint(path, state, strict, weights_only is not False)
+        return rest
+
+    def load_raw(
+        self, path: StrPath, obj: nn.Module | Optimizer, strict: bool = True, *, weights_only: bool | None = None
+    ) -> None:
+        """Load a file that holds nothing but the `state_dict` of one module or optimizer."""
+        if not isinstance(obj, Stateful):
+            raise TypeError(
+                f"load_raw needs a module or an optimizer, not {type(obj).__name__}. For a dict use `load`."
+            )
+        self._strategy.load_checkpoint(path, obj, strict, weights_only is not False)
 
 
 def _check_optimizers(optimizers: tuple[Any, ...]) -> None:

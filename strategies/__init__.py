@@ -5,11 +5,15 @@ if __name__ != "fabricore.strategies":
 
 from fabricore.strategies.base import Strategy
 from fabricore.strategies.ddp import DDPStrategy
+from fabricore.strategies.fsdp import FSDPStrategy
+from fabricore.strategies.model_parallel import ModelParallelStrategy
 from fabricore.strategies.registry import available_strategies, register_strategy
 from fabricore.strategies.single_device import SingleDeviceStrategy
 
 __all__ = [
     "DDPStrategy",
+    "FSDPStrategy",
+    "ModelParallelStrategy",
     "SingleDeviceStrategy",
     "Strategy",
     "available_strategies",

@@ -1,21 +1,30 @@
 """The base class of strategies."""
 
 import contextlib
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fabricore import _torch_private
-from fabricore.strategies.membership import Membership
+from fabricore.collectives import Collective, SingleDeviceCollective
+from fabricore.strategies.loading import Loading
+from fabricore.training import checkpoint
 from fabricore.training.clipping import clip_by_norm, clip_by_value
+from fabricore.training.initialization import SkipInitialization
 from fabricore.training.module import FabricModule
 from fabricore.training.optimizer import note_replacements
 from fabricore.training.precision import Precision
+from fabricore.training.results import plain_result
+from fabricore.training.states import Filter
+from fabricore.training.storage import StrPath
+from fabricore.training.trees import Stateful
 
 
-class Strategy(Membership):
+class Strategy(Loading):
     """Picks devices, owns one `Collective`, wraps modules and decides how they are saved.
 
     As it stands it runs one process for each device and leaves modules alone.
@@ -26,6 +35,9 @@ class Strategy(Membership):
     """
 
     _precision: Precision | None = None
+    _saves_shards = False
+    # Whether results may hold anything that was set up.
+    _has_set_up = False
 
     @property
     def precision(self) -> Precision:
@@ -54,7 +66,7 @@ class Strategy(Membership):
 
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscales the gradients, and skips the step if they have overflowed."""
-        return self.precision.step(optimizer, *args, **kwargs)
+        return self.precision.step(optimizer, self.collective, *args, **kwargs)
 
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
         """A block in which a result of `setup_module` keeps its gradients to itself, if `enabled`."""
@@ -77,14 +89,37 @@ class Strategy(Membership):
         clip_by_value(parameters, clip_val)
         return None
 
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, Any] | None:
-        """Into how many shares loaders are cut (`num_replicas`) and which is this rank's (`rank`). `None` for whole."""
-        return None if self._one_process else {"num_replicas": self.world_size, "rank": self.global_rank}
+    def save_checkpoint(self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None) -> None:
+        """Every rank calls this. `state` is the user's own dict."""
+        is_sharded = self._saves_shards and self._joined is not None
+        checkpoint.save(self._running_or_alone(), path, state, filter, is_sharded, self.is_global_zero)
+
+    def load_checkpoint(self, path: StrPath, state: Any = None, strict: bool = True, weights_only: bool = True) -> Any:
+        """Every rank calls this with a dict or `None`. One module or optimizer is loaded without the others."""
+        collective = SingleDeviceCollective() if isinstance(state, Stateful) else self._running_or_alone()
+        return checkpoint.load(collective, path, state, strict, weights_only)
+
+    def _running_or_alone(self) -> Collective:
+        """The caller of `launch` may read and write checkpoints too."""
+        return SingleDeviceCollective() if self._joined is None else self.collective
+
+    def _plain_result(self, result: Any) -> Any:
+        return plain_result(result, self._running_or_alone()) if self._has_set_up else result
+
+    @contextlib.contextmanager
+    def _init_context(self, for_module: bool, empty_init: bool = False) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for context in self._module_contexts(empty_init) if for_module else [torch.device(self.root_device)]:
+                stack.enter_context(context)
+            stack.enter_context(self.precision.init_context())
+            yield
+
+    def _module_contexts(self, empty_init: bool) -> list[AbstractContextManager[Any]]:
+        return [torch.device(self.root_device), *([SkipInitialization()] if empty_init else [])]
 
     def _prepare_module(self, module: nn.Module, move_to_device: bool) -> FabricModule:
         """All of `fabric.setup_module`. `module` may be compiled."""
-        plain = _torch_private.uncompiled(module)
+        plain, self._has_set_up = _torch_private.uncompiled(module), True
         before = dict(plain.named_parameters(remove_duplicate=False))
         self.precision.convert_module(plain)
         if move_to_device:

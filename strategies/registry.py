@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 
 from fabricore.strategies.base import Strategy
 from fabricore.strategies.ddp import DDPStrategy
+from fabricore.strategies.fsdp import FSDPStrategy
 from fabricore.strategies.single_device import SingleDeviceStrategy
 
 ENTRY_POINT_GROUP = "fabricore.strategies"
@@ -18,6 +19,15 @@ _factories: dict[str, Callable[[], Strategy]] = {
     "ddp_notebook": DDPStrategy,
     "ddp_fork": partial(DDPStrategy, start_method="fork"),
     "ddp_find_unused_parameters_true": partial(DDPStrategy, find_unused_parameters=True),
+    "ddp_find_unused_parameters_false": DDPStrategy,
+    "fsdp": FSDPStrategy,
+    "fsdp_cpu_offload": partial(FSDPStrategy, cpu_offload=True),
+}
+# For the families of names that Lightning has.
+_INSTEAD = {
+    "deepspeed": ' To shard a model, use "fsdp".',
+    "xla": ' TPUs are not supported: use "ddp" or "fsdp" on GPUs.',
+    "model_parallel": " Pass `ModelParallelStrategy(parallelize_fn)`.",
 }
 
 
@@ -49,6 +59,7 @@ def make_strategy(name: str) -> Strategy:
         names = available_strategies()
         nearest = difflib.get_close_matches(name.strip().lower(), names, n=1)
         suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        suggestion = next((advice for family, advice in _INSTEAD.items() if family in name), suggestion)
         raise ValueError(f"There is no strategy {name!r}.{suggestion} The names are: {', '.join(names)}.")
     strategy = factory()
     if not isinstance(strategy, Strategy):

@@ -91,3 +91,25 @@ def weights(model):
 
 def assert_same_bits(left, right):
     torch.testing.assert_close(left, right, rtol=0, atol=0)
+
+
+def split_blocks(model, mesh):
+    """A `parallelize_fn`: tensor parallelism inside each block, and nothing else."""
+    from torch.distributed.tensor import parallel
+
+    for block in model.blocks:
+        plan = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
+        parallel.parallelize_module(block, mesh["tensor_parallel"], plan)
+    return model
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def follow_the_reference(fabric):
+    """With SGD, whose steps show gradients that are off by a factor. Ranks are seeded differently."""
+    model, optimizer = set_up(fabric, sgd, seed=fabric.global_rank)
+    losses, expected = reference(4, sgd)
+    torch.testing.assert_close(train(fabric, model, optimizer, range(4)), losses, rtol=1e-4, atol=0)
+    torch.testing.assert_close(weights(model), weights(expected))

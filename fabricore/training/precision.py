@@ -1,6 +1,7 @@
 """The dtypes that a model is kept and run in, and gradient scaling."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,7 +11,12 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import LBFGS, Optimizer
 
+from fabricore.collectives import Collective, tensors
+from fabricore.collectives.calls import describe
+from fabricore.collectives.collective import channel_of
+from fabricore.collectives.process_group import UNEVEN_DATA
 from fabricore.errors import _UsageError
+from fabricore.training.shards import is_sharded, local_part
 
 _DTYPES = {
     "32-true": None,
@@ -55,7 +61,7 @@ class Precision:
         """Start the gradient scale afresh."""
         self._scaler: GradScaler | None = None
         # Optimizers, by id, that have been unscaled and that have stepped since the last backward pass.
-        self._unscaled: set[int] = set()
+        self._unscaled: dict[int, Any] = {}
         self._stepped: set[int] = set()
         self._has_scaled = self._update_is_due = False
 
@@ -108,9 +114,9 @@ class Precision:
             self._unscaled.clear()
             self._current_scaler().update()
 
-    def unscale(self, optimizer: Optimizer) -> None:
+    def unscale(self, optimizer: Optimizer, collective: Collective) -> None:
         """Bring the optimizer's gradients to their true size, if that has not been done."""
-        if not self.scales_gradients or not _has_gradients(optimizer):
+        if not self.scales_gradients or not _gradients(optimizer):
             return
         if not self._has_scaled or id(optimizer) in self._stepped:
             raise _UsageError(
@@ -118,10 +124,13 @@ class Precision:
                 "`loss.backward()` does not scale the gradients."
             )
         if id(optimizer) not in self._unscaled:
-            self._current_scaler().unscale_(optimizer)
-            self._unscaled.add(id(optimizer))
+            target: Any = (
+                _LocalView(optimizer, collective) if any(map(is_sharded, _gradients(optimizer))) else optimizer
+            )
+            self._current_scaler().unscale_(target)
+            self._unscaled[id(optimizer)] = target
 
-    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def step(self, optimizer: Optimizer, collective: Collective, /, *args: Any, **kwargs: Any) -> Any:
         """Step, unless scaled gradients have overflowed."""
         if not self.scales_gradients:
             return optimizer.step(*args, **kwargs)
@@ -129,13 +138,33 @@ class Precision:
             raise TypeError('LBFGS cannot work with the scaled gradients of "16-mixed". Use precision="bf16-mixed".')
         closure = args[0] if args else kwargs.pop("closure", None)
         loss = None if closure is None else torch.enable_grad()(closure)()
-        if _has_gradients(optimizer):
-            self.unscale(optimizer)
-            self._current_scaler().step(optimizer, *args[1:], **kwargs)
+        if _gradients(optimizer):
+            self.unscale(optimizer, collective)
+            self._current_scaler().step(self._unscaled[id(optimizer)], *args[1:], **kwargs)
             self._stepped.add(id(optimizer))
             self._update_is_due = True
         return loss
 
 
-def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(param.grad is not None for group in optimizer.param_groups for param in group["params"])
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [param.grad for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
+
+
+class _LocalView:
+    """An optimizer of sharded parameters as the scaler needs it: with plain gradients, that overflow on all ranks or
+    on none. By itself the scaler cannot mix sharded and whole ones."""
+
+    @torch.no_grad()
+    def __init__(self, optimizer: Optimizer, collective: Collective) -> None:
+        parts = [part for part in map(local_part, _gradients(optimizer)) if part.numel()]
+        channel = channel_of(collective)
+        largest = nn.utils.get_total_norm(parts, math.inf).to(channel.device, torch.float32).reshape(1)
+        channel.run(
+            describe("optimizer.step", order_hint=UNEVEN_DATA), tensors.all_reduce, ((largest, largest, "max"),)
+        )
+        holders = []
+        for part in (*parts, largest):
+            holders.append(holder := part.detach())
+            holder.grad = part
+        self.param_groups = [{"params": holders}]
+        self.step = optimizer.step

@@ -3,7 +3,10 @@
 import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
 
+import torch
 from torch import Tensor
+
+from fabricore.training.trees import duck_type
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -14,11 +17,14 @@ def is_sharded(value: Any) -> TypeGuard["DTensor"]:
     return kind is not None and isinstance(value, kind)
 
 
+Sharded = duck_type("Sharded", is_sharded)
+
+
 def local_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def shard_like(whole: Tensor, like: Tensor) -> Tensor:
+def shard_like(whole: Tensor, like: Tensor, device: torch.device | None = None) -> Tensor:
     """This rank's part of a tensor that every rank has, placed as `like` is. Needs no communication."""
     if not is_sharded(like) or is_sharded(whole):
         return whole.to(like.device)
@@ -26,9 +32,9 @@ def shard_like(whole: Tensor, like: Tensor) -> Tensor:
 
     part = distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
     # A view would keep the whole tensor alive.
-    return part.to(like.device, copy=True)
+    return part.to(device or like.device, copy=True)
 
 
 def gather_whole(tensor: Tensor) -> Tensor:
     """Every rank that has a part must call this."""
-    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    return tensor.to(tensor.device_mesh.device_type).full_tensor().detach() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]

@@ -69,13 +69,19 @@ def cast_floats(data: Any, dtype: torch.dtype) -> Any:
     return map_leaves(data, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
-class _HasTo(type):
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return callable(getattr(type(instance), "to", None))
+def duck_type(name: str, test: Callable[[Any], bool]) -> Any:
+    """A class whose instances are whatever passes `test`, to use as a `kind`."""
+    metaclass = type(name, (type,), {"__instancecheck__": lambda _, value: test(value)})
+    return metaclass(name, (), {})
 
 
-class _Movable(metaclass=_HasTo):
-    """Anything with a `to` method: tensors, modules, packed sequences, and the batch types of other libraries."""
+def _has_methods(value: Any, *names: str) -> bool:
+    return all(callable(getattr(type(value), name, None)) for name in names)
+
+
+Stateful = duck_type("Stateful", lambda value: _has_methods(value, "state_dict", "load_state_dict"))
+# Modules, packed sequences, and the batch types of other libraries.
+_Movable = duck_type("Movable", lambda value: _has_methods(value, "to"))
 
 
 def move_to(data: Any, device: torch.device) -> Any:

@@ -4,15 +4,16 @@ from torch import nn
 
 from fabricore.errors import DesyncError
 from fabricore.strategies import DDPStrategy
-from recipes import assert_same_bits, batch, make_net, my_batch, reference, set_up, train, weights
+from recipes import (
+    assert_same_bits,
+    batch,
+    follow_the_reference,
+    make_net,
+    my_batch,
+    train,
+    weights,
+)
 from support import cpu_fabric, needs_gpus
-
-
-def follow_the_reference(fabric):
-    model, optimizer = set_up(fabric)
-    losses, expected = reference(5)
-    assert train(fabric, model, optimizer, range(5)) == pytest.approx(losses, rel=1e-4)
-    torch.testing.assert_close(weights(model), weights(expected))
 
 
 @pytest.mark.distributed(world_size=[1, 3])

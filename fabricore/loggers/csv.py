@@ -1,0 +1,113 @@
+"""Metrics as a table in a CSV file."""
+
+import atexit
+import csv
+import io
+import numbers
+import os
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fabricore.loggers.base import FolderLogger, flatten, is_writer
+from fabricore.training.storage import Place, StrPath, place_of
+
+
+class CSVLogger(FolderLogger):
+    """Writes `metrics.csv`, with a row for each call and a column for each name. An existing file is continued.
+
+    Args:
+        root_dir: A path or an fsspec URL.
+        name: The experiment's folder in `root_dir`, or `None` for none.
+        version: The run's number or folder name. By default the next free number.
+        prefix: Put before every name, with a hyphen.
+        flush_logs_every_n_steps: How many rows may wait in memory.
+    """
+
+    def __init__(
+        self,
+        root_dir: StrPath,
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        prefix: str = "",
+        flush_logs_every_n_steps: int = 100,
+    ) -> None:
+        super().__init__(root_dir, name, version, prefix)
+        if flush_logs_every_n_steps < 1:
+            raise ValueError(f"flush_logs_every_n_steps must be at least 1, not {flush_logs_every_n_steps}.")
+        self._flush_every = flush_logs_every_n_steps
+        self._rows: list[dict[str, str]] = []
+        self._calls = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Rows that wait are the original's to write."""
+        return {**vars(self), "_rows": []}
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Without `step`, that is the metric of this name, or else the number of earlier calls."""
+        if not is_writer():
+            return
+        row = {"step": self._calls, **self._named(flatten(metrics)), **({} if step is None else {"step": step})}
+        if not self._rows:
+            atexit.register(self._save_at_exit, os.getpid())
+        self._rows.append({_cell(name): _cell(value) for name, value in row.items()})
+        self._calls += 1
+        if len(self._rows) >= self._flush_every or (step is not None and (step + 1) % self._flush_every == 0):
+            self.save()
+
+    def log_hyperparams(self, params: Mapping[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:
+        """Writes `hparams.csv`, with a row for each setting."""
+        if is_writer():
+            rows = [{"name": _cell(name), "value": _cell(value)} for name, value in flatten(params).items()]
+            _add_rows(place_of(self.log_dir) / "hparams.csv", rows)
+
+    def save(self) -> None:
+        if self._rows:
+            _add_rows(place_of(self.log_dir) / "metrics.csv", self._rows)
+            self._rows = []
+            atexit.unregister(self._save_at_exit)
+
+    def _save_at_exit(self, pid: int) -> None:
+        if pid == os.getpid():
+            self.save()
+
+
+def _cell(value: Any) -> str:
+    if getattr(value, "shape", None) is not None and all(size == 1 for size in value.shape):
+        value = value.item()
+    text = "" if value is None else str(value)
+    # Spreadsheets run text that starts like this as a formula, unless an apostrophe comes first.
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r", "\n"))
+    return f"'{text}" if is_formula and not isinstance(value, numbers.Number) else text
+
+
+def _add_rows(file: Place, rows: list[dict[str, str]]) -> None:
+    """Append if the columns allow it. Otherwise the file is replaced, in such a way that a kill loses nothing."""
+    names = {name for row in rows for name in row}
+    earlier: list[dict[str, str]] = []
+    if file.exists():
+        with file.open() as stream:
+            stream.seek(max(stream.seek(0, os.SEEK_END) - 1, 0))
+            ends_well = stream.read(1) == b"\n"
+            stream.seek(0)
+            with io.TextIOWrapper(stream, "utf-8", "replace", newline="") as text:
+                reader = csv.DictReader(text)
+                columns = list(reader.fieldnames or ())
+                can_append = file.is_local and ends_well and names <= set(columns)
+                earlier = [] if can_append else list(reader)
+        if can_append:
+            with file.open("ab") as stream:
+                stream.write(_table(columns, rows, header=False))
+            return
+        names.update(columns)
+    with file.rewriting() as stream:
+        stream.write(_table(sorted(names), [*earlier, *rows], header=True))
+
+
+def _table(columns: list[str], rows: Iterable[dict[str, str]], header: bool) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, extrasaction="ignore")
+    if header:
+        writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().encode(errors="backslashreplace")

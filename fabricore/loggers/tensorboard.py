@@ -1,0 +1,118 @@
+"""Metrics as TensorBoard event files."""
+
+import importlib.util
+import numbers
+import os
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from fabricore.loggers.base import FolderLogger, flatten, is_writer
+from fabricore.training.module import plain_module
+from fabricore.training.storage import StrPath
+
+
+class _Silent:
+    """The writer of the other ranks."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: None
+
+
+class TensorBoardLogger(FolderLogger):
+    """Writes through torch's `SummaryWriter`.
+
+    Args:
+        root_dir: A path, or a URL that TensorBoard can write to.
+        name: The experiment's folder in `root_dir`, or `None` for none.
+        version: The run's number or folder name. By default the next free number.
+        default_hp_metric: Whether `log_hyperparams` without metrics adds a placeholder, which TensorBoard needs in
+            order to list the run.
+        prefix: Put before every name, with a hyphen.
+        sub_dir: A folder inside that of the run.
+        **kwargs: For `SummaryWriter`.
+    """
+
+    def __init__(
+        self,
+        root_dir: StrPath,
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        default_hp_metric: bool = True,
+        prefix: str = "",
+        sub_dir: StrPath | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if importlib.util.find_spec("tensorboard") is None:
+            raise ModuleNotFoundError("TensorBoardLogger needs TensorBoard: pip install 'fabricore[tensorboard]'.")
+        super().__init__(root_dir, name, version, prefix)
+        self.sub_dir = None if sub_dir is None else os.fspath(sub_dir)
+        self._default_hp_metric, self._options = default_hp_metric, kwargs
+        self._writer: Any = None
+        self._calls = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_writer": None}
+
+    @property
+    def log_dir(self) -> str:
+        return super().log_dir if self.sub_dir is None else os.path.join(super().log_dir, self.sub_dir)
+
+    @property
+    def experiment(self) -> Any:
+        """The `SummaryWriter`. On other ranks than 0, an object whose methods do nothing."""
+        if not is_writer():
+            return _Silent()
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(self.log_dir, **self._options)
+        return self._writer
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """A dict of numbers shares one chart, and a string is logged as text. `step` defaults to a count of calls."""
+        writer, step = self.experiment, self._calls if step is None else step
+        self._calls += 1
+        for name, value in self._named(metrics).items():
+            if isinstance(value, Mapping):
+                writer.add_scalars(name, {key: _number(name, item) for key, item in value.items()}, step)
+            elif isinstance(value, str):
+                writer.add_text(name, value, step)
+            else:
+                writer.add_scalar(name, _number(name, value), step)
+
+    def log_hyperparams(
+        self, params: Mapping[str, Any] | Namespace, metrics: Any = None, step: int | None = None
+    ) -> None:
+        if metrics is None:
+            metrics = {"hp_metric": -1} if self._default_hp_metric else {}
+        metrics = self._named(metrics if isinstance(metrics, Mapping) else {"hp_metric": metrics})
+        plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in flatten(params).items()}
+        self.experiment.add_hparams(plain, metrics, run_name=".", global_step=step)
+
+    def log_graph(self, model: nn.Module, input_array: Any = None) -> None:
+        example = getattr(model, "example_input_array", None) if input_array is None else input_array
+        if not isinstance(example, Tensor | tuple):
+            raise TypeError("log_graph needs `input_array`: a tensor, or a tuple of the arguments of `forward`.")
+        self.experiment.add_graph(plain_module(model), example)
+
+    def save(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def finalize(self, status: str) -> None:
+        self._after_launch()
+
+    def _after_launch(self) -> None:
+        # The writer has a thread and an open file. The next value starts a new one.
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, numbers.Real) or (hasattr(value, "shape") and all(size == 1 for size in value.shape)):
+        return float(value if isinstance(value, numbers.Real) else value.item())
+    raise ValueError(f"{name!r} is {value!r}. Log a number, a string or a dict of numbers, or use `experiment`.")

@@ -1,0 +1,71 @@
+"""Rebuilding the plain module from one that has been sharded in place."""
+
+import copy
+import itertools
+
+from torch import Tensor, nn
+
+from fabricore.collectives import Collective
+from fabricore.collectives.calls import describe
+from fabricore.collectives.collective import named_barrier
+from fabricore.collectives.wording import name_error
+from fabricore.errors import SerializationError
+from fabricore.training.shards import gather_whole, is_sharded
+
+_GATHER = describe(
+    "gather_sharded_module",
+    order_hint="A sharded module is put together when it is returned, copied or pickled, so every rank must do that. "
+    "To store it, use `fabric.save`.",
+)
+
+
+def _named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    pairs = itertools.chain(
+        module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False)
+    )
+    return {_bare(name): tensor for name, tensor in pairs}
+
+
+def _bare(name: str) -> str:
+    """Without the wrappers of torch.compile and of torch's activation checkpointing."""
+    return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def _like(original: Tensor, value: Tensor) -> Tensor:
+    return nn.Parameter(value, original.requires_grad) if isinstance(original, nn.Parameter) else value
+
+
+class Blueprint:
+    """A module's structure from before it was sharded, without its values."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._skeleton: nn.Module | None = None
+        self._problem = ""
+        try:
+            blanks = {id(t): _like(t, t.detach().to("meta")) for t in _named_tensors(module).values()}
+            self._skeleton = copy.deepcopy(module, blanks)
+        except Exception as error:
+            # Most modules are never put together again, so this is no reason to refuse them.
+            self._problem = name_error(error)
+
+    def build(self, sharded: nn.Module, collective: Collective) -> nn.Module:
+        """A new, plain module with the whole values, on the CPU. Every rank calls this."""
+        named_barrier(collective, _GATHER)
+        live = _named_tensors(sharded)
+        blanks = {} if self._skeleton is None else _named_tensors(self._skeleton)
+        if self._skeleton is None or blanks.keys() != live.keys():
+            raise SerializationError(
+                f"The sharded module cannot be put together ({self._problem or 'its layers have changed'}). "
+                "Use `fabric.save`, and load that into a new module."
+            )
+        values: dict[int, Tensor] = {}
+        for name, blank in blanks.items():
+            if id(blank) not in values:
+                tensor = live[name]
+                whole = gather_whole(tensor).cpu() if is_sharded(tensor) else tensor.detach().to("cpu", copy=True)
+                values[id(blank)] = _like(tensor, whole)
+        module = copy.deepcopy(self._skeleton, values)
+        modes = {_bare(name): layer.training for name, layer in sharded.named_modules()}
+        for name, layer in module.named_modules():
+            layer.training = modes.get(_bare(name), layer.training)
+        return module

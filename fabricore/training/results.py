@@ -1,0 +1,44 @@
+"""What a launched function returns must work without its ranks."""
+
+from typing import Any
+
+from fabricore import _torch_private
+from fabricore.collectives import Collective
+from fabricore.collectives.calls import describe
+from fabricore.collectives.collective import named_barrier
+from fabricore.training.loader import FabricDataLoader
+from fabricore.training.module import FabricModule
+from fabricore.training.optimizer import FabricOptimizer
+from fabricore.training.shards import gather_whole, is_sharded
+from fabricore.training.trees import duck_type, find_leaves, map_leaves
+
+_ALIKE = "Sharded tensors are put together when they are returned, so every rank must return them."
+
+
+def is_wrapped(obj: object) -> bool:
+    """Whether this is a module, optimizer or loader that a `Fabric` has set up."""
+    return isinstance(_torch_private.uncompiled(obj), FabricModule | FabricOptimizer | FabricDataLoader)
+
+
+_Bound = duck_type("Bound", lambda value: is_wrapped(value) or is_sharded(value))
+
+
+def plain_result(result: Any, collective: Collective) -> Any:
+    """With plain modules, optimizers and loaders, and whole tensors."""
+    try:
+        bound = {id(leaf): _torch_private.uncompiled(leaf) for leaf in find_leaves(result, _Bound)}
+    except RecursionError:
+        # It refers to itself. Pickling unwraps modules too.
+        return result
+    if shapes := [tuple(leaf.shape) for leaf in bound.values() if is_sharded(leaf)]:
+        named_barrier(collective, describe("return", f"sharded tensors {shapes}", _ALIKE, _ALIKE))
+    plain = {key: _plain(leaf) for key, leaf in bound.items()}
+    return map_leaves(result, _Bound, lambda leaf: plain[id(leaf)]) if plain else result
+
+
+def _plain(leaf: Any) -> Any:
+    if isinstance(leaf, FabricModule):
+        return leaf._whole()
+    if isinstance(leaf, FabricOptimizer):
+        return leaf.optimizer
+    return leaf._feed.loader if isinstance(leaf, FabricDataLoader) else gather_whole(leaf).cpu()

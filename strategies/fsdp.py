@@ -1,0 +1,124 @@
+"""Data parallelism with parameters, gradients and optimizer state sharded over the ranks."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from fabricore.collectives.options import Timeout
+from fabricore.strategies.sharding import Sharding
+from fabricore.training import policies
+from fabricore.training.guards import check_units
+from fabricore.training.initialization import materialize, without_initializer
+from fabricore.training.policies import Policy
+
+_SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")
+_INSTEAD = {
+    "activation_checkpointing": "Pass activation_checkpointing_policy={Block}.",
+    "use_orig_params": "Leave it out: parameters always keep their names and shapes.",
+    "sync_module_states": "Leave it out: ranks always start from the weights of rank 0.",
+    "param_init_fn": "Give each layer a `reset_parameters` method.",
+    "precision": "Pass it to `Fabric`.",
+    "accelerator": "Pass it to `Fabric`.",
+    "parallel_devices": "Pass `devices` to `Fabric`.",
+}
+
+
+class FSDPStrategy(Sharding):
+    """torch's `fully_shard` on chosen layers and on the whole. Each such unit is gathered only while it runs.
+
+    Args:
+        process_group_backend: By default NCCL on CUDA and gloo elsewhere.
+        timeout: Overrides that of the `Fabric`.
+        auto_wrap_policy: The units: a set of classes, a function of a module, or a policy function from
+            `torch.distributed.fsdp.wrap`. By default, items of lists and sequences with 2**20 parameters or more.
+        activation_checkpointing_policy: The layers whose activations are recomputed in the backward pass.
+        sharding_strategy: `"SHARD_GRAD_OP"` keeps units gathered until the backward pass. `"HYBRID_SHARD"` shards
+            within each node and replicates across nodes.
+        device_mesh: `(replicas, shards)`, for another hybrid layout.
+        state_dict_type: Whether `save` writes a `"sharded"` folder or one `"full"` file.
+        cpu_offload: Keep the shards on the CPU while they are not in use.
+        mixed_precision: torch's `MixedPrecisionPolicy`, to also exchange in a smaller dtype.
+        find_unused_parameters: Let ranks use different parameters of a unit. Unused ones get gradients of zero.
+    """
+
+    def __init__(
+        self,
+        process_group_backend: str | None = None,
+        timeout: Timeout | None = None,
+        *,
+        auto_wrap_policy: Policy | None = None,
+        activation_checkpointing_policy: Policy | None = None,
+        sharding_strategy: Any = "FULL_SHARD",
+        device_mesh: tuple[int, int] | None = None,
+        state_dict_type: Literal["sharded", "full"] = "sharded",
+        cpu_offload: Any = False,
+        mixed_precision: Any = None,
+        find_unused_parameters: bool = False,
+        **unsupported: Any,
+    ) -> None:
+        super().__init__(process_group_backend, timeout)
+        for name in unsupported:
+            instead = _INSTEAD.get(name, "Use ModelParallelStrategy, and call `fully_shard` yourself.")
+            raise TypeError(f"FSDPStrategy is built on torch's `fully_shard` and does not take {name}. {instead}")
+        policies.check_policy("auto_wrap_policy", auto_wrap_policy)
+        policies.check_policy("activation_checkpointing_policy", activation_checkpointing_policy)
+        self._mode = str(getattr(sharding_strategy, "name", sharding_strategy)).upper()
+        if self._mode not in _SHARDING_STRATEGIES:
+            raise ValueError(
+                f"sharding_strategy={sharding_strategy!r} is not supported. Use one of "
+                f'{", ".join(_SHARDING_STRATEGIES)}, or strategy="ddp" for no sharding.'
+            )
+        if state_dict_type not in ("sharded", "full"):
+            raise ValueError(f'state_dict_type must be "sharded" or "full", not {state_dict_type!r}.')
+        is_pair = isinstance(device_mesh, tuple | list) and [type(size) for size in device_mesh] == [int, int]
+        if device_mesh is not None and not (is_pair and min(device_mesh) > 0):
+            raise ValueError(f"device_mesh must be two sizes, (replicas, shards), not {device_mesh!r}.")
+        if mixed_precision is not None and not hasattr(mixed_precision, "param_dtype"):
+            raise TypeError("mixed_precision must be a MixedPrecisionPolicy. Pass a name to `Fabric(precision=...)`.")
+        self._wrap_policy, self._recompute_policy = auto_wrap_policy, activation_checkpointing_policy
+        self._layout, self._mixed_precision = device_mesh, mixed_precision
+        self._saves_shards = state_dict_type == "sharded"
+        self._offloads = bool(getattr(cpu_offload, "offload_params", cpu_offload))
+        self._finds_unused = find_unused_parameters
+
+    def _mesh_shape(self, world_size: int) -> dict[str, int]:
+        nodes = self._settings.num_nodes
+        layout = self._layout or ((nodes, world_size // nodes) if self._mode == "HYBRID_SHARD" else (1, world_size))
+        if math.prod(layout) != world_size:
+            raise ValueError(f"device_mesh={layout} needs {math.prod(layout)} ranks, but there are {world_size}.")
+        return {"shard": world_size} if layout[0] == 1 else {"replicate": layout[0], "shard": layout[1]}
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        from torch.distributed.fsdp import fully_shard
+
+        if lacking := without_initializer(module):
+            raise TypeError(
+                f"With empty_init=True, each layer that has parameters or buffers of its own needs a "
+                f"`reset_parameters` method that fills them. Add one to: {', '.join(lacking)}."
+            )
+        if self._recompute_policy is not None:
+            for layer in policies.select(module, self._recompute_policy):
+                policies.recompute_activations(layer)
+        options = self._options()
+        for unit in (*policies.can_stand_alone(module, policies.select(module, self._wrap_policy)), module):
+            fully_shard(unit, **options)
+        if self._finds_unused:
+            module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+        materialize(
+            module, self.collective, self.root_device, torch.device("cpu") if self._offloads else self.root_device
+        )
+        check_units(module, watch_usage=not self._finds_unused)
+        return module
+
+    def _options(self) -> dict[str, Any]:
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+
+        options = {"mesh": self.device_mesh, "reshard_after_forward": self._mode != "SHARD_GRAD_OP"}
+        if self._offloads and self.root_device.type != "cpu":
+            options["offload_policy"] = CPUOffloadPolicy()
+        if (mixed := self._mixed_precision) is not None:
+            is_ready = isinstance(mixed, MixedPrecisionPolicy)
+            options["mp_policy"] = mixed if is_ready else MixedPrecisionPolicy(mixed.param_dtype, mixed.reduce_dtype)
+        return options

@@ -1,0 +1,106 @@
+import argparse
+import csv
+import os
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+import torch
+
+from fabricore.loggers import CSVLogger, Logger, TensorBoardLogger
+from support import cpu_fabric, run_python, write_script
+
+
+def rows_of(logger, name="metrics.csv"):
+    with fsspec.open(f"{logger.log_dir}/{name}", "r", newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def log_ranks(fabric):
+    for step in range(2):
+        fabric.log("rank", torch.tensor([fabric.global_rank + step / 2]), step)
+    return fabric.logger.log_dir
+
+
+def test_rank_zero_writes_where_the_caller_looks(tmp_path):
+    for version in range(2):
+        logger = CSVLogger(tmp_path, name="run")
+        assert cpu_fabric(loggers=logger).launch_all(log_ranks) == [str(tmp_path / "run" / f"version_{version}")] * 2
+        assert rows_of(logger) == [{"rank": "0.0", "step": "0"}, {"rank": "0.5", "step": "1"}]
+
+
+def test_rows_survive_an_exception(tmp_path):
+    def fail(fabric):
+        fabric.log("loss", 1)
+        fabric.barrier()
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        cpu_fabric(loggers=(logger := CSVLogger(tmp_path))).launch(fail)
+    assert rows_of(logger) == [{"loss": "1", "step": "0"}]
+
+
+def test_rows_are_written_at_exit(tmp_path):
+    script = f"from fabricore.loggers import CSVLogger; CSVLogger({str(tmp_path)!r}).log_metrics({{'a': 1}})"
+    run_python(write_script(tmp_path, script))
+    assert rows_of(CSVLogger(tmp_path, version=0)) == [{"a": "1", "step": "0"}]
+
+
+@pytest.mark.parametrize("root", ["{}", "memory://{}"])
+def test_new_columns_and_later_runs_keep_earlier_rows(tmp_path, root):
+    for step, metrics in enumerate([{"a": 1}, {"a": np.float32(2)}, {"b": {"c": 'x,"é"\ny'}}]):
+        logger = CSVLogger(root.format(tmp_path), version="same", prefix="p", flush_logs_every_n_steps=1)
+        logger.log_metrics(metrics, step)
+    expected = [("1", "", "0"), ("2.0", "", "1"), ("", 'x,"é"\ny', "2")]
+    assert rows_of(logger) == [dict(zip(["p-a", "p-b/c", "step"], row, strict=True)) for row in expected]
+
+
+def test_a_row_that_a_kill_cut_short_does_not_swallow_the_next(tmp_path):
+    logger = CSVLogger(tmp_path, flush_logs_every_n_steps=1)
+    logger.log_metrics({"a": 123})
+    file = Path(logger.log_dir, "metrics.csv")
+    os.truncate(file, file.stat().st_size - 5)
+    logger.log_metrics({"a": 4})
+    assert rows_of(logger)[-1] == {"a": "4", "step": "1"}
+
+
+def test_text_never_becomes_a_formula(tmp_path):
+    logger, texts = CSVLogger(tmp_path), ["=1+1", "+x", "-x", "@SUM(A1)", "\t=1", " =1", "\r=1"]
+    for text in texts:
+        logger.log_metrics({"=name": text, "number": -1.5})
+    logger.finalize("success")
+    logger.log_hyperparams(argparse.Namespace(note="=1+1", nested={"lr": -1}))
+    assert [(row["'=name"], row["number"]) for row in rows_of(logger)] == [(f"'{text}", "-1.5") for text in texts]
+    assert [list(row.values()) for row in rows_of(logger, "hparams.csv")] == [["note", "'=1+1"], ["nested/lr", "-1"]]
+
+
+def test_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def log(fabric):
+        fabric.logger.log_hyperparams({"lr": 0.1, "sizes": [1, 2]})
+        fabric.logger.experiment.add_scalar("direct", 5 + fabric.global_rank, 0)
+        fabric.log_dict({"note": "text"})
+        with pytest.raises(ValueError, match="Log a number"):
+            fabric.log("list", [1, 2])
+        log_ranks(fabric)
+
+    logger = TensorBoardLogger(tmp_path, sub_dir="train")
+    cpu_fabric(loggers=[logger]).launch(log)
+    events = EventAccumulator(str(tmp_path / "lightning_logs" / "version_0" / "train")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("rank")] == [(0, 0), (1, 0.5)]
+    assert [event.value for name in ("direct", "hp_metric") for event in events.Scalars(name)] == [5, -1]
+    assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
+
+
+def test_any_logger_gets_plain_numbers():
+    class Collecting(Logger):
+        def log_metrics(self, metrics, step=None):
+            seen.append((metrics, step))
+
+    seen, fabric = [], cpu_fabric(1, "auto", loggers=Collecting())
+    fabric.log_dict({"a": torch.ones(1, requires_grad=True), "b": {"c": np.int64(2)}}, step=3)
+    assert repr(seen) == "[({'a': 1.0, 'b': {'c': 2}}, 3)]"
+    with pytest.raises(ValueError, match=r"'a' has the shape \(2,\)"):
+        fabric.log("a", torch.ones(2))
