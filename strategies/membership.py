@@ -1,6 +1,7 @@
 """A strategy's place in the world: its devices and ranks, joining, leaving and launching."""
 
 import contextlib
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from fabricore.launch.cluster import Placement
 from fabricore.launch.fresh import launch_fresh
 from fabricore.launch.job import Job, explain
 from fabricore.launch.plan import Plan
+from fabricore.launch.venue import RANK_PROCESS
 from fabricore.strategies.communication import Communication
 from fabricore.strategies.settings import Settings, find_outer_world, resolve_settings
 
@@ -130,6 +132,8 @@ class Membership(Communication):
         is_new = not self.collective.is_initialized()
         self.collective.setup(placement.address, placement.port, **options)
         self._made_the_world = is_new
+        if is_new:
+            os.environ[RANK_PROCESS] = str(os.getpid())
         channel = channel_of(self.collective)
         channel.device, channel.timeout = device, self._settings.timeout
         if not self._one_process and (world := World.current()) is not None:
@@ -159,6 +163,8 @@ class Membership(Communication):
         subgroups, self._subgroups = self._subgroups, ()
         with contextlib.suppress(ValueError):
             current.running.remove(self.collective)
+        if made_the_world:
+            os.environ.pop(RANK_PROCESS, None)
         try:
             if made_the_world and isinstance(self.collective, TorchCollective):
                 leave_world(self.collective)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.profiler import record_function
 
 from fabricore._torch_private import is_profiling
-from fabricore.collectives.calls import DIGEST_SIZE, Call, Report, call_site, explain_disagreement
+from fabricore.collectives.calls import DIGEST_SIZE, Call, Report, call_site, describe, explain_disagreement
 from fabricore.collectives.monitor import Monitor
 from fabricore.collectives.news import EVERYONE, Ledger, Verdict
 from fabricore.collectives.processes import Process
@@ -72,7 +72,7 @@ class Channel:
         self.recorder: Recorder | None = None
         self.fault: FabricoreError | None = None
         # The state of the call under way.
-        self.call: Call
+        self.call = describe("another call")
         self.partners: Sequence[int] | None = None
         self.any_partner = False
         # Headers of point-to-point calls that arrived before their turn, by index.
@@ -222,6 +222,10 @@ class Channel:
     def close(self) -> None:
         if not self._closed:
             self._retire("This group has been torn down.")
+            if self.is_busy:
+                # Another thread is in a call, and still uses the memory. It finds this verdict and lets go.
+                self._verdicts[self.token] = FabricoreError("This group was torn down during the call.")
+                return
             self.transport.close()
             del self.transport.watch
 

@@ -4,11 +4,13 @@ All store calls of a running rank are made here, because they block without end 
 """
 
 import os
+import pickle
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 
+from fabricore.collectives.deadlock import Stall
 from fabricore.collectives.link import Link
 from fabricore.collectives.news import Answer, Ended, Ledger, Log, RollCall, Verdict
 from fabricore.collectives.processes import main_stack
@@ -38,6 +40,12 @@ class Monitor:
         self.verdicts: dict[str, FabricoreError] = {}
         self.ledgers: dict[str, Ledger] = {}
         self.store_is_lost = False
+        # Every rank's last long wait, as of the last `survey`.
+        self.stalls: dict[int, Stall] = {}
+        self._own_stall: Stall | None = None
+        self._wants_survey = False
+        # The store serves every rank, so the more there are, the less often each may ask.
+        self.poll_interval = world_size / 2000
         self._link = link
         self._tick = tick
         self._outbox: deque[tuple[object, threading.Event]] = deque()
@@ -62,6 +70,12 @@ class Monitor:
             self.nudge()
             done.wait(patience)
 
+    def publish_stall(self, stall: Stall) -> None:
+        self._own_stall = stall
+
+    def survey(self) -> None:
+        self._wants_survey = True
+
     def is_this_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
@@ -83,7 +97,7 @@ class Monitor:
     def _run(self) -> None:
         try:
             while True:
-                self._wake.wait(_IDLE_POLL)
+                self._wake.wait(max(_IDLE_POLL, self.poll_interval))
                 self._wake.clear()
                 if self._tick is not None:
                     self._tick()
@@ -107,7 +121,10 @@ class Monitor:
                 raise ConnectionError
             for entry, _ in posts:
                 self._news.add(entry)
+            stalls = self._swap_stalls()
             self._take(self._news.read())
+            # A stall may have ended in an error since. Its verdict is in the news, so that is read afterwards.
+            self.stalls = {rank: stall for rank, stall in stalls.items() if stall.channel not in self.verdicts}
             rolls = self._rolls
             for roll, log in rolls.items():
                 rolls[roll] = log = log or Log(self._link.store, roll.token)
@@ -116,6 +133,16 @@ class Monitor:
             self.store_is_lost = True
         for _, done in posts:
             done.set()
+
+    def _swap_stalls(self) -> dict[int, Stall]:
+        store, own, self._own_stall = self._link.store, self._own_stall, None
+        if own is not None:
+            store.set(f"stall/{self.rank}", pickle.dumps(own))  # type: ignore[arg-type]
+        if not self._wants_survey:
+            return {}
+        self._wants_survey = False
+        keys = {rank: f"stall/{rank}" for rank in range(self.world_size)}
+        return {rank: pickle.loads(store.get(key)) for rank, key in keys.items() if store.check([key])}
 
     def _take(self, entries: list[object]) -> None:
         for entry in entries:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from fabricore.collectives.calls import Call, call_site
+from fabricore.collectives.calls import Call, Report, call_site, explain_disagreement
+from fabricore.collectives.deadlock import Stall, is_only_caller, ring_through
 from fabricore.collectives.monitor import Monitor, Roll
 from fabricore.collectives.news import EVERYONE, Ended, Ledger, Verdict, cause_of
 from fabricore.collectives.processes import Process
@@ -21,7 +22,12 @@ NOTICE_AFTER = 60.0
 # Time for better news to arrive: a launcher knows a dead rank's exit code, and whether an exiting one failed.
 _PATIENCE = {"died": SLICE / 2, "exiting": 0.7, "vanished": 0.4}
 _LOOK_AT_PROCESSES_EVERY = 0.2
+_STALL_AFTER, _LONGEST_PROBE = 0.2, 10.0
 _MOST_STACKS = 8
+_RING_HINT = (
+    "Ranks that share groups must use them in the same order. A `send` lasts until it is received: "
+    "to send and receive at once, use `exchange`."
+)
 
 
 @dataclass(frozen=True)
@@ -44,10 +50,15 @@ class Situation:
     def awaited(self) -> list[int]:
         return [rank for rank in self.partners or self.processes if rank != self.rank]
 
-    def has_arrived(self, rank: int, theirs: Ledger) -> bool:
+    def need_of(self, rank: int) -> tuple[int, int]:
+        """The entry of that rank's ledger, and the count that it has once the rank is here."""
         if self.partners is None:
-            return theirs.get(EVERYONE, 0) >= self.ledger[EVERYONE]
-        return theirs.get(self.rank, 0) >= self.ledger.get(rank, 0) + self.any_partner
+            return EVERYONE, self.ledger[EVERYONE]
+        return self.rank, self.ledger.get(rank, 0) + self.any_partner
+
+    def has_arrived(self, rank: int, theirs: Ledger) -> bool:
+        entry, count = self.need_of(rank)
+        return theirs.get(entry, 0) >= count
 
     def __str__(self) -> str:
         number = f" (collective {self.ledger[EVERYONE]})" if self.partners is None else ""
@@ -65,12 +76,17 @@ class Wait:
         self._notice_at = self._began + NOTICE_AFTER
         self._roll: Roll | None = None
         self._extended = False
+        self._stall: Stall | None = None
+        # A wait with a short deadline is a probe, after which the rank may go on. It holds nobody for long.
+        self._survey_at = self._began + _STALL_AFTER if situation.timeout > _LONGEST_PROBE else float("inf")
+        self._nudge_at = 0.0
         self._first_seen: dict[tuple[int, str], float] = {}
         self._vanished: list[int] = []
 
     def check(self) -> None:
         self._check_news()
         now = time.monotonic()
+        self._check_for_deadlock(now)
         if self._roll is None:
             if now >= min(self._deadline, self._notice_at):
                 self._roll = self._monitor.call_roll()
@@ -100,7 +116,9 @@ class Wait:
 
     def _check_news(self) -> None:
         situation, monitor = self._situation, self._monitor
-        monitor.nudge()
+        if (now := time.monotonic()) >= self._nudge_at:
+            self._nudge_at = now + monitor.poll_interval
+            monitor.nudge()
         if situation.channel in monitor.verdicts:
             raise fresh_copy(monitor.verdicts[situation.channel])
         ends = self._ends()
@@ -119,6 +137,28 @@ class Wait:
         for rank in self._look_for_vanished():
             if rank not in ends and self._has_waited(rank, "vanished"):
                 self._conclude(self._death_of(rank).as_error())
+
+    def _check_for_deadlock(self, now: float) -> None:
+        situation, monitor = self._situation, self._monitor
+        if now >= self._survey_at:
+            self._survey_at = now + max(_STALL_AFTER, (now - self._began) / 4, 100 * monitor.poll_interval)
+            if self._stall is None and not situation.any_partner and is_only_caller():
+                call = situation.call._replace(order_hint=_RING_HINT, argument_hint=_RING_HINT)
+                group = f"in the group of {name_ranks(situation.processes)}"
+                report = Report(call, f"{call_site()}, {group}", situation.processes[situation.rank].host)
+                needs = {rank: situation.need_of(rank) for rank in situation.awaited}
+                self._stall = Stall(situation.channel, needs, monitor.copy_ledgers(), report)
+                monitor.publish_stall(self._stall)
+            # With one group and no pairs there can be no ring, and most jobs are like that.
+            if self._stall is not None and (len(monitor.ledgers) > 1 or situation.partners is not None):
+                monitor.survey()
+        if self._stall is not None and monitor.stalls:
+            stalls = {**monitor.stalls, situation.rank: self._stall}
+            if ring := ring_through(situation.rank, stalls):
+                text = explain_disagreement("and wait for each other", {rank: stalls[rank].report for rank in ring})
+                for channel in {stalls[rank].channel for rank in ring} - {situation.channel}:
+                    monitor.post(Verdict(channel, DesyncError(text)), patience=0)
+                self._conclude(DesyncError(text))
 
     def _ends(self) -> dict[int, Ended]:
         """How each other rank has ended, as far as this channel is concerned, in the order that they did."""

@@ -5,44 +5,30 @@ import os
 import sys
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
 from fabricore import _torch_private
-from fabricore.collectives import link, segment
+from fabricore.collectives import link
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.failures import Failure
-from fabricore.collectives.gloo import GlooTransport
 from fabricore.collectives.link import Link
 from fabricore.collectives.meeting import Meeting
 from fabricore.collectives.monitor import Monitor
-from fabricore.collectives.network import interfaces_toward, loopback_interfaces, variables_set
+from fabricore.collectives.network import variables_set
 from fabricore.collectives.news import Ended, cause_of
-from fabricore.collectives.options import object_limit, torch_timeout, wants_shared_memory
-from fabricore.collectives.processes import Process, StackDump, this_process
-from fabricore.collectives.segment import Offer, Segment
-from fabricore.collectives.shared_memory import Layout, SharedMemoryTransport
+from fabricore.collectives.opening import SHORTEST_LOCAL_JOIN, Members
+from fabricore.collectives.processes import StackDump, this_process
 from fabricore.collectives.spans import CPU
 from fabricore.collectives.tracing import Meter, Recorder, start_recording
-from fabricore.collectives.transport import SoloTransport, Transport
-from fabricore.collectives.wording import name_bytes
 from fabricore.errors import FabricoreError
 
-# Ranks reach a set-up at very different times, since some are still importing.
-SHORTEST_LOCAL_JOIN = 60.0
 _LINGER = 2.0
-
-
-class _Card(NamedTuple):
-    process: Process
-    wants_shared_memory: bool
-    object_limit: int
 
 
 class World:
@@ -97,15 +83,15 @@ class World:
         """Meet the others before torch does, because its wait cannot say who is missing and cannot be interrupted."""
         patience = max(self.timeout, SHORTEST_LOCAL_JOIN) if self.link.supervised else self.timeout
         meeting = Meeting(self.link, self.monitor, range(self.size), self.rank, patience)
-        cards = self._swap_cards(meeting)
-        # torch's group names start again after a destroy, so each set-up needs its own prefix.
-        self.interfaces = self._interfaces_for(cards)
+        members = Members(meeting, self.process)
+        self.interfaces = members.interfaces
         with variables_set(self.interfaces):
+            # torch's group names start again after a destroy, so each set-up needs its own prefix.
             init_group(dist.PrefixStore(f"{meeting.token}/torch", self.link.store))
         group = dist.group.WORLD
         assert group is not None
         self.is_ours, self._group = True, weakref.ref(group)
-        return self._open(group, meeting, cards, self.timeout)
+        return self._open(group, members, self.timeout)
 
     def channel_for(self, group: dist.ProcessGroup, timeout: float) -> Channel:
         """The group's one channel. Opening it is a collective call of the group."""
@@ -117,82 +103,26 @@ class World:
                 )
             self.leave(channel)
             meeting = Meeting(self.link, self.monitor, dist.get_process_group_ranks(group), self.rank, timeout)
-            channel = self._open(group, meeting, self._swap_cards(meeting), timeout)
+            channel = self._open(group, Members(meeting, self.process), timeout)
         return channel
 
-    def _interfaces_for(self, cards: list[_Card]) -> dict[str, str]:
-        if all(card.process.network == self.process.network for card in cards):
-            return loopback_interfaces()
-        return interfaces_toward(self.link.address)
-
-    def _swap_cards(self, meeting: Meeting) -> list[_Card]:
-        return meeting.share("card", _Card(self.process, segment.AVAILABLE and wants_shared_memory(), object_limit()))
-
-    def _open(self, group: dist.ProcessGroup, meeting: Meeting, cards: list[_Card], timeout: float) -> Channel:
-        neighbours = sum(card.process.network == self.process.network for card in cards)
-        self._ranks_on_host = max(self._ranks_on_host, neighbours)
-        transport = self._choose_transport(meeting, cards)
-        self._recorder = self._recorder or start_recording(self.rank, self.process.host, meeting.token)
-        channel = Channel(
-            transport if self._recorder is None else Meter(transport),
-            {rank: card.process for rank, card in zip(meeting.ranks, cards, strict=True)},
-            timeout,
-            min(card.object_limit for card in cards),
-            self.monitor,
-            meeting.token,
-        )
+    def _open(self, group: dist.ProcessGroup, members: Members, timeout: float) -> Channel:
+        token = members.meeting.token
+        self._ranks_on_host = max(self._ranks_on_host, members.on_this_host)
+        self._recorder = self._recorder or start_recording(self.rank, self.process.host, token)
+        transport = members.open_transport(self._ranks_on_host, warn_of_room=not self._warned_of_room)
+        self._warned_of_room |= members.found_no_room
+        if self._recorder is not None:
+            transport = Meter(transport)
+        channel = Channel(transport, members.processes, timeout, members.object_limit, self.monitor, token)
         channel.recorder = self._recorder
         channel.native, channel.device = weakref.ref(group), self.device
         if "nccl" in dist.get_backend(group):
             channel.native_devices = frozenset({"cuda"})
             channel.device = torch.device("cuda", torch.cuda.current_device())
-        self.monitor.ledgers[channel.token] = channel.ledger
+        self.monitor.ledgers[token] = channel.ledger
         self._channels[group.group_name] = channel
-        # Nobody may use the semaphores, or close a connection, before everybody has finished setting up.
-        meeting.share("open", None)
         return channel
-
-    def _choose_transport(self, meeting: Meeting, cards: list[_Card]) -> Transport:
-        index, size = meeting.ranks.index(self.rank), len(cards)
-        if size == 1:
-            return SoloTransport()
-        spaces = {card.process.space for card in cards}
-        if all(card.wants_shared_memory for card in cards) and len(spaces) == 1 and "" not in spaces:
-            shared = self._share_segment(meeting, Layout(size).total)
-            if shared is not None:
-                return SharedMemoryTransport(shared, index, size, self._ranks_on_host)
-        store = dist.PrefixStore(f"{meeting.token}/gloo", self.link.store)
-        with variables_set(self._interfaces_for(cards)):
-            return GlooTransport(store, index, size, torch_timeout(max(meeting.timeout, SHORTEST_LOCAL_JOIN)))
-
-    def _share_segment(self, meeting: Meeting, size: int) -> Segment | None:
-        """A segment that every member has attached to, or `None` on all of them."""
-        shared: Segment | None = None
-        mine: Offer | None = None
-        if self.rank == meeting.ranks[0]:
-            try:
-                shared, mine = Segment.create(size)
-            except OSError as error:
-                problem = error.strerror
-        try:
-            offer = meeting.share("offer", mine)[0]
-            if offer is not None and shared is None:
-                shared = Segment.attach(offer)
-            if offer is not None and all(meeting.share("attached", shared is not None)):
-                return shared
-        finally:
-            if mine is not None:
-                os.close(mine.descriptor)
-        if offer is None and self.rank == meeting.ranks[0] and not self._warned_of_room:
-            self._warned_of_room = True
-            warnings.warn(
-                f"Cannot get {name_bytes(size)} of shared memory in {segment.DIRECTORY} ({problem}), so the ranks fall "
-                "back to torch.distributed, which is slower. Make room (Docker: --shm-size), or set "
-                "FABRICORE_TRANSPORT=torch.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        return None
 
     def announce(
         self,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from fabricore.collectives.link import LAUNCHER_STORE
 from fabricore.collectives.options import read_choice, read_integer, read_variable
-from fabricore.launch.venue import LOOPBACK, RESTART_COUNT
+from fabricore.launch.venue import LOOPBACK, RANK_PROCESS, RESTART_COUNT
 
 _DEFAULT_PORT = 29500
 # SLURM gives the batch script and the shell of `salloc` step numbers from here up.
@@ -210,6 +210,8 @@ _ROWS: tuple[Callable[[_Variables], Placement | None], ...] = (_torchrun, _plain
 def detect(environment: Mapping[str, str] = os.environ) -> Placement | None:
     """This process's place in a world that a launcher has made, or `None` if it is on its own."""
     variables = _Variables(environment)
+    if variables.text(RANK_PROCESS) not in (None, str(os.getpid())):
+        return None
     ours = _fabricore(variables)
     if ours is not None or read_choice("FABRICORE_CLUSTER", "auto", "none", environment=environment) == "none":
         return ours

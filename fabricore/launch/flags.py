@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fabricore.collectives.options import read_variable
+from fabricore.launch.venue import RANK_PROCESS
 
 _PREFIX = "FABRICORE_RUN_"
 _MARK = f"{_PREFIX}ACTIVE"
@@ -17,7 +18,7 @@ def as_variables(flags: Mapping[str, object]) -> dict[str, str]:
 
 def is_active() -> bool:
     """Whether `fabricore run` started this script, which then need not call `launch`."""
-    return _MARK in os.environ
+    return _MARK in os.environ and read_variable(RANK_PROCESS) in (None, str(os.getpid()))
 
 
 def merged(name: str, in_script: Any) -> Any:

@@ -181,7 +181,8 @@ class State:
         random.setstate(self.python_rng)
         np.random.set_state(self.numpy_rng)
         torch.set_rng_state(_byte_tensor(self.torch_rng))
-        torch.cuda.manual_seed_all(torch.initial_seed())
+        if torch.backends.cuda.is_built():
+            torch.cuda.manual_seed_all(torch.initial_seed())
         for device, state in enumerate(self.cuda_rngs):
             torch.cuda.set_rng_state(_byte_tensor(state), device)
         for name, value in self.torch_settings.items():

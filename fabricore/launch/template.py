@@ -40,6 +40,7 @@ def main(caller: str, descriptor: str) -> None:
     while os.getppid() == int(caller):
         # A collection in a fork would touch, and so copy, every page that holds an object.
         gc.freeze()
+        sys.path_importer_cache.clear()
         poller = select.poll()
         poller.register(listener, select.POLLIN)
         if not poller.poll(PARENT_POLL * 1000):

@@ -18,6 +18,8 @@ from fabricore.launch.plan import Plan
 
 LOOPBACK = "127.0.0.1"
 RESTART_COUNT = "FABRICORE_RESTART_COUNT"
+# Set by a rank that has joined its world. A program that it starts inherits its variables, but not its place.
+RANK_PROCESS = "FABRICORE_RANK_PROCESS"
 
 _run = os.urandom(8).hex()
 
@@ -44,6 +46,7 @@ class Venue:
             "NODE_RANK": plan.node_rank,
             link.LAUNCHER_STORE: f"{self.port}:{self.prefix}",
             RESTART_COUNT: restart_count,
+            RANK_PROCESS: "",
         }
         if plan.num_nodes == 1:
             values.update(loopback_interfaces())
@@ -72,7 +75,8 @@ def check_variables(plan: Plan) -> None:
 
 
 def _port(plan: Plan) -> int:
-    value = read_variable("MASTER_PORT")
+    # In a program that a rank has started, the port is that rank's.
+    value = None if read_variable(RANK_PROCESS) else read_variable("MASTER_PORT")
     return 0 if value is None else read_integer("MASTER_PORT", value, 0 if plan.num_nodes == 1 else 1, 65535)
 
 

@@ -10,6 +10,7 @@ import logging
 import multiprocessing
 import multiprocessing.util
 import os
+import pickle
 import select
 import signal
 import socket
@@ -39,6 +40,8 @@ from fabricore.launch.template import WORTH_PRELOADING
 # A finished rank keeps its connections this long, since closing one can drop what a slower rank has yet to read.
 _LINGER = 1.0
 _THREAD_PATIENCE = 10.0
+# gloo's destructor waits for its threads, which takes a tenth of a short launch. Exiting closes its sockets as well.
+_left_to_the_kernel: list[object] = []
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ def warm_up() -> None:
     for name in ("fabricore.fabric", "numpy.random", "importlib.metadata"):
         importlib.import_module(name)
     blas_libraries()
+    # Reading torch's settings imports more of it, and unpickling warning filters compiles their patterns.
+    pickle.loads(pickle.dumps(State.capture()))
 
 
 def spawned_main(descriptor: str) -> None:
@@ -145,6 +150,7 @@ def _work(control: socket.socket, assignment: Assignment, job: Job) -> None:
     poller = select.poll()
     poller.register(control, select.POLLIN)
     poller.poll(_LINGER * 1000)
+    _left_to_the_kernel.append(torch.distributed.group.WORLD)
     job.member.teardown()
 
 

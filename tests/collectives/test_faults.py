@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from checked_calls import COLLECTIVES
-from fabricore.collectives import waiting
+from fabricore.collectives import TorchCollective, waiting
 from fabricore.collectives.collective import channel_of
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, RankDiedError, RemoteError
 from support import cpu_fabric, printed
@@ -246,7 +246,7 @@ def test_a_stuck_rank_is_located(transport, stall, text):
 
 @pytest.mark.distributed(world_size=3)
 def test_a_subgroup_inherits_the_timeout_and_reports_global_ranks(fabric, transport, tmp_path):
-    group = fabric.strategy.collective.__class__().create_group(ranks=[1, 2], timeout=0.3)
+    group = TorchCollective().create_group(ranks=[1, 2], timeout=0.3)
     assert channel_of(fabric.new_group()).timeout == 1800
     if fabric.global_rank == 1:
         with pytest.raises(CollectiveTimeoutError) as caught:
@@ -327,3 +327,35 @@ def test_an_interrupted_call_breaks_the_group_instead_of_shifting_it(fabric, tra
     dawdle_until(tmp_path / "interrupted")
     with pytest.raises(FabricoreError, match="rank 0 was interrupted in all_reduce"):
         fabric.all_reduce(2)
+
+
+@pytest.mark.distributed(world_size=3)
+@pytest.mark.parametrize("kind", ["groups", "ring of sends", "recv and barrier"])
+def test_ranks_that_wait_for_each_other_in_different_places(fabric, transport, kind):
+    group, collective, me = fabric.new_group([0, 1]), fabric.strategy.collective, fabric.global_rank
+    with pytest.raises(DesyncError, match="wait for each other") as caught:
+        if kind == "ring of sends":
+            collective.send(ones(1), (me + 1) % 3)
+        elif me != 1:
+            fabric.barrier()
+        elif kind == "groups":
+            fabric.all_reduce(1, group)
+        else:
+            collective.recv(ones(1), 2)
+    assert str(caught.value).count("test_faults.py") == (3 if kind == "ring of sends" else 2)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_waits_that_only_look_like_a_deadlock(fabric, transport):
+    first, second = fabric.new_group(), fabric.new_group()
+    # Each rank in turn waits long enough to say so, and then moves on.
+    for turn, group in enumerate([first, second, first]):
+        time.sleep(0.5 * (fabric.global_rank == turn % 2))
+        group.barrier()
+    # Another thread will make the missing call.
+    mine, theirs = (first, second) if fabric.global_rank else (second, first)
+    thread = threading.Timer(1, theirs.barrier)
+    thread.start()
+    assert mine.barrier() is None
+    thread.join()
+    assert fabric.all_gather_object(1, first) == [1, 1]

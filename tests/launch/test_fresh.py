@@ -418,3 +418,12 @@ def test_launching_after_cuda_is_initialised():
     assert Fabric(accelerator="cuda", devices=2).launch_all(work, tensor) == [(0, 2), (1, 2)]
     with pytest.raises(FabricoreError, match="CUDA is initialised"):
         Fabric(accelerator="cuda", devices=2, strategy="ddp_fork").launch(work, tensor)
+
+
+@pytest.mark.distributed
+def test_a_program_that_a_rank_starts_is_on_its_own(fabric):
+    if fabric.is_global_zero:
+        source = "from fabricore.launch.cluster import detect; print(detect())"
+        assert run_python("-c", source).stdout == "None\n"
+    assert Fabric(accelerator="cpu").launch_all(lambda inner: inner.global_rank) == [0, 1]
+    assert fabric.all_gather_object(1) == [1, 1]
