@@ -1,0 +1,102 @@
+"""Training steps beside Lightning Fabric and a plain torch loop, and the memory that FSDP saves."""
+
+import copy
+
+import torch
+from torch import nn
+
+from fabricore import Fabric
+from harness import Row, interleave, rows_against
+
+BATCH = 32
+# The model, its input width, and how many times faster than Lightning a DDP step should be.
+MODELS = {
+    "MLP 64-64-10": (lambda: nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)), 64, 1.8),
+    "four layers of 1024": (lambda: nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(4))), 1024, 1.25),
+}
+
+
+def stepper(fabric, model, x):
+    """With `fabric=None`, plain torch."""
+    model = copy.deepcopy(model)
+    optimizer, backward = torch.optim.SGD(model.parameters(), lr=1e-3), torch.Tensor.backward
+    if fabric is not None:
+        (model, optimizer), backward = fabric.setup(model, optimizer), fabric.backward
+    target = torch.arange(BATCH) % 10
+
+    def step():
+        optimizer.zero_grad()
+        backward(nn.functional.cross_entropy(model(x), target))
+        optimizer.step()
+
+    return step, model
+
+
+def compare(fabrics, make_model, width, rank=0, **timing):
+    torch.manual_seed(0)
+    model, x = make_model(), torch.randn(2, BATCH, width)[rank]
+    contenders = {name: stepper(fabric, model, x) for name, fabric in fabrics.items()}
+    for step, _ in contenders.values():
+        for _ in range(3):
+            step()
+    ours, theirs = (list(trained.parameters()) for _, trained in contenders.values())
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert not torch.equal(ours[0], next(model.parameters()))
+    return interleave({name: step for name, (step, _) in contenders.items()}, **timing)
+
+
+def ddp_steps(fabric):
+    from lightning.fabric import Fabric as LightningFabric
+    from lightning.fabric.plugins.environments import LightningEnvironment
+
+    # It joins the group that these ranks have, and talks over gloo.
+    peer = LightningFabric(accelerator="cpu", strategy="ddp", devices=2, plugins=[LightningEnvironment()])
+    peer.launch()
+    rows = []
+    for name, (make_model, width, target) in MODELS.items():
+        fabrics = {"fabricore": fabric, "Lightning Fabric": peer}
+        samples = compare(fabrics, make_model, width, fabric.global_rank, seconds=0.2)
+        rows += rows_against(f"DDP step, {name}, 2 ranks", samples, {"Lightning Fabric": target})
+    return rows
+
+
+def single_device_steps(_):
+    # On a rank's one thread, where the library's share of a step is at its largest and the noise at its smallest.
+    torch.set_num_threads(1)
+    fabric = Fabric(accelerator="cpu", strategy="single_device")
+    rows = []
+    for name, (make_model, width, _) in MODELS.items():
+        samples = compare({"fabricore": fabric, "plain torch": None}, make_model, width, rounds=41, together=False)
+        rows += rows_against(f"Step on one device, {name}", samples, {"plain torch": 1.05}, at_most=True)
+    return rows
+
+
+def training_state(fabric):
+    """The bytes behind this rank's parameters, gradients and Adam state after a step, and the next loss."""
+    torch.manual_seed(0)
+    make_model, width, _ = MODELS["four layers of 1024"]
+    model, x = make_model(), torch.randn(BATCH, width)
+    model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=1e-5))
+    fabric.backward(model(x).square().mean())
+    optimizer.step()
+    tensors = [t for p in model.parameters() for t in (p, p.grad, *optimizer.state[p].values())]
+    storages = [(t.to_local() if hasattr(t, "to_local") else t).untyped_storage() for t in tensors]
+    with torch.no_grad():
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()), model(x).square().mean()
+
+
+def sharded_memory():
+    ours, theirs = (
+        Fabric(accelerator="cpu", strategy=s, devices=4).launch_all(training_state) for s in ("fsdp", "ddp")
+    )
+    torch.testing.assert_close(ours[0][1], theirs[0][1])
+    most = [[max(size for size, _ in results)] for results in (ours, theirs)]
+    return Row("FSDP training state of a rank, 4 ranks", "DDP", *most, target=0.35, at_most=True, unit="B")
+
+
+def measure() -> list[Row]:
+    return [
+        *Fabric(accelerator="cpu", strategy="ddp", devices=2).launch(ddp_steps),
+        *Fabric(accelerator="cpu", strategy="ddp", devices=1).launch(single_device_steps),
+        sharded_memory(),
+    ]
