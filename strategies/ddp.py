@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 from fabricore.collectives.options import Timeout
 from fabricore.collectives.process_group import CheckedProcessGroup
 from fabricore.strategies.base import Strategy
-from fabricore.training.module import FabricModule
+from fabricore.training.initialization import copy_from_first_rank
+from fabricore.training.module import FabricModule, plain_module
+from fabricore.training.notices import warn_once_for_job
 from fabricore.training.replicas import Replicated
 
 
@@ -27,8 +29,8 @@ class DDPStrategy(Strategy):
         **ddp_kwargs: For `DistributedDataParallel`.
     """
 
-    # The set-up modules that have buffers, in an order that is the same on every rank.
-    _with_buffers: tuple[weakref.ref[Replicated], ...] = ()
+    # The set-up modules, in an order that is the same on every rank.
+    _replicated: tuple[weakref.ref[Replicated], ...] = ()
 
     def __init__(
         self,
@@ -51,24 +53,26 @@ class DDPStrategy(Strategy):
         self._ddp_kwargs = ddp_kwargs
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_with_buffers": ()}
+        return {**super().__getstate__(), "_replicated": ()}
 
     def teardown(self) -> None:
-        self._with_buffers = ()
+        self._replicated = ()
         super().teardown()
 
     def setup_module(self, module: nn.Module) -> nn.Module:
+        options = dict(self._ddp_kwargs)
+        collective = self._collective_for(options.get("process_group"))
         if not any(parameter.requires_grad for parameter in module.parameters()):
             # DDP refuses a module with nothing to train, such as a teacher.
+            if options.get("init_sync", True):
+                copy_from_first_rank(module, collective)
             return module
-        options = dict(self._ddp_kwargs)
         if "device_mesh" not in options:
-            options["process_group"] = CheckedProcessGroup(self._collective_for(options.get("process_group")), "DDP")
+            options["process_group"] = CheckedProcessGroup(collective, "DDP")
         if self.root_device.type == "cuda" and {p.device for p in module.parameters()} == {self.root_device}:
             options.setdefault("device_ids", [self.root_device.index])
         replicated = Replicated(module, **options)
-        if replicated.modules_buffers:
-            self._with_buffers = (*(ref for ref in self._with_buffers if ref() is not None), weakref.ref(replicated))
+        self._replicated = (*(ref for ref in self._replicated if ref() is not None), weakref.ref(replicated))
         return replicated
 
     def _wrap_module(self, plain: nn.Module, compiled: nn.Module | None) -> FabricModule:
@@ -82,10 +86,25 @@ class DDPStrategy(Strategy):
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         # For loops that call `loss.backward()` themselves.
         self._share_buffers()
-        return super().optimizer_step(optimizer, *args, **kwargs)
+        result = super().optimizer_step(optimizer, *args, **kwargs)
+        for ref in self._replicated:
+            if (replicated := ref()) is not None and not replicated.has_synced:
+                self._warn_if_trained(replicated, optimizer)
+        return result
+
+    def _warn_if_trained(self, replicated: Replicated, optimizer: Optimizer) -> None:
+        trained = {p for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+        if self.world_size > 1 and not trained.isdisjoint(replicated.parameters()):
+            replicated.has_synced = True
+            warn_once_for_job(
+                self.global_rank,
+                f"{type(plain_module(replicated.module)).__name__} took a step with gradients that were not averaged, "
+                "so the ranks drift apart. Call the module that `fabric.setup` returned, not the original or one of "
+                "its layers, and make the last pass before a step outside `no_backward_sync`.",
+            )
 
     def _share_buffers(self) -> None:
-        for ref in self._with_buffers:
+        for ref in self._replicated:
             if (replicated := ref()) is not None:
                 replicated.share_buffers()
 

@@ -1,7 +1,6 @@
 """What the strategies have in common that split a model over a mesh of devices."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -15,8 +14,8 @@ from fabricore.strategies.base import Strategy
 from fabricore.strategies.settings import Settings
 from fabricore.training.blueprint import Blueprint
 from fabricore.training.guards import check_each_pass
+from fabricore.training.initialization import copy_from_first_rank
 from fabricore.training.module import FabricModule
-from fabricore.training.shards import is_sharded
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -78,10 +77,7 @@ class Sharding(Strategy):
         """It gets there in parts, when it is sharded."""
 
     def _wrap_module(self, plain: nn.Module, compiled: nn.Module | None) -> FabricModule:
-        # Ranks may have been seeded differently, and must hold parts of one and the same model.
-        for tensor in itertools.chain(plain.parameters(), plain.buffers()):
-            if not tensor.is_meta and not is_sharded(tensor):
-                self.collective.broadcast(tensor.detach())
+        copy_from_first_rank(plain, self.collective)
         blueprint = Blueprint(plain)
         runner = self.setup_module(plain)
         sharded = _torch_private.uncompiled(runner)
@@ -89,10 +85,10 @@ class Sharding(Strategy):
         if compiled is not None and runner is sharded:
             runner = _torch_private.compile_like(compiled, sharded)
 
-        def gather() -> nn.Module:
+        def gather(copies: dict[int, Any]) -> nn.Module:
             for unit in _fsdp_units(sharded):
                 unit.reshard()
-            return blueprint.build(sharded, self._joined_collective())
+            return blueprint.build(sharded, self._joined_collective(), copies)
 
         return FabricModule(sharded, runner, self.precision, gather)
 

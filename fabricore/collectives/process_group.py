@@ -21,6 +21,7 @@ UNEVEN_DATA = (
     "The likely cause is uneven data: some ranks ran more forward or backward passes of the model than others. "
     "Give every rank the same number of batches, or iterate over `fabric.lockstep(loader)`."
 )
+_SUM = dist.ReduceOp.SUM
 
 
 def _done(result: Any) -> dist.Work:
@@ -36,7 +37,7 @@ class CheckedProcessGroup(dist.ProcessGroup):
     def __init__(self, collective: Collective, label: str) -> None:
         channel = channel_of(collective)
         super().__init__(channel.index, channel.size)  # type: ignore[call-arg]
-        self._channel = channel
+        self._collective, self._channel = collective, channel
         self._label = label
         self._backend_name = str(dist.get_backend(collective.group))
 
@@ -65,7 +66,11 @@ class CheckedProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensor_list: Any, options: Any = None) -> dist.Work:  # type: ignore[override]
         (tensor,) = tensor_list = [tensor_list] if isinstance(tensor_list, Tensor) else tensor_list
         options = options or dist.AllreduceOptions()
-        op = resolve_op(options.reduceOp)
+        # Asking an op for its name takes as long as a small reduction.
+        op = "sum" if options.reduceOp == _SUM else resolve_op(options.reduceOp)
+        if tensor.is_sparse:
+            self._channel.run(self._describe("all_reduce", tensor, f", sparse {op}"), tensors.barrier)
+            return self._collective.group.allreduce(tensor_list, options)  # type: ignore[no-any-return]
         call = self._describe("all_reduce", tensor, f", {op}")
         if op == "sum" and (native := self._native_for(tensor)) is not None:
             self._channel.run(call, tensors.barrier)

@@ -1,5 +1,6 @@
 """The base classes of loggers."""
 
+import atexit
 import os
 import re
 from abc import ABC, abstractmethod
@@ -62,6 +63,7 @@ class FolderLogger(Logger):
     def __init__(self, root_dir: StrPath, name: str | None, version: int | str | None, prefix: str) -> None:
         self._root_dir = os.path.expanduser(os.fspath(root_dir))
         self._name, self._version, self._prefix = name or "", version, prefix
+        self._exit_pid: int | None = None
 
     @property
     def name(self) -> str:
@@ -89,6 +91,12 @@ class FolderLogger(Logger):
         # Settled now, so that the caller and every rank know the same folder.
         self._version = self.version
         self._after_launch()
+
+    def _save_at_exit(self) -> None:
+        """For scripts that end without a teardown. A fork must not write what its parent still holds."""
+        if self._exit_pid != (pid := os.getpid()):
+            self._exit_pid = pid
+            atexit.register(lambda: self.save() if os.getpid() == pid else None)
 
     def _named(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         return {f"{self._prefix}-{name}" if self._prefix else str(name): value for name, value in metrics.items()}

@@ -1,6 +1,5 @@
 """Metrics as a table in a CSV file."""
 
-import atexit
 import csv
 import io
 import numbers
@@ -48,8 +47,7 @@ class CSVLogger(FolderLogger):
         if not is_writer():
             return
         row = {"step": self._calls, **self._named(flatten(metrics)), **({} if step is None else {"step": step})}
-        if not self._rows:
-            atexit.register(self._save_at_exit, os.getpid())
+        self._save_at_exit()
         self._rows.append({_cell(name): _cell(value) for name, value in row.items()})
         self._calls += 1
         if len(self._rows) >= self._flush_every or (step is not None and (step + 1) % self._flush_every == 0):
@@ -65,11 +63,6 @@ class CSVLogger(FolderLogger):
         if self._rows:
             _add_rows(place_of(self.log_dir) / "metrics.csv", self._rows)
             self._rows = []
-            atexit.unregister(self._save_at_exit)
-
-    def _save_at_exit(self, pid: int) -> None:
-        if pid == os.getpid():
-            self.save()
 
 
 def _cell(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,7 +11,7 @@ from fabricore.collectives.calls import describe
 from fabricore.collectives.collective import named_barrier
 from fabricore.collectives.wording import name_error
 from fabricore.errors import SerializationError
-from fabricore.training.shards import gather_whole, is_sharded
+from fabricore.training.shards import whole_copy
 
 _GATHER = describe(
     "gather_sharded_module",
@@ -31,8 +32,9 @@ def _bare(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
 
 
-def _like(original: Tensor, value: Tensor) -> Tensor:
-    return nn.Parameter(value, original.requires_grad) if isinstance(original, nn.Parameter) else value
+def _blank(tensor: Tensor) -> Tensor:
+    blank = tensor.detach().to("meta")
+    return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
 
 
 class Blueprint:
@@ -42,13 +44,13 @@ class Blueprint:
         self._skeleton: nn.Module | None = None
         self._problem = ""
         try:
-            blanks = {id(t): _like(t, t.detach().to("meta")) for t in _named_tensors(module).values()}
+            blanks = {id(t): _blank(t) for t in _named_tensors(module).values()}
             self._skeleton = copy.deepcopy(module, blanks)
         except Exception as error:
             # Most modules are never put together again, so this is no reason to refuse them.
             self._problem = name_error(error)
 
-    def build(self, sharded: nn.Module, collective: Collective) -> nn.Module:
+    def build(self, sharded: nn.Module, collective: Collective, copies: dict[int, Any]) -> nn.Module:
         """A new, plain module with the whole values, on the CPU. Every rank calls this."""
         named_barrier(collective, _GATHER)
         live = _named_tensors(sharded)
@@ -58,12 +60,7 @@ class Blueprint:
                 f"The sharded module cannot be put together ({self._problem or 'its layers have changed'}). "
                 "Use `fabric.save`, and load that into a new module."
             )
-        values: dict[int, Tensor] = {}
-        for name, blank in blanks.items():
-            if id(blank) not in values:
-                tensor = live[name]
-                whole = gather_whole(tensor).cpu() if is_sharded(tensor) else tensor.detach().to("cpu", copy=True)
-                values[id(blank)] = _like(tensor, whole)
+        values = {id(blank): whole_copy(live[name], copies) for name, blank in blanks.items()}
         module = copy.deepcopy(self._skeleton, values)
         modes = {_bare(name): layer.training for name, layer in sharded.named_modules()}
         for name, layer in module.named_modules():

@@ -25,6 +25,13 @@ class SkipInitialization(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def copy_from_first_rank(module: nn.Module, collective: Collective) -> None:
+    """Ranks may have been seeded differently, and must hold one and the same model."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not tensor.is_meta and not is_sharded(tensor):
+            collective.broadcast(tensor.detach())
+
+
 def _meta_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in _own_tensors(module).items() if tensor.is_meta}
 

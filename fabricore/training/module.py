@@ -15,6 +15,9 @@ from fabricore.errors import _UsageError
 from fabricore.training.precision import Precision
 from fabricore.training.trees import cast_floats, find_leaves
 
+# Takes a memo as for `deepcopy`.
+Gather = Callable[[dict[int, Any]], nn.Module]
+
 _STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 # Methods of nn.Module that the user's class may override, or that would otherwise show the wrapper.
 _DELEGATED = (
@@ -39,11 +42,11 @@ class FabricModule(nn.Module):
     _plain: nn.Module
     _runner: nn.Module
     _precision: Precision
-    _gather: Callable[[], nn.Module] | None
+    _gather: Gather | None
     _forward_methods: set[str]
 
     def __init__(
-        self, module: nn.Module, runner: nn.Module, precision: Precision, gather: Callable[[], nn.Module] | None = None
+        self, module: nn.Module, runner: nn.Module, precision: Precision, gather: Gather | None = None
     ) -> None:
         # Not `super().__init__()`, whose assignments would be forwarded.
         own = vars(self)
@@ -55,6 +58,13 @@ class FabricModule(nn.Module):
     def module(self) -> nn.Module:
         """The plain module. Calling it involves neither the precision nor, under DDP, the other ranks."""
         return self._plain
+
+    # Scripts written for Lightning reach for these two.
+    _original_module = module
+
+    @property
+    def _forward_module(self) -> nn.Module:
+        return self._runner
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         dtype = self._precision.dtype
@@ -156,16 +166,16 @@ class FabricModule(nn.Module):
     def __getitem__(self, key: Any) -> Any:
         return self._plain[key]  # type: ignore[index]
 
-    def _whole(self) -> nn.Module:
-        return self._plain if self._gather is None else self._gather()
+    def _whole(self, copies: dict[int, Any]) -> nn.Module:
+        return self._plain if self._gather is None else self._gather(copies)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Unpickles as the plain module, also where fabricore is not installed."""
-        return operator.getitem, ((self._whole(),), 0)
+        return operator.getitem, ((self._whole({}),), 0)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """A copy talks to no other rank. It is wrapped only where it needs that to take the same inputs."""
-        twin = copy.deepcopy(self._plain, memo) if self._gather is None else self._gather()
+        twin = copy.deepcopy(self._plain, memo) if self._gather is None else self._gather(memo)
         return twin if self._precision.dtype is None else LocalCopy(twin, twin, self._precision)
 
 

@@ -60,9 +60,9 @@ class Precision:
     def reset(self) -> None:
         """Start the gradient scale afresh."""
         self._scaler: GradScaler | None = None
-        # Optimizers, by id, that have been unscaled and that have stepped since the last backward pass.
-        self._unscaled: dict[int, Any] = {}
-        self._stepped: set[int] = set()
+        # The optimizers that are unscaled, each with what the scaler got for it, and those that have stepped.
+        self._unscaled: dict[Optimizer, Any] = {}
+        self._stepped: set[Optimizer] = set()
         self._has_scaled = self._update_is_due = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -72,7 +72,8 @@ class Precision:
     @property
     def scaler(self) -> GradScaler | None:
         """The gradient scaler of `16-mixed`. It may be replaced before training starts."""
-        self._update_scale()
+        if self._unscaled.keys() <= self._stepped:
+            self._update_scale()
         return self._current_scaler() if self.scales_gradients else None
 
     @scaler.setter
@@ -102,6 +103,10 @@ class Precision:
     def scale(self, loss: Tensor) -> Tensor:
         if not self.scales_gradients:
             return loss
+        if self._unscaled and not self._update_is_due:
+            # A loop may clip, dislike the norm and clear the gradients without a step.
+            leftovers = (gradient for optimizer in self._unscaled for gradient in _gradients(optimizer))
+            self._update_is_due = not any(local_part(gradient).any() for gradient in leftovers)
         self._update_scale()
         self._stepped.clear()
         self._has_scaled = True
@@ -118,17 +123,17 @@ class Precision:
         """Bring the optimizer's gradients to their true size, if that has not been done."""
         if not self.scales_gradients or not _gradients(optimizer):
             return
-        if not self._has_scaled or id(optimizer) in self._stepped:
+        if not self._has_scaled or optimizer in self._stepped:
             raise _UsageError(
                 'With precision="16-mixed", call `fabric.backward(loss)` before each `optimizer.step()`. '
                 "`loss.backward()` does not scale the gradients."
             )
-        if id(optimizer) not in self._unscaled:
+        if optimizer not in self._unscaled:
             target: Any = (
                 _LocalView(optimizer, collective) if any(map(is_sharded, _gradients(optimizer))) else optimizer
             )
             self._current_scaler().unscale_(target)
-            self._unscaled[id(optimizer)] = target
+            self._unscaled[optimizer] = target
 
     def step(self, optimizer: Optimizer, collective: Collective, /, *args: Any, **kwargs: Any) -> Any:
         """Step, unless scaled gradients have overflowed."""
@@ -140,8 +145,8 @@ class Precision:
         loss = None if closure is None else torch.enable_grad()(closure)()
         if _gradients(optimizer):
             self.unscale(optimizer, collective)
-            self._current_scaler().step(self._unscaled[id(optimizer)], *args[1:], **kwargs)
-            self._stepped.add(id(optimizer))
+            self._current_scaler().step(self._unscaled[optimizer], *args[1:], **kwargs)
+            self._stepped.add(optimizer)
             self._update_is_due = True
         return loss
 

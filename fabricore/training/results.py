@@ -1,5 +1,6 @@
 """What a launched function returns must work without its ranks."""
 
+import copy
 from typing import Any
 
 from fabricore import _torch_private
@@ -9,7 +10,7 @@ from fabricore.collectives.collective import named_barrier
 from fabricore.training.loader import FabricDataLoader
 from fabricore.training.module import FabricModule
 from fabricore.training.optimizer import FabricOptimizer
-from fabricore.training.shards import gather_whole, is_sharded
+from fabricore.training.shards import Sharded, is_sharded, whole_copy
 from fabricore.training.trees import duck_type, find_leaves, map_leaves
 
 _ALIKE = "Sharded tensors are put together when they are returned, so every rank must return them."
@@ -30,15 +31,27 @@ def plain_result(result: Any, collective: Collective) -> Any:
     except RecursionError:
         # It refers to itself. Pickling unwraps modules too.
         return result
-    if shapes := [tuple(leaf.shape) for leaf in bound.values() if is_sharded(leaf)]:
+    if shapes := [tuple(tensor.shape) for leaf in bound.values() for tensor in _shards_in(leaf)]:
         named_barrier(collective, describe("return", f"sharded tensors {shapes}", _ALIKE, _ALIKE))
-    plain = {key: _plain(leaf) for key, leaf in bound.items()}
+    copies: dict[int, Any] = {}
+    plain = {key: _plain(leaf, copies) for key, leaf in bound.items()}
     return map_leaves(result, _Bound, lambda leaf: plain[id(leaf)]) if plain else result
 
 
-def _plain(leaf: Any) -> Any:
-    if isinstance(leaf, FabricModule):
-        return leaf._whole()
+def _shards_in(leaf: Any) -> list[Any]:
+    """Apart from those of a module, which gathers its own."""
     if isinstance(leaf, FabricOptimizer):
-        return leaf.optimizer
-    return leaf._feed.loader if isinstance(leaf, FabricDataLoader) else gather_whole(leaf).cpu()
+        leaf = [leaf.param_groups, [leaf.state.get(p) for group in leaf.param_groups for p in group["params"]]]
+    return find_leaves(leaf, Sharded)
+
+
+def _plain(leaf: Any, copies: dict[int, Any]) -> Any:
+    if isinstance(leaf, FabricModule):
+        return leaf._whole(copies)
+    if isinstance(leaf, FabricDataLoader):
+        return leaf._feed.loader
+    wholes = [whole_copy(tensor, copies) for tensor in _shards_in(leaf)]
+    if isinstance(leaf, FabricOptimizer):
+        # Through the memo, the copy works on the parameters of the module that comes back with it.
+        return copy.deepcopy(leaf.optimizer, copies) if wholes else leaf.optimizer
+    return wholes[0]

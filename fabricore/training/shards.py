@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fabricore.training.trees import duck_type
 
@@ -38,3 +38,11 @@ def shard_like(whole: Tensor, like: Tensor, device: torch.device | None = None) 
 def gather_whole(tensor: Tensor) -> Tensor:
     """Every rank that has a part must call this."""
     return tensor.to(tensor.device_mesh.device_type).full_tensor().detach() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def whole_copy(tensor: Tensor, copies: dict[int, Any]) -> Tensor:
+    """A whole copy on the CPU. `copies` is a memo as for `deepcopy`, so that a tensor met twice stays one."""
+    if id(tensor) not in copies:
+        whole = gather_whole(tensor).detach().to("cpu", copy=True)
+        copies[id(tensor)] = nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else whole
+    return copies[id(tensor)]  # type: ignore[no-any-return]

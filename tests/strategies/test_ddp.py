@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from recipes import (
     follow_the_reference,
     make_net,
     my_batch,
+    set_up,
     train,
     weights,
 )
@@ -136,7 +139,7 @@ def test_the_first_step_rounds_like_later_ones(fabric, transport):
 
 @pytest.mark.distributed(world_size=2)
 def test_a_frozen_module_can_be_set_up(fabric):
-    teacher = fabric.setup(make_net().requires_grad_(False))
+    teacher = fabric.setup(make_net(fabric.global_rank).requires_grad_(False))
     assert_same_bits(teacher(batch(0)[0]), make_net()(batch(0)[0]))
 
 
@@ -152,3 +155,37 @@ def test_other_methods_train_only_when_marked(fabric):
     expected.loss(*batch(0)).backward()
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in expected.parameters()])
     assert model(batch(0)[0]).shape == (12, 1)
+
+
+@pytest.mark.distributed(world_size=2)
+def test_going_around_the_wrapper_is_reported(fabric):
+    model, optimizer = set_up(fabric)
+    fabric.backward(model.blocks(my_batch(fabric, 0)[0]).sum())
+    with pytest.warns(UserWarning, match="Net .* not averaged") if fabric.is_global_zero else contextlib.nullcontext():
+        optimizer.step()
+    fabric.barrier()
+
+
+@pytest.mark.distributed(world_size=2)
+def test_sparse_gradients(fabric, transport):
+    model = fabric.setup(nn.Embedding(3, 1, sparse=True))
+    fabric.backward(model(torch.tensor([fabric.global_rank])).sum())
+    assert model.weight.grad.to_dense().flatten().tolist() == [0.5, 0.5, 0]
+
+
+class Halving(DDPStrategy):
+    def setup_module(self, module):
+        def hook(group, bucket):
+            work = torch.distributed.all_reduce(bucket.buffer().div_(4), group=group, async_op=True)
+            return work.get_future().then(lambda future: future.value()[0])
+
+        replicated = super().setup_module(module)
+        replicated.register_comm_hook(replicated.process_group, hook)
+        return replicated
+
+
+@pytest.mark.distributed(world_size=2, strategy=Halving())
+def test_the_comm_hook_is_the_users(fabric):
+    model = fabric.setup(nn.Linear(1, 1))
+    fabric.backward(model(torch.ones(1)).sum())
+    assert model.bias.grad == 0.5

@@ -188,12 +188,13 @@ def test_the_model_comes_back_plain():
         model, optimizer = set_up(fabric, sgd)
         train(fabric, model, optimizer, range(2))
         copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model)), fabric.all_gather_object(model)[1]]
-        return [model.eval(), *copies], model.state_dict()
+        return [model.eval(), *copies], model.state_dict(), optimizer
 
-    models, state = cpu_fabric(2, by_block(activation_checkpointing_policy={Block})).launch(fit)
+    models, state, optimizer = cpu_fabric(2, by_block(activation_checkpointing_policy={Block})).launch(fit)
     expected = reference(2, sgd)[1]
     torch.testing.assert_close(dict(state), weights(expected))
     assert not models[0].blocks.training
+    assert optimizer.state[models[0].blocks[0].up.weight]["momentum_buffer"].numpy().shape == (12, 6)
     for model in models:
         assert (type(model), type(model.blocks[0])) == (Net, Block)
         torch.testing.assert_close(model(batch(0)[0]), expected(batch(0)[0]))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import io
+import os
 import pickle
 import random
 import time
@@ -18,7 +19,7 @@ from fabricore import Fabric
 from fabricore.errors import DesyncError, RankDiedError, RemoteError
 from fabricore.strategies import FSDPStrategy
 from recipes import Block, Net, adam, assert_same_bits, batch, make_net, reference, set_up, sgd, train, weights
-from support import cpu_fabric, needs_a_gpu
+from support import cpu_fabric, needs_a_gpu, run_python
 
 
 def alone(**options):
@@ -215,6 +216,15 @@ def test_unscaled_gradients_are_refused():
         optimizer.step()
 
 
+def test_a_step_that_is_given_up_after_clipping_leaves_no_trace():
+    fabric, model = alone(precision="16-mixed"), nn.Linear(1, 1)
+    model, optimizer = fabric.setup(model, sgd(model))
+    for _ in range(2):
+        optimizer.zero_grad()
+        fabric.backward(model(torch.zeros(1)).sum() / 4)
+        assert fabric.clip_gradients(model, optimizer, max_norm=9) == 0.25
+
+
 def test_clipping():
     fabric, model = alone(), nn.Linear(2, 1, bias=False)
     model, optimizer = fabric.setup(model, sgd(model))
@@ -347,7 +357,7 @@ def test_an_error_in_turn_releases_the_others(fabric, culprit):
     ("action", "error"),
     [
         (lambda fabric: 1 / 0, ZeroDivisionError),
-        (lambda fabric: __import__("os")._exit(3), RankDiedError),
+        (lambda fabric: os._exit(3), RankDiedError),
         (lambda fabric: fabric.barrier(), DesyncError),
     ],
 )
@@ -377,3 +387,11 @@ def test_rank_zero_first_never_hangs(action, error):
 def test_mistakes_name_the_fix(call, advice):
     with pytest.raises((TypeError, ValueError), match=advice):
         call()
+
+
+def test_heavy_libraries_load_only_when_used():
+    heavy = (
+        "torch._dynamo torch.distributed.tensor torch.distributed.fsdp torch.distributed.checkpoint tensorboard fsspec"
+    )
+    code = "import sys, fabricore.fabric, fabricore.loggers; print(*sys.modules)"
+    assert not set(heavy.split()) & set(run_python("-c", code).stdout.split())
