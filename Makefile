@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint installs bench soak
 
 demo: $(VENV)/.examples
 	$(BIN)/python docs/examples/digits.py
@@ -14,6 +14,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mkdocs build --strict --quiet
+
+installs: $(VENV)/.dev
+	$(BIN)/python tests/installs.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python tests/benchmarks/run.py $(ARGS)

@@ -1,7 +1,6 @@
 """The `fabricore` command. Exit codes: 0 for success, 1 if the job or the check failed, 2 for bad usage."""
 
 import argparse
-import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -92,6 +91,7 @@ def _add_world_flags(parser: argparse.ArgumentParser, default_devices: str) -> N
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit code."""
     options = _parser().parse_args(arguments)
     try:
         return {"run": _run, "check": _check, "consolidate": _consolidate}[options.command](options)
@@ -159,7 +159,7 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _consolidate(options: argparse.Namespace) -> int:
-    consolidate = importlib.import_module("fabricore.training.sharded").consolidate
+    from fabricore.training.sharded import consolidate
 
     destination = options.destination or options.output_file or f"{options.source.rstrip('/')}.consolidated"
     consolidate(options.source, destination)

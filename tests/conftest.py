@@ -2,11 +2,14 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 pytest_plugins = ["pytester"]
 
 
 def pytest_configure():
+    # Test processes and ranks share the cores, where OpenMP's spinning threads slow each other many times over.
+    torch.set_num_threads(1)
     # Scripts that tests start must import this checkout, wherever the package is installed from.
     root = str(Path(__file__).parent.parent)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 from fabricore.checkup import examine
 from fabricore.cli import main
@@ -75,3 +76,19 @@ def test_check_notices_a_wrong_result():
 
     report, passed = cpu_fabric().launch(sabotaged)
     assert not passed and report.count("WRONG") == 1 and "WRONG on rank 1" in report
+
+
+def test_consolidate(tmp_path, capsys):
+    def save(fabric):
+        model = torch.nn.Linear(3, 5)
+        weights = {key: value.clone() for key, value in model.state_dict().items()}
+        fabric.save(tmp_path / "sharded", {"model": fabric.setup(model), "step": 7})
+        return weights
+
+    weights = cpu_fabric(strategy="fsdp").launch(save)
+    assert main(["consolidate", str(tmp_path / "sharded")]) == 0
+    loaded = torch.load(tmp_path / "sharded.consolidated", weights_only=True)
+    torch.testing.assert_close(dict(loaded["model"]), weights, rtol=0, atol=0)
+    assert loaded["step"] == 7
+    assert main(["consolidate", str(tmp_path / "absent"), str(tmp_path / "out")]) == 1
+    assert "absent" in capsys.readouterr().err

@@ -164,7 +164,7 @@ def test_ranks_start_from_the_callers_state(strategy, tmp_path, monkeypatch):
         torch.set_float32_matmul_precision("highest")
 
 
-def test_launching_after_threads_and_backward_and_starting_loader_workers(strategy):
+def test_launching_after_threads_and_backward_and_starting_loader_workers(strategy, request):
     def work(fabric):
         weight = torch.ones(300, 300, requires_grad=True)
         (weight @ weight).sum().backward()
@@ -173,6 +173,8 @@ def test_launching_after_threads_and_backward_and_starting_loader_workers(strate
             loaded = sum(torch.utils.data.DataLoader(range(10), num_workers=2)).item()
         return weight.grad[0, 0].item(), loaded, torch.get_num_threads()
 
+    torch.set_num_threads(2)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
     work(None)
     threads = (
         1

@@ -1,8 +1,10 @@
 """`launch()` with no function, and launching from a notebook."""
 
+import json
+
 import pytest
 
-from support import is_alive, run_python, write_script
+from support import ROOT, is_alive, run_python, write_script
 
 
 def test_the_script_runs_on_every_rank_twice_over(tmp_path):
@@ -83,7 +85,7 @@ def test_a_rank_that_fails_before_it_launches(tmp_path):
     assert done.returncode == 1 and "only the first rank" in done.stderr and "rank 1" in done.stderr
 
 
-def test_a_notebook_defines_launches_interrupts_edits_and_launches_again(tmp_path):
+def test_the_example_notebook_launches_is_interrupted_and_launches_again(tmp_path):
     from jupyter_client.manager import KernelManager
 
     manager = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"), connection_file=str(tmp_path / "k.json"))
@@ -95,23 +97,23 @@ def test_a_notebook_defines_launches_interrupts_edits_and_launches_again(tmp_pat
 
         def hear(message):
             output.append(message["content"].get("text", "") + "".join(message["content"].get("traceback", ())))
-            if "interrupt me" in output[-1] and message["msg_type"] == "stream":
+            if output[-1] == f"training for {10**9} steps\n":
                 manager.interrupt_kernel()
 
         client.execute_interactive(code, output_hook=hear, timeout=60)
         return "".join(output)
 
+    cells = json.loads((ROOT / "docs/examples/notebook.ipynb").read_text())["cells"]
     try:
         client.start_channels()
         client.wait_for_ready(60)
-        run("import inspect, time, torch\nfrom fabricore import Fabric\nfabric = Fabric(accelerator='cpu', devices=2)")
-        for factor in (2, 3):
-            run(f"class Net(torch.nn.Module):\n    def forward(self, x): return {factor} * x")
-            run(
-                "def work(fabric):\n    fabric.print('def work' in inspect.getsource(work))\n    return Net(), Net()(1)"
-            )
-            assert run("net, value = fabric.launch(work)\nprint(type(net) is Net, value)") == f"True\nTrue {factor}\n"
-            assert "KeyboardInterrupt" in run("fabric.launch(lambda f: f.print('interrupt me') or time.sleep(100))")
+        *_, first, interrupted, edited = [run("".join(cell["source"])) for cell in cells if cell["cell_type"] == "code"]
+        assert first.startswith("training for 200 steps\nTrue loss")
+        assert "KeyboardInterrupt" in interrupted
+        assert edited == "training for 200 steps\nTrue much better: True\n"
+        assert "def train" in run(
+            "import inspect; fabric.launch(lambda fabric: fabric.print(inspect.getsource(train)))"
+        )
         assert "launch(fn)" in run("fabric.launch()")
     finally:
         client.stop_channels()

@@ -1,0 +1,163 @@
+"""The manual's samples and examples, at a small size."""
+
+import os
+import re
+import runpy
+import shutil
+import signal
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from fabricore.errors import RankDiedError
+from support import ROOT, cpu_fabric, run_python
+
+EXAMPLES = ROOT / "docs/examples"
+SAMPLES = {
+    page.name: samples
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if (samples := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+}
+
+
+def example(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+@pytest.mark.parametrize("page", SAMPLES)
+def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        "fabricore.strategies.registry._factories", dict(sys.modules["fabricore.strategies.registry"]._factories)
+    )
+    names = {"__name__": "sample"}
+    for sample in SAMPLES[page]:
+        if "fabric.launch()" in sample or "\ndef test_" in sample:
+            Path("test_sample.py").write_text(sample)
+            done = run_python(*(["-m", "pytest"] if "\ndef test_" in sample else []), "test_sample.py")
+            assert "Traceback" not in done.stderr
+        else:
+            exec(compile(sample, page, "exec"), names)
+
+
+def test_digits_reports_what_one_process_would(capsys):
+    digits = example("digits")
+    digits["main"]()
+    alone = cpu_fabric(1, "single_device").launch(digits["train_and_evaluate"], *digits["load_data"]())
+    correct = sum(record.label == record.predicted for record in alone)
+    reported = re.search(r"accuracy: (\d+)/449", capsys.readouterr().out)
+    # Rounding differs between one rank and two, which can tip a close call.
+    assert correct > 425 and abs(int(reported[1]) - correct) <= 2
+
+
+def test_a_users_test_file(tmp_path):
+    shutil.copy(EXAMPLES / "test_metrics.py", tmp_path)
+    assert "4 passed" in run_python("-m", "pytest", "-q", cwd=tmp_path).stdout
+
+
+def test_a_users_strategy_from_its_own_package(tmp_path, monkeypatch):
+    assert len((EXAMPLES / "local_sgd/fabricore_local_sgd.py").read_text().splitlines()) < 60
+    run_python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=EXAMPLES / "local_sgd")
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+
+    def train(fabric):
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.constant_(model.weight, 100 * fabric.global_rank)
+        model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=1))
+        weights = []
+        for _ in range(5):
+            optimizer.zero_grad()
+            fabric.backward(model(torch.tensor([-1.0 - fabric.global_rank])).sum())
+            optimizer.step()
+            weights.append(model.weight.item())
+        return weights
+
+    assert cpu_fabric(strategy="local_sgd").launch_all(train) == [[1, 2, 3, 6, 7], [2, 4, 6, 6, 8]]
+
+
+def downloaded(name):
+    """A folder with the model, so that the ranks make no requests."""
+    hub = pytest.importorskip("huggingface_hub")
+    files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    try:
+        (folder,) = {os.path.dirname(hub.hf_hub_download(name, file)) for file in files}
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {error!r}")
+    return folder
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.filterwarnings("ignore")
+def test_embeddings_equal_those_of_one_process(tmp_path, capsys):
+    embed = example("embed")
+    folder = downloaded(embed["MODEL"])
+    import transformers
+
+    texts = ["The cat sat.", "", "Ranks talk. " * 200, "Où est la gare ?", "A kitten was sitting."]
+    paths = [tmp_path / f"{index}.txt" for index in range(len(texts))]
+    for path, text in zip(paths, texts, strict=True):
+        path.write_text(text)
+    embeddings = cpu_fabric().launch(embed["embed"], paths, folder, batch_size=2)
+    assert capsys.readouterr().err.count("| 0/2") == 1
+
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        transformers.AutoModel.from_pretrained(folder),
+    )
+    with torch.no_grad():
+        states = [model(**tokenizer(text, truncation=True, max_length=256, return_tensors="pt"))[0] for text in texts]
+    expected = torch.nn.functional.normalize(torch.cat([state.mean(dim=1) for state in states]))
+    torch.testing.assert_close(embeddings, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_fine_tuning_validates_exactly_and_resumes_after_a_kill(strategy, tmp_path, capsys):
+    folder = downloaded("distilbert/distilgpt2")
+    import transformers
+
+    # The real tokenizer and the first of the real layers, cut down to the width of one head.
+    tokenizer, whole = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        transformers.AutoModelForCausalLM.from_pretrained(folder),
+    )
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(folder, n_layer=1, n_head=1, n_embd=64)
+    )
+    weights = whole.state_dict()
+    model.load_state_dict(
+        {key: weights[key][tuple(map(slice, value.shape))] for key, value in model.state_dict().items()}
+    )
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text((ROOT / "LICENSE").read_text()[:1900])
+
+    finetune = example("finetune")
+    flags = f"{tmp_path}/text --model {tmp_path}/model --steps 4 --save-every 2 --block-size 16 --batch-size 2"
+
+    def run(function, checkpoint):
+        options = finetune["parse"](f"{flags} --learning-rate 1e-3 --checkpoint {tmp_path / checkpoint}".split())
+        fabric = cpu_fabric(strategy=strategy)
+        return fabric.launch(function, options), capsys.readouterr().out
+
+    def killed_at_step_3(fabric, options):
+        fabric.print = lambda text: text.startswith("step 3") and os.kill(os.getpid(), signal.SIGKILL)
+        finetune["train"](fabric, options)
+
+    loss, log = run(finetune["train"], "unbroken")
+    held_out = finetune["load_blocks"](tokenizer, tmp_path / "text", 16)[1]
+    assert len(held_out) % 2
+    with torch.no_grad():
+        before = model.eval()(held_out, labels=held_out).loss.item()
+    assert float(re.search(r"before: (\S+)", log)[1]) == pytest.approx(before, rel=1e-5) and loss < before
+
+    with pytest.raises(RankDiedError):
+        run(killed_at_step_3, "broken")
+    resumed_loss, resumed_log = run(finetune["train"], "broken")
+    assert resumed_log.splitlines() == ["resumed at step 2", *log.splitlines()[-2:]] and resumed_loss == loss
