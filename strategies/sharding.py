@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from fabricore import _torch_private
 from fabricore.strategies.base import Strategy
@@ -16,6 +17,7 @@ from fabricore.training.blueprint import Blueprint
 from fabricore.training.guards import check_each_pass
 from fabricore.training.initialization import copy_from_first_rank
 from fabricore.training.module import FabricModule
+from fabricore.training.replicas import share_statistics
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -23,9 +25,12 @@ if TYPE_CHECKING:
 
 class Sharding(Strategy):
     _mesh: "DeviceMesh | None" = None
+    # The layers that keep running statistics, in an order that is the same on every rank. Not weak, since ranks
+    # collect garbage at different times.
+    _norms: tuple[nn.Module, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_mesh": None}
+        return {**super().__getstate__(), "_mesh": None, "_norms": ()}
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
         """The size of each dimension, by name, outermost first."""
@@ -66,7 +71,7 @@ class Sharding(Strategy):
         return next(group.group for group in groups if group.rank >= 0)
 
     def teardown(self) -> None:
-        self._mesh = None
+        self._mesh, self._norms = None, ()
         super().teardown()
 
     def _module_contexts(self, empty_init: bool) -> list[AbstractContextManager[Any]]:
@@ -82,6 +87,7 @@ class Sharding(Strategy):
         runner = self.setup_module(plain)
         sharded = _torch_private.uncompiled(runner)
         check_each_pass(sharded, self.collective)
+        self._norms += tuple(m for m in sharded.modules() if getattr(m, "track_running_stats", False))
         if compiled is not None and runner is sharded:
             runner = _torch_private.compile_like(compiled, sharded)
 
@@ -91,6 +97,11 @@ class Sharding(Strategy):
             return blueprint.build(sharded, self._joined_collective(), copies)
 
         return FabricModule(sharded, runner, self.precision, gather)
+
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        # As under DDP, so that all ranks evaluate with the statistics that a checkpoint holds.
+        share_statistics(self._norms, self.collective)
+        return super().optimizer_step(optimizer, *args, **kwargs)
 
     @contextlib.contextmanager
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> Iterator[None]:

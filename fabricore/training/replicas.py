@@ -1,5 +1,6 @@
-"""torch's DistributedDataParallel, adjusted so that evaluation is silent and a resumed run repeats its bits."""
+"""Keeping the ranks' copies of a module alike."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,11 +8,20 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fabricore import _torch_private
+from fabricore.collectives import Collective, tensors
+from fabricore.collectives.calls import describe
+from fabricore.collectives.collective import channel_of
+from fabricore.collectives.process_group import UNEVEN_DATA
+from fabricore.collectives.tensors import spec_of
+from fabricore.training.shards import is_sharded
 
 
 class Replicated(_torch_private.FixedBuckets, DistributedDataParallel):
-    """torch hands out rank 0's buffers at the start of the forward pass that follows a training step. If that is an
-    evaluation on one rank, it waits for ever. So the strategy calls `share_buffers` when the step is over instead."""
+    """torch's DDP, adjusted so that evaluation does not communicate and a resumed run repeats its bits.
+
+    torch hands out rank 0's buffers at the start of the forward pass that follows a training step. If that is an
+    evaluation on one rank, it waits for ever. So the strategy calls `share_buffers` when the step is over instead.
+    """
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
         super().__init__(module, **options)
@@ -38,3 +48,15 @@ class Replicated(_torch_private.FixedBuckets, DistributedDataParallel):
         if self.modules_buffers and self.will_sync_module_buffers():  # type: ignore[no-untyped-call]
             _torch_private.broadcast_buffers(self)
             self.require_forward_param_sync = False
+
+
+def share_statistics(norms: Iterable[nn.Module], collective: Collective) -> None:
+    """Give every rank the running statistics of rank 0, in one exchange."""
+    buffers = [buffer.data for norm in norms for buffer in norm.buffers(recurse=False) if buffer.is_floating_point()]
+    if buffers := [buffer for buffer in buffers if not is_sharded(buffer)]:
+        flat = torch.cat([buffer.flatten() for buffer in buffers])
+        channel_of(collective).run(
+            describe("optimizer.step", spec_of(flat), order_hint=UNEVEN_DATA), tensors.broadcast, flat, 0
+        )
+        for buffer, values in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
+            buffer.copy_(values.view_as(buffer))

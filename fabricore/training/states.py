@@ -185,13 +185,5 @@ class Restoration:
         """What an optimizer keeps for one parameter, which must be spread over the ranks if that is."""
         if not is_sharded(parameter) or not isinstance(saved, Mapping):
             return self.read(saved)
-        from torch.distributed.tensor import DTensor
-
-        def spread(value: Any) -> Any:
-            tensor = self.read(value, parameter)
-            # Factored moments have another shape than their parameter.
-            return (
-                tensor if is_sharded(tensor) or not tensor.ndim else DTensor.from_local(tensor, parameter.device_mesh)
-            )
-
+        spread = functools.partial(self.read, like=parameter)
         return {k: self.read(v) if k == "step" else map_leaves(v, Tensor | Unread, spread) for k, v in saved.items()}

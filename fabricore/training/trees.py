@@ -23,7 +23,7 @@ def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
         return function(data)
     if isinstance(data, list | tuple):
         items = [map_leaves(item, kind, function) for item in data]
-        if all(new is old for new, old in zip(items, data, strict=True)):
+        if all(_is_same(new, old) for new, old in zip(items, data, strict=True)):
             return data
         if isinstance(data, tuple):
             return getattr(type(data), "_make", type(data))(items)
@@ -33,7 +33,8 @@ def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
         sequence[:] = items
         return sequence
     if isinstance(data, Mapping):
-        values = {key: new for key, old in data.items() if (new := map_leaves(old, kind, function)) is not old}
+        mapped = [(key, old, map_leaves(old, kind, function)) for key, old in data.items()]
+        values = {key: new for key, old, new in mapped if not _is_same(new, old)}
         if not values:
             return data
         if type(data) is dict or not isinstance(data, MutableMapping):
@@ -44,7 +45,8 @@ def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
         return mapping
     if hasattr(type(data), "__dataclass_fields__"):
         fields = {field.name: getattr(data, field.name, None) for field in dataclasses.fields(data)}
-        if (changed := map_leaves(fields, kind, function)) is fields:
+        changed = map_leaves(fields, kind, function)
+        if _is_same(changed, fields):
             return data
         record = copy.copy(data)
         for name, value in changed.items():
@@ -52,6 +54,11 @@ def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
             object.__setattr__(record, name, value)
         return record
     return data
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    # torch.compile cannot trace a test of identity between containers.
+    return not torch.compiler.is_compiling() and new is old
 
 
 def find_leaves(data: Any, kind: Any) -> list[Any]:

@@ -90,6 +90,17 @@ def test_activations_are_recomputed(fabric):
     assert len(calls) == 2
 
 
+def test_running_statistics_are_those_of_ddp():
+    def fit(fabric):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 1))
+        model, optimizer = fabric.setup(model, sgd(model))
+        train(fabric, model, optimizer, range(2))
+        return weights(model)
+
+    torch.testing.assert_close(cpu_fabric(2, "fsdp").launch_all(fit), cpu_fabric(2, "ddp").launch_all(fit))
+
+
 def test_wrap_policies():
     from torch.distributed.fsdp import wrap
 

@@ -130,6 +130,12 @@ def save_trained(fabric, path):
     fabric.save(path, {"model": model, "optimizer": optimizer, "step": 2})
 
 
+def test_the_caller_of_launch_can_save_and_load(tmp_path):
+    fabric = cpu_fabric(2, "fsdp")
+    fabric.save(tmp_path / "last.pt", {"step": 1})
+    assert fabric.load(tmp_path / "last.pt") == torch.load(tmp_path / "last.pt") == {"step": 1}
+
+
 def test_consolidate(tmp_path):
     cpu_fabric(2, "fsdp").launch(save_trained, tmp_path / "sharded")
     consolidate(tmp_path / "sharded", tmp_path / "whole.pt")

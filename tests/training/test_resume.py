@@ -66,10 +66,10 @@ def training_run(fabric, path, workers, die_at=None):
 )
 def test_a_killed_run_ends_with_the_same_bits(tmp_path, strategy, devices, precision, workers):
     fabric, path = cpu_fabric(devices, strategy, precision=precision), tmp_path / "last.pt"
-    unbroken = fabric.launch(training_run, path, workers)
+    unbroken = fabric.launch_all(training_run, path, workers)[-1]
     with pytest.raises(RankDiedError):
         fabric.launch(training_run, path, workers, die_at=unbroken[1] // 2)
-    resumed = fabric.launch(training_run, path, workers)
+    resumed = fabric.launch_all(training_run, path, workers)[-1]
     assert_same_bits(resumed[0], unbroken[0])
     assert resumed[1:] == unbroken[1:]
 

@@ -130,6 +130,11 @@ def test_torch_compile_before_or_after_setup(tmp_path, strategy):
     cpu_fabric(1 if strategy == "single_device" else 2, strategy).launch(run)
 
 
+def test_a_set_up_module_compiles_to_one_graph():
+    model, x = alone(precision="bf16-mixed").setup(make_net()), batch(0)[0]
+    assert_same_bits(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+
+
 @pytest.mark.parametrize("scheduler_first", [False, True])
 def test_an_optimizer_stands_for_the_plain_one(scheduler_first):
     fabric, model = alone(), make_net()
