@@ -21,7 +21,7 @@ _HOMES = {
     "is_wrapped": "training.results",
     "seed_everything": "training.randomness",
 }
-_SUBMODULES = ("collectives", "errors", "loggers", "ops", "strategies", "testing")
+_SUBMODULES = ("collectives", "errors", "loggers", "ops", "spatial", "strategies", "testing")
 
 
 def __getattr__(name: str) -> object:

@@ -125,3 +125,33 @@ CHECKPOINT_METADATA_NAMES = {
         "TensorStorageMetadata _MEM_FORMAT_ENCODING"
     ).split(),
 }
+
+
+def as_plain_tensors() -> Any:
+    """In this context a tensor subclass is not asked about operations. `Tensor.__torch_function__` does the same."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts in-place changes to a tensor and its views. Nothing public tells whether a function wrote to one."""
+    return tensor._version
+
+
+def replicate_module(module: Any, tensors: dict[int, torch.Tensor], replicas: dict[int, Any]) -> Any:
+    """A shallow copy of a module tree with other tensors in it. Both dicts go by the originals' ids.
+
+    torch's public `replicate` works only on accelerators, and only private names set a parameter to a plain tensor.
+    """
+    if id(module) in replicas:
+        return replicas[id(module)]
+    replica = replicas[id(module)] = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        replica._modules[name] = None if child is None else replicate_module(child, tensors, replicas)
+    for originals, copies in ((module._parameters, replica._parameters), (module._buffers, replica._buffers)):
+        for name, tensor in originals.items():
+            copies[name] = None if tensor is None else tensors[id(tensor)]
+    # What is compiled is bound to the original.
+    vars(replica).pop("_compiled_call_impl", None)
+    if uncompiled(module) is not module:
+        vars(replica)["forward"] = uncompiled(replica).__call__
+    return replica

@@ -7,13 +7,17 @@ from importlib.metadata import entry_points
 
 from fabricore.strategies.base import Strategy
 from fabricore.strategies.ddp import DDPStrategy
+from fabricore.strategies.dp import DataParallelStrategy
 from fabricore.strategies.fsdp import FSDPStrategy
 from fabricore.strategies.single_device import SingleDeviceStrategy
+from fabricore.strategies.spatial import SpatialStrategy
 
 ENTRY_POINT_GROUP = "fabricore.strategies"
 
 _factories: dict[str, Callable[[], Strategy]] = {
     "single_device": SingleDeviceStrategy,
+    "dp": DataParallelStrategy,
+    "spatial": SpatialStrategy,
     "ddp": DDPStrategy,
     "ddp_spawn": DDPStrategy,
     "ddp_notebook": DDPStrategy,

@@ -35,6 +35,10 @@ class Origin(NamedTuple):
             return describe(self.op, arguments, hint)
         return describe(self.op, f"of collective {self.forward}, {arguments}", ALL_RUN_BACKWARD, ALL_RUN_BACKWARD)
 
+    def backward(self, channel: Channel) -> "Origin":
+        """That of the backward pass of what has just run."""
+        return Origin(f"{self.op}.backward", channel.ledger[EVERYONE])
+
 
 Transpose = Callable[[Channel, Origin, Sequence[Tensor]], Sequence[Tensor | None]]
 
@@ -55,8 +59,7 @@ def connect(
     anchor = origin.anchor
     if anchor is None and not needs_grad(*inputs):
         anchor = torch.empty(0, device=CPU, requires_grad=True)
-    backward = Origin(f"{origin.op}.backward", channel.ledger[EVERYONE])
-    return list(_Collective.apply(channel, backward, transpose, outputs, anchor, *inputs)[1:])
+    return list(_Collective.apply(channel, origin.backward(channel), transpose, outputs, anchor, *inputs)[1:])
 
 
 class _Collective(torch.autograd.Function):

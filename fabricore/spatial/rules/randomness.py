@@ -1,0 +1,63 @@
+"""Random functions.
+
+Each strip needs its own numbers, while the ranks' generators must stay in step for the layers that every rank
+repeats, such as dropout in a linear head. So each call draws one number from the shared generator, as a seed.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fabricore.collectives.spans import CPU
+from fabricore.spatial import loans
+from fabricore.spatial.rules.gathering import map_tensors
+from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
+
+
+@contextlib.contextmanager
+def _own_numbers(device: torch.device, rank: int) -> Iterator[None]:
+    seed = int(torch.randint(2**62, (), device=CPU)) + rank
+    generators: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+    where = () if device.type == "cpu" else (device,)
+    shared = generators.get_rng_state(*where)
+    generators.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), *where)
+    try:
+        yield
+    finally:
+        generators.set_rng_state(shared, *where)
+
+
+@rule(
+    *named("dropout dropout_ alpha_dropout alpha_dropout_ rrelu rrelu_ bernoulli poisson"),
+    *named("rand_like randn_like randint_like bernoulli_ uniform_ normal_ exponential_ random_"),
+)
+def draw(func: Function, input: SpatialTensor, *args: Any, **kwargs: Any) -> Any:
+    others: list[Tensor] = []
+    map_tensors((args, kwargs), others.append)
+    if others or kwargs.get("generator") is not None:
+        return NotImplemented
+    strip, strips = input.to_local(), input._strips
+    if name_of(func).endswith("_") or kwargs.get("inplace"):
+        loans.check_returned(input)
+    is_idle = kwargs.get("training") is False or kwargs.get("p") == 0
+    with contextlib.nullcontext() if is_idle else _own_numbers(strip.device, strips.channel.rank):
+        result = func(strip, *args, **kwargs)
+    return input if result is strip else wrap(result, strips)
+
+
+@rule(*named("dropout1d dropout2d dropout3d", [functional]))
+def drop_channels(func: Function, input: SpatialTensor, *, p: float, training: bool, inplace: bool) -> Any:
+    """A channel is dropped from the whole image, so one rank's mask is used by all."""
+    is_unbatched = name_of(func) != "dropout2d" and input.ndim == int(name_of(func)[-2]) + 1
+    kept = 1 if is_unbatched else 2
+    if input.split_dim < kept:
+        return NotImplemented
+    mask = func(input.new_ones(*input.shape[:kept], *[1] * (input.ndim - kept)), p, training)
+    if not training:
+        return input
+    input.collective.broadcast(mask)
+    return input.mul_(mask) if inplace else input * mask

@@ -1,0 +1,216 @@
+"""The tensor that is spread over ranks, and the table of rules by which it answers torch's functions."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.nn import functional
+
+from fabricore import _torch_private
+from fabricore.collectives import Collective, objects
+from fabricore.collectives.calls import describe, name_tensor
+from fabricore.collectives.current import Group, resolve_group
+from fabricore.errors import _UsageError
+from fabricore.ops.uneven import channel_for
+from fabricore.spatial import crossing, loans
+from fabricore.spatial.geometry import bounds_of
+from fabricore.spatial.halos import take
+from fabricore.spatial.strips import Strips, plain, with_length
+
+Function = Callable[..., Any]
+H = TypeVar("H", bound=Function)
+
+
+class SpatialTensor(Tensor):
+    """One rank's strip of a tensor, which behaves as the whole tensor does.
+
+    Make one with `fabric.strategy.shard`, `fabricore.spatial.shard` or `from_local`. Every rank of its collective must
+    apply the same operations to it. Plain tensors that it meets must be equal on those ranks.
+    """
+
+    # To autograd and to C++ this is just the strip. Only Python is told the whole shape.
+    _strips: Strips
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "SpatialTensor":
+        raise TypeError("Make a SpatialTensor with `fabricore.spatial.shard` or `SpatialTensor.from_local`.")
+
+    @staticmethod
+    def from_local(strip: Tensor, dim: int = -1, group: Group = None) -> "SpatialTensor":
+        """The ranks' strips, of any lengths, side by side along `dim` in rank order. No rank needs the whole."""
+        channel = channel_for("SpatialTensor.from_local", group, strip)
+        dim = checked_dim(dim, strip)
+        shape = name_tensor(strip.dtype, tuple(with_length(strip.shape, dim, -1)), strip.device.type)
+        hint = "Strips may differ only in their length along `dim`, and all or none must require a gradient."
+        call = describe("SpatialTensor.from_local", f"{shape}, requires_grad={strip.requires_grad}", hint)
+        strips = Strips(resolve_group(group), dim, bounds_of(objects.all_gather(channel, call, strip.size(dim))))
+        if not strips.length:
+            raise ValueError(f"Every rank's strip is empty along dimension {dim}.")
+        return wrap(strip.as_subclass(Tensor), strips)
+
+    @property
+    def collective(self) -> Collective:
+        """The ranks that hold the strips."""
+        return self._strips.collective
+
+    @property
+    def split_dim(self) -> int:
+        return self._strips.dim
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """Where this rank's strip starts and stops along `split_dim`."""
+        return self._strips.own.start, self._strips.own.stop
+
+    def to_local(self) -> Tensor:
+        """This rank's strip, as a plain view. Gradients are those of the sum of what the ranks make of their strips."""
+        _expect_spatial_gradient(self)
+        return self.as_subclass(Tensor)
+
+    def full_tensor(self) -> Tensor:
+        """A plain copy of the whole tensor. Every rank calls this, and derives the same loss from it if any."""
+        loans.check_unwritten(self)
+        return crossing.join("full_tensor", self.to_local(), self._strips)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        # Without the other ranks, since often only one prints.
+        start, stop = self.bounds
+        where = f"{start}:{stop} of dimension {self.split_dim}"
+        return f"SpatialTensor(shape={tuple(self.shape)}, with {where} here: {self.as_subclass(Tensor).detach()})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(repr(self), format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise _UsageError("A SpatialTensor cannot be pickled or saved. Use its `full_tensor()` or `to_local()`.")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        found = _rules.get(func)
+        if found is not None and found.is_silent:
+            return found.handler(func, *args, **kwargs)
+        operands = list(spatial_operands((args, kwargs)))
+        for operand in operands:
+            loans.check_unwritten(operand)
+        is_unary = len(operands) == 1 and operands[0] is (args[0] if args else kwargs.get("input"))
+        if found is not None and kwargs.get("out") is None and (is_unary or not found.is_unary):
+            try:
+                result = found.handler(func, *args, **kwargs)
+            except TypeError as error:
+                # Without a frame of the handler, it is the call that failed: an overload that the rule does not know.
+                if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                    raise
+            else:
+                if result is not NotImplemented:
+                    return result
+        return _rules[None].handler(func, *args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+        # `wrap` does not switch this on. It tells collectives and other libraries that memory and shape do not match.
+        raise _UsageError(f"{func} cannot work on a SpatialTensor. Use its `full_tensor()` or `to_local()`.")
+
+
+class _Rule(NamedTuple):
+    handler: Function
+    is_unary: bool
+    is_silent: bool
+
+
+# By torch function. `None` has the rule for all others.
+_rules: dict[Function | None, _Rule] = {}
+_NAMESPACES = (torch, Tensor, functional, torch.special)
+
+
+def named(names: str, namespaces: Sequence[Any] = _NAMESPACES) -> list[Function]:
+    """The functions and methods that have these names, which are separated by spaces."""
+    found = [getattr(namespace, name, None) for name in names.split() for namespace in namespaces]
+    return [function for function in found if callable(function) and not isinstance(function, type)]
+
+
+def getters(names: str) -> list[Function]:
+    return [getattr(Tensor, name).__get__ for name in names.split()]
+
+
+def rule(*functions: Function | None, unary: bool = True, silent: bool = False) -> Callable[[H], H]:
+    """Answer these functions with `handler(func, *args, **kwargs)`.
+
+    A handler may return `NotImplemented`, before it communicates and for a reason that all ranks see. The operands are
+    then gathered, as they are if the arguments do not fit the handler, or if it is `unary` and `input` is not the only
+    `SpatialTensor`. A `silent` handler reads no values and gets every call.
+    """
+
+    def register(handler: H) -> H:
+        _rules.update(dict.fromkeys(functions, _Rule(handler, unary, silent)))
+        return handler
+
+    return register
+
+
+def name_of(func: Function) -> str:
+    name: str = getattr(func, "__name__", None) or getattr(func, "name", None) or repr(func)
+    return getattr(getattr(func, "__self__", None), "__name__", name) if name in ("__get__", "__set__") else name
+
+
+def spatial_operands(data: Any) -> Iterator[SpatialTensor]:
+    for item in data.values() if isinstance(data, dict) else data:
+        if isinstance(item, SpatialTensor):
+            yield item
+        elif isinstance(item, list | tuple | dict):
+            yield from spatial_operands(item)
+
+
+def checked_dim(dim: int, tensor: Tensor) -> int:
+    if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:
+        raise ValueError(f"dim={dim!r} is not a dimension of a tensor of shape {tuple(tensor.shape)}.")
+    return dim % tensor.ndim
+
+
+def wrap(strip: Tensor, strips: Strips) -> SpatialTensor:
+    """Turn a tensor object that nobody else holds into a `SpatialTensor`.
+
+    `as_subclass` would make a view, and views restrict in-place operations and slow their backward pass down.
+    """
+    if isinstance(node := strip.grad_fn, BackwardCFunction):
+        vars(node)["takes_strips"] = True
+    strip.__class__ = SpatialTensor
+    assert isinstance(strip, SpatialTensor)
+    strip._strips = strips
+    return strip
+
+
+def wrap_gradient(grad: Tensor, strips: Strips) -> SpatialTensor:
+    return wrap(grad.as_subclass(Tensor), strips)
+
+
+def _expect_spatial_gradient(tensor: SpatialTensor) -> None:
+    """A user's autograd function that returned a `SpatialTensor` must get one as its gradient too."""
+    with _torch_private.as_plain_tensors():
+        node = tensor.grad_fn
+        if not isinstance(node, BackwardCFunction) or "takes_strips" in vars(node):
+            return
+        hooked, strips = vars(node).setdefault("spatial_outputs", set()), tensor._strips
+        if tensor.output_nr not in hooked:
+            hooked.add(index := tensor.output_nr)
+            node.register_prehook(
+                lambda grads: tuple(
+                    wrap_gradient(grad, strips) if i == index and grad is not None else grad
+                    for i, grad in enumerate(grads)
+                )
+            )
+
+
+def strip_of(op: str, tensor: Tensor, strips: Strips) -> Tensor:
+    """This rank's part of any tensor that is as long as `strips` along their dimension, to read from."""
+    if not isinstance(tensor, SpatialTensor):
+        return crossing.cut(op, plain(tensor), strips)
+    if tensor._strips.bounds == strips.bounds:
+        return tensor.to_local()
+    return take(op, tensor.to_local(), tensor._strips, tuple((span,) for span in strips.bounds))

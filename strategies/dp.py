@@ -1,0 +1,45 @@
+"""Data parallelism in one process, with a thread for each device."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from fabricore.ops.parallel import Method, ParallelModule
+from fabricore.strategies.base import Strategy
+from fabricore.training.module import FabricModule
+
+
+class DataParallelStrategy(Strategy):
+    """Each forward pass copies the model to the devices, divides the batch among them, and joins the outputs.
+
+    There is one rank, which loads whole batches and computes the loss on the first device.
+    """
+
+    _one_process = True
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        devices = self._settings.devices
+        return module if len(devices) == 1 else ParallelModule(module, devices)
+
+    def _wrap_module(self, plain: nn.Module, compiled: nn.Module | None) -> FabricModule:
+        if len(self._settings.devices) == 1:
+            return super()._wrap_module(plain, compiled)
+        if compiled is not None:
+            warnings.warn(
+                'strategy="dp" makes new replicas for every call, so the module runs uncompiled. To keep it compiled, '
+                'use strategy="ddp".',
+                stacklevel=4,
+            )
+        return _WithReplicas(plain, self.setup_module(plain), self.precision)
+
+
+class _WithReplicas(FabricModule):
+    def _call_as_forward(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Each replica must run the method on itself."""
+        return self.forward(Method(method.__func__), *args, **kwargs)  # type: ignore[attr-defined]
+
+    def _call_unmarked(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """On the first device alone, which gives the right gradients too."""
+        return method(*args, **kwargs)

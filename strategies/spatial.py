@@ -1,0 +1,138 @@
+"""Spatial parallelism: the ranks share each image, as strips."""
+
+import random
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from fabricore import spatial
+from fabricore.collectives import Collective
+from fabricore.collectives.options import Timeout
+from fabricore.strategies.ddp import DDPStrategy
+from fabricore.strategies.settings import Settings
+from fabricore.training.module import FabricModule
+from fabricore.training.trees import find_leaves, map_leaves
+
+
+class SpatialStrategy(DDPStrategy):
+    """Every rank has the whole model and one strip of each image. Pass images through `shard`.
+
+    Args:
+        dim: The dimension to cut. Counted from the end, it suits images and label maps alike.
+        data_parallel_size: Into how many groups of consecutive ranks the world is divided. Each group shares its own
+            images, and gradients are averaged over the groups as in DDP.
+        process_group_backend: By default NCCL on CUDA and gloo elsewhere.
+        timeout: Overrides that of the `Fabric`.
+        **ddp_kwargs: For `DistributedDataParallel`, which is used if there are several groups.
+    """
+
+    _spatial_group: Collective | None = None
+
+    def __init__(
+        self,
+        dim: int = -1,
+        data_parallel_size: int = 1,
+        process_group_backend: str | None = None,
+        timeout: Timeout | None = None,
+        **ddp_kwargs: Any,
+    ) -> None:
+        super().__init__(process_group_backend, timeout, **ddp_kwargs)
+        for name, value in (("dim", dim), ("data_parallel_size", data_parallel_size)):
+            if isinstance(value, bool) or not isinstance(value, int):
+                raise TypeError(f"{name} must be a whole number, not {value!r}.")
+        if data_parallel_size < 1:
+            raise ValueError(f"data_parallel_size must be at least 1, not {data_parallel_size}.")
+        if taken := sorted(ddp_kwargs.keys() & {"process_group", "device_mesh"}):
+            raise TypeError(f"SpatialStrategy makes its own groups. Pass data_parallel_size instead of {taken[0]}.")
+        self.dim, self.data_parallel_size = dim, data_parallel_size
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_spatial_group": None}
+
+    def _configure(self, settings: Settings) -> None:
+        if settings.world_size % self.data_parallel_size:
+            raise ValueError(
+                f"data_parallel_size={self.data_parallel_size} does not divide the {settings.world_size} ranks. "
+                "Choose a number of devices that is a multiple of it."
+            )
+        super()._configure(settings)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self._spatial_group is not None:
+            return
+        self._spatial_group = self.collective
+        if self.data_parallel_size > 1:
+            ranks, width = range(self.world_size), self.world_size // self.data_parallel_size
+            rows = [self.new_group(ranks[first : first + width]) for first in ranks[::width]]
+            columns = [self.new_group(ranks[first::width]) for first in range(width)]
+            self._spatial_group = rows[self.global_rank // width]
+            self._ddp_kwargs["process_group"] = columns[self.global_rank % width]
+        self._share_random_state()
+
+    def teardown(self) -> None:
+        self._spatial_group = None
+        self._ddp_kwargs.pop("process_group", None)
+        super().teardown()
+
+    @property
+    def spatial_group(self) -> Collective:
+        """The ranks that share this rank's images."""
+        self._joined_collective()
+        assert self._spatial_group is not None
+        return self._spatial_group
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        width = self.world_size // self.data_parallel_size
+        return {"num_replicas": self.data_parallel_size, "rank": self.global_rank // width}
+
+    def shard(self, data: Any, dim: int | None = None) -> Any:
+        """This rank's strip of a tensor, or of each in any nesting, as a `SpatialTensor` on this rank's device.
+
+        The ranks of a group pass the same whole tensors, which may be on the CPU.
+        """
+        group, along = self.spatial_group, self.dim if dim is None else dim
+        if not find_leaves(data, Tensor):
+            raise TypeError(f"shard needs a tensor, or containers of tensors, not this {type(data).__name__}.")
+        return map_leaves(data, Tensor, lambda tensor: spatial.shard(tensor, along, group, device=self.root_device))
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        for tensor in (*module.parameters(), *module.buffers()):
+            if not is_lazy(tensor):
+                self.collective.broadcast(tensor)
+        self._share_random_state()
+        return module if self.data_parallel_size == 1 else super().setup_module(module)
+
+    def _wrap_module(self, plain: nn.Module, compiled: nn.Module | None) -> FabricModule:
+        if compiled is not None:
+            warnings.warn("torch.compile cannot trace a SpatialTensor, so the module runs uncompiled.", stacklevel=4)
+        prepared = super()._wrap_module(plain, None)
+        prepared.register_forward_pre_hook(self._before_forward, with_kwargs=True)
+        return prepared
+
+    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        # One rank may run a plain image on its own.
+        if find_leaves((args, kwargs), spatial.SpatialTensor):
+            self._share_random_state()
+
+    def _share_random_state(self) -> None:
+        """Every rank repeats the layers after global pooling. With other dropout masks their weights would drift."""
+        device = self.root_device
+        backend = None if device.type == "cpu" else torch.get_device_module(device)
+        mine = (
+            random.getstate(),
+            np.random.get_state(),
+            torch.get_rng_state(),
+            backend and backend.get_rng_state(device),
+        )
+        python, numpy, on_cpu, on_device = self.broadcast(mine, group=self.spatial_group)
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(on_cpu)
+        if backend is not None:
+            backend.set_rng_state(on_device, device)
