@@ -72,7 +72,9 @@ class UNet(nn.Module):
         self.out = nn.Conv2d(width, 3, 1)
 
     def run(self, block, x):
-        return block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
+        if self.reentrant is None or not self.training:
+            return block(x)
+        return checkpoint(block, x, use_reentrant=self.reentrant)
 
     def forward(self, x):
         top = self.top(x)

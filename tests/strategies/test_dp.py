@@ -165,6 +165,24 @@ def test_scripted_layers():
     assert_close(*([p.grad for p in module.parameters()] for module in (model, reference)))
 
 
+def test_checkpoints_hold_the_plain_model(tmp_path):
+    fabric = cpu_fabric(3, "dp", precision="16-mixed")
+    model, optimizer = recipes.set_up(fabric)
+    recipes.train(fabric, model, optimizer, range(2))
+    fabric.save(tmp_path / "last.pt", {"model": model})
+    plain, again = recipes.make_net(1), recipes.set_up(fabric, seed=2)[0]
+    plain.load_state_dict(torch.load(tmp_path / "last.pt")["model"])
+    fabric.load(tmp_path / "last.pt", {"model": again})
+    recipes.assert_same_bits([recipes.weights(plain), recipes.weights(again)], [recipes.weights(model)] * 2)
+
+
+def test_a_compiled_module_runs_uncompiled():
+    layer, x = nn.Linear(2, 2), torch.randn(4, 2)
+    with pytest.warns(UserWarning, match="uncompiled"):
+        model = parallel(torch.compile(nn.Sequential(torch.compile(layer, backend="eager")), backend="eager"))
+    assert_close(model(x), layer(x))
+
+
 def test_running_statistics_are_those_of_the_first_share():
     x, reference = torch.randn(9, 2), nn.BatchNorm1d(2)
     model = parallel(nn.BatchNorm1d(2))

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader
 
 from fabricore.errors import FabricoreError
 from fabricore.spatial import SpatialTensor
 from fabricore.strategies import SpatialStrategy
-from strips import ResNet, UNet, draw
+from strips import ResNet, UNet, draw, saved_bytes
 from support import cpu_fabric, needs_gpus
 
 group_norm = partial(nn.GroupNorm, 2)
@@ -145,6 +146,59 @@ def test_shard_takes_containers(fabric):
     assert fabric.strategy.shard(torch.ones(4, 6), dim=0).to_local().shape == (2, 6)
     with pytest.raises(TypeError, match="needs a tensor"):
         fabric.strategy.shard("image.png")
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.rand(1, 2, 4) + index
+
+
+@pytest.mark.distributed(world_size=4, strategy=SpatialStrategy(data_parallel_size=2))
+def test_a_loader_gives_each_group_its_own_images(fabric):
+    torch.manual_seed(fabric.global_rank)
+    loader = fabric.setup_dataloaders(DataLoader(Noisy(), batch_size=2, shuffle=True))
+    seen = [fabric.gather_for_metrics(fabric.strategy.shard(batch).amin((1, 2, 3)).floor()) for batch in loader]
+    assert sorted(torch.cat(seen).tolist()) == list(range(8))
+
+
+def test_checkpoints_and_results_are_those_of_the_plain_model(tmp_path):
+    def train(fabric, steps, resume):
+        model, optimizer = fabric.setup(*build(UNet, seed=resume))
+        state = {"model": model, "optimizer": optimizer}
+        if resume:
+            fabric.load(tmp_path / "last.pt", state)
+        for step in steps:
+            optimizer.zero_grad()
+            fabric.backward(loss_of(model, step, fabric.strategy.shard))
+            optimizer.step()
+        fabric.save(tmp_path / "last.pt", state)
+        return model
+
+    cpu_fabric(2, "spatial").launch(train, [0, 1], resume=False)
+    returned = cpu_fabric(3, "spatial").launch(train, [2, 3], resume=True)
+    plain = UNet().double()
+    plain.load_state_dict(torch.load(tmp_path / "last.pt")["model"])
+    assert type(returned) is UNet
+    assert_close([plain.state_dict(), returned.state_dict()], [train_alone(UNet)[0].state_dict()] * 2)
+
+
+@pytest.mark.distributed(world_size=2, strategy="spatial")
+def test_a_rank_saves_only_its_share_of_the_activations(fabric):
+    model, image = fabric.setup(UNet()), torch.ones(1, 3, 32, 128)
+    strips = fabric.strategy.shard(image)
+    ours, alone = (saved_bytes(model, lambda x=x: model(x).sum())[1] for x in (strips, image))
+    assert ours < 0.6 * alone
+
+
+@pytest.mark.distributed(world_size=2, strategy="spatial")
+def test_a_compiled_module_runs_uncompiled(fabric):
+    layer, image = nn.Conv2d(3, 2, 3).double(), draw(1, 3, 4, 9)
+    with pytest.warns(UserWarning, match="uncompiled"):
+        model = fabric.setup(torch.compile(layer, backend="eager"))
+    assert_close(model(fabric.strategy.shard(image)).full_tensor(), layer(image))
 
 
 def test_bad_settings():
