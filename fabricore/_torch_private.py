@@ -127,9 +127,25 @@ CHECKPOINT_METADATA_NAMES = {
 }
 
 
-def as_plain_tensors() -> Any:
-    """In this context a tensor subclass is not asked about operations. `Tensor.__torch_function__` does the same."""
-    return torch._C.DisableTorchFunctionSubclass()
+def call_on_plain_tensors(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call without asking tensor subclasses at either level. Subclasses have no public way to reach their own data."""
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        return function(*args, **kwargs)
+
+
+def detached_subclass(cls: type[torch.Tensor], tensor: torch.Tensor, requires_grad: bool = False) -> Any:
+    """How `nn.Parameter` is made. The public `as_subclass` gives a view, which restricts in-place operations."""
+    return torch.Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd ties the tensor to a base, which nothing public tells."""
+    return tensor._is_view()
+
+
+def is_in_backward() -> bool:
+    """Whether autograd's engine is running this. Only a class that is made for tracking modules tells it publicly."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -142,6 +158,8 @@ def replicate_module(module: Any, tensors: dict[int, torch.Tensor], replicas: di
 
     torch's public `replicate` works only on accelerators, and only private names set a parameter to a plain tensor.
     """
+    # What is compiled is bound to the original.
+    module = uncompiled(module)
     if id(module) in replicas:
         return replicas[id(module)]
     replica = replicas[id(module)] = module._replicate_for_data_parallel()
@@ -150,8 +168,5 @@ def replicate_module(module: Any, tensors: dict[int, torch.Tensor], replicas: di
     for originals, copies in ((module._parameters, replica._parameters), (module._buffers, replica._buffers)):
         for name, tensor in originals.items():
             copies[name] = None if tensor is None else tensors[id(tensor)]
-    # What is compiled is bound to the original.
     vars(replica).pop("_compiled_call_impl", None)
-    if uncompiled(module) is not module:
-        vars(replica)["forward"] = uncompiled(replica).__call__
     return replica

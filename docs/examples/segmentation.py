@@ -80,7 +80,7 @@ def draw(path, image, strips, prediction):
     for rank, axes in enumerate(middle.subplots(1, len(strips), width_ratios=widths, squeeze=False)[0]):
         panels.append((f"rank {rank}", axes, strips[rank]))
     for title, axes, values in panels:
-        axes.imshow(values.flatten(0, -2).cpu(), cmap="gray", vmin=0, vmax=1)
+        axes.imshow(values.flatten(0, -2).numpy(), cmap="gray", vmin=0, vmax=1)
         axes.set_title(title)
         axes.set_axis_off()
     left.figure.savefig(path, dpi=100)

@@ -17,9 +17,11 @@ from fabricore.collectives.current import Group
 from fabricore.collectives.reductions import objection_to
 from fabricore.ops import linear, nested
 from fabricore.ops.adjoint import Origin
+from fabricore.ops.eager import eager
 from fabricore.ops.uneven import channel_for
 
 
+@eager
 def differentiable_all_reduce(input: Tensor, group: Group = None) -> Tensor:
     """The sum over ranks. The backward pass sums the incoming gradients over ranks."""
     origin = Origin("differentiable_all_reduce")
@@ -28,6 +30,7 @@ def differentiable_all_reduce(input: Tensor, group: Group = None) -> Tensor:
     return total
 
 
+@eager
 def differentiable_all_gather(input: Tensor, group: Group = None) -> list[Tensor]:
     """Every rank's tensor, by rank. Shapes may differ.
 
@@ -38,6 +41,7 @@ def differentiable_all_gather(input: Tensor, group: Group = None) -> list[Tensor
     return [input] if channel.size == 1 else linear.all_gather(channel, origin, [input])
 
 
+@eager
 def differentiable_broadcast(input: Tensor, src: int | None = None, group: Group = None) -> Tensor:
     """A copy of the `input` of `src`, a global rank that defaults to the group's first member.
 
@@ -50,6 +54,7 @@ def differentiable_broadcast(input: Tensor, src: int | None = None, group: Group
     return input if channel.size == 1 else linear.broadcast(channel, origin, [input], root)[0]
 
 
+@eager
 def differentiable_reduce_scatter(input: Tensor | Sequence[Tensor], group: Group = None) -> Tensor:
     """The sum over ranks of the pieces for this rank. The backward pass is a gather.
 
@@ -72,6 +77,7 @@ def differentiable_all_to_all(input: Tensor, group: Group = None) -> Tensor: ...
 def differentiable_all_to_all(input: Sequence[Tensor], group: Group = None) -> list[Tensor]: ...
 
 
+@eager
 def differentiable_all_to_all(input: Tensor | Sequence[Tensor], group: Group = None) -> Tensor | list[Tensor]:
     """Send the i-th piece to the i-th rank, and return what the ranks sent to this one. Gradients go back the same way.
 

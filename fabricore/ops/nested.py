@@ -17,6 +17,7 @@ from fabricore.collectives.tensors import spec_of
 from fabricore.ops import integers, wire
 from fabricore.ops.adjoint import Origin, Transpose, connect, needs_grad
 from fabricore.ops.buckets import Spec, make_buckets
+from fabricore.ops.eager import eager
 from fabricore.ops.leaves import Plan, take_apart
 from fabricore.ops.structure import rebuild
 
@@ -24,10 +25,12 @@ _ALL_REDUCE, _ALL_GATHER = Origin("all_reduce"), Origin("all_gather")
 _Job = tuple[Tensor, Tensor, str]
 
 
+@eager
 def all_reduce(collective: Collective, data: Any, reduce_op: Any, sync_grads: bool) -> Any:
     return reduce(channel_of(collective), _ALL_REDUCE, data, resolve_op(reduce_op), sync_grads)
 
 
+@eager
 def all_gather(collective: Collective, data: Any, sync_grads: bool) -> Any:
     return _gather(channel_of(collective), _ALL_GATHER, data, sync_grads)
 

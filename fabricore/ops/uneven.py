@@ -9,10 +9,12 @@ from fabricore.collectives.collective import Collective, channel_of
 from fabricore.collectives.current import Group, resolve_group
 from fabricore.ops import linear, wire
 from fabricore.ops.adjoint import Origin
+from fabricore.ops.eager import eager
 
 _OP = "gather_all_tensors"
 
 
+@eager
 def gather_all_tensors(result: Tensor, group: Group = None) -> list[Tensor]:
     """Every rank's tensor, by rank. Any dimension may differ or be 0, and so may the number of dimensions.
 
@@ -24,6 +26,7 @@ def gather_all_tensors(result: Tensor, group: Group = None) -> list[Tensor]:
     return _with_empties_converted(channel.run(call, wire.gather_uneven, result, False)[0])
 
 
+@eager
 def gather_copies(collective: Collective, tensor: Tensor, sync_grads: bool) -> list[Tensor]:
     """For `fabric.gather_all_tensors`, whose results are all new."""
     if sync_grads:

@@ -11,6 +11,7 @@ from fabricore.collectives import tensors
 from fabricore.collectives.calls import describe
 from fabricore.collectives.current import Group, resolve_group
 from fabricore.collectives.spans import readable, span_of
+from fabricore.ops.eager import eager
 from fabricore.ops.uneven import channel_for
 from fabricore.spatial import crossing, loans, meshes
 from fabricore.spatial.conv import Sizes, convolve, per_axis
@@ -28,6 +29,7 @@ _SAME_IMAGE = (
 _PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "replicate", "circular": "circular"}
 
 
+@eager
 def shard(
     tensor: Tensor, dim: int = -1, group: Group = None, *, device: torch.device | str | None = None
 ) -> SpatialTensor:
@@ -46,6 +48,7 @@ def shard(
     return wrap(crossing.cut("shard", tensor, strips).to(device or tensor.device, copy=True), strips)
 
 
+@eager
 def convolution(
     input: T,
     weight: Tensor,
@@ -90,6 +93,7 @@ def convolution(
     return result  # type: ignore[no-any-return]
 
 
+@eager
 def halo_exchange(
     input: Tensor,
     halo: int | Sequence[int],
@@ -118,6 +122,7 @@ def halo_exchange(
     return take_copy("halo_exchange", input.to_local(), strips, wanted)  # type: ignore[attr-defined]
 
 
+@eager
 def replicated(tensor: Tensor, group: Group = None) -> Tensor:
     """`tensor`, with its gradient summed over the group. For parameters that your own code applies to plain strips."""
     shared: Tensor = crossing.share("replicated", channel_for("replicated", group, tensor), tensor)[0]

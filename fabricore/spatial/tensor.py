@@ -13,6 +13,7 @@ from fabricore.collectives import Collective, objects
 from fabricore.collectives.calls import describe, name_tensor
 from fabricore.collectives.current import Group, resolve_group
 from fabricore.errors import _UsageError
+from fabricore.ops.eager import eager
 from fabricore.ops.uneven import channel_for
 from fabricore.spatial import crossing, loans
 from fabricore.spatial.geometry import bounds_of
@@ -21,6 +22,8 @@ from fabricore.spatial.strips import Strips, plain, with_length
 
 Function = Callable[..., Any]
 H = TypeVar("H", bound=Function)
+
+_ATEN = torch.ops.aten
 
 
 class SpatialTensor(Tensor):
@@ -37,6 +40,7 @@ class SpatialTensor(Tensor):
         raise TypeError("Make a SpatialTensor with `fabricore.spatial.shard` or `SpatialTensor.from_local`.")
 
     @staticmethod
+    @eager
     def from_local(strip: Tensor, dim: int = -1, group: Group = None) -> "SpatialTensor":
         """The ranks' strips, of any lengths, side by side along `dim` in rank order. No rank needs the whole."""
         channel = channel_for("SpatialTensor.from_local", group, strip)
@@ -63,11 +67,13 @@ class SpatialTensor(Tensor):
         """Where this rank's strip starts and stops along `split_dim`."""
         return self._strips.own.start, self._strips.own.stop
 
+    @eager
     def to_local(self) -> Tensor:
         """This rank's strip, as a plain view. Gradients are those of the sum of what the ranks make of their strips."""
-        _expect_spatial_gradient(self)
-        return self.as_subclass(Tensor)
+        strip: Tensor = _torch_private.call_on_plain_tensors(_alias, self)
+        return strip
 
+    @eager
     def full_tensor(self) -> Tensor:
         """A plain copy of the whole tensor. Every rank calls this, and derives the same loss from it if any."""
         loans.check_unwritten(self)
@@ -77,7 +83,7 @@ class SpatialTensor(Tensor):
         # Without the other ranks, since often only one prints.
         start, stop = self.bounds
         where = f"{start}:{stop} of dimension {self.split_dim}"
-        return f"SpatialTensor(shape={tuple(self.shape)}, with {where} here: {self.as_subclass(Tensor).detach()})"
+        return f"SpatialTensor(shape={tuple(self.shape)}, with {where} here: {self.to_local().detach()})"
 
     def __format__(self, format_spec: str) -> str:
         return format(repr(self), format_spec)
@@ -92,30 +98,42 @@ class SpatialTensor(Tensor):
     def __torch_function__(
         cls, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        found = _rules.get(func)
-        if found is not None and found.is_silent:
-            return found.handler(func, *args, **kwargs)
-        operands = list(spatial_operands((args, kwargs)))
-        for operand in operands:
-            loans.check_unwritten(operand)
-        is_unary = len(operands) == 1 and operands[0] is (args[0] if args else kwargs.get("input"))
-        if found is not None and kwargs.get("out") is None and (is_unary or not found.is_unary):
-            try:
-                result = found.handler(func, *args, **kwargs)
-            except TypeError as error:
-                # Without a frame of the handler, it is the call that failed: an overload that the rule does not know.
-                if error.__traceback__ is None or error.__traceback__.tb_next is not None:
-                    raise
-            else:
-                if result is not NotImplemented:
-                    return result
-        return _rules[None].handler(func, *args, **kwargs)
+        return _answer(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
-        # `wrap` does not switch this on. It tells collectives and other libraries that memory and shape do not match.
-        raise _UsageError(f"{func} cannot work on a SpatialTensor. Use its `full_tensor()` or `to_local()`.")
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Only what has gone round `__torch_function__` comes here, and would take the strip for the whole."""
+        if func is not _ATEN.detach.default and func is not _ATEN.alias.default and not _torch_private.is_in_backward():
+            raise _UsageError(
+                f"`{func}` reached a SpatialTensor from code that would see only this rank's strip, such as "
+                "TorchScript, `torch.func`, `torch.tensor` or a C++ extension. Pass it `full_tensor()`, or "
+                "`to_local()` if the strip is meant."
+            )
+        # Autograd itself works on strips.
+        result = _torch_private.call_on_plain_tensors(func, *args, **(kwargs or {}))
+        return wrap(result, args[0]._strips) if func is _ATEN.detach.default else result
+
+
+@eager
+def _answer(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    found = _rules.get(func)
+    if found is not None and found.is_silent:
+        return found.handler(func, *args, **kwargs)
+    operands = list(spatial_operands((args, kwargs)))
+    for operand in operands:
+        loans.check_unwritten(operand)
+    is_unary = len(operands) == 1 and operands[0] is (args[0] if args else kwargs.get("input"))
+    if found is not None and kwargs.get("out") is None and (is_unary or not found.is_unary):
+        try:
+            result = found.handler(func, *args, **kwargs)
+        except TypeError as error:
+            # Without a frame of the handler, it is the call that failed: an overload that the rule does not know.
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+        else:
+            if result is not NotImplemented:
+                return result
+    return _rules[None].handler(func, *args, **kwargs)
 
 
 class _Rule(NamedTuple):
@@ -174,37 +192,50 @@ def checked_dim(dim: int, tensor: Tensor) -> int:
 
 
 def wrap(strip: Tensor, strips: Strips) -> SpatialTensor:
-    """Turn a tensor object that nobody else holds into a `SpatialTensor`.
+    """A `SpatialTensor` that takes the place of a fresh result, or is a view like it."""
+    result: SpatialTensor
+    if _torch_private.is_view(strip):
+        result = strip.as_subclass(SpatialTensor)
+    elif strip.grad_fn is None:
+        result = _torch_private.detached_subclass(SpatialTensor, strip, strip.requires_grad)
+    else:
+        result = _Wrap.apply(strip)
+    result._strips = strips
+    return result
 
-    `as_subclass` would make a view, and views restrict in-place operations and slow their backward pass down.
-    """
-    if isinstance(node := strip.grad_fn, BackwardCFunction):
-        vars(node)["takes_strips"] = True
-    strip.__class__ = SpatialTensor
-    assert isinstance(strip, SpatialTensor)
-    strip._strips = strips
-    return strip
+
+class _Wrap(torch.autograd.Function):
+    """Unlike `as_subclass` this makes no view, for which each in-place activation would copy the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, strip: Tensor) -> Any:
+        ctx.takes_strips = True
+        ctx.set_materialize_grads(False)
+        return _torch_private.detached_subclass(SpatialTensor, strip)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return None if grad is None else plain(grad)
 
 
 def wrap_gradient(grad: Tensor, strips: Strips) -> SpatialTensor:
     return wrap(grad.as_subclass(Tensor), strips)
 
 
-def _expect_spatial_gradient(tensor: SpatialTensor) -> None:
-    """A user's autograd function that returned a `SpatialTensor` must get one as its gradient too."""
-    with _torch_private.as_plain_tensors():
-        node = tensor.grad_fn
-        if not isinstance(node, BackwardCFunction) or "takes_strips" in vars(node):
-            return
-        hooked, strips = vars(node).setdefault("spatial_outputs", set()), tensor._strips
-        if tensor.output_nr not in hooked:
-            hooked.add(index := tensor.output_nr)
+def _alias(tensor: SpatialTensor) -> Tensor:
+    """A user's autograd function that returned `tensor` must get a `SpatialTensor` as its gradient too."""
+    node = tensor.grad_fn
+    if isinstance(node, BackwardCFunction) and "takes_strips" not in vars(node):
+        if "spatial_outputs" not in vars(node):
+            outputs: dict[int, Strips] = vars(node).setdefault("spatial_outputs", {})
             node.register_prehook(
                 lambda grads: tuple(
-                    wrap_gradient(grad, strips) if i == index and grad is not None else grad
-                    for i, grad in enumerate(grads)
+                    wrap_gradient(grad, outputs[index]) if index in outputs and grad is not None else grad
+                    for index, grad in enumerate(grads)
                 )
             )
+        vars(node)["spatial_outputs"][tensor.output_nr] = tensor._strips
+    return tensor.as_subclass(Tensor)
 
 
 def strip_of(op: str, tensor: Tensor, strips: Strips) -> Tensor:

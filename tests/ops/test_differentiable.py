@@ -215,6 +215,17 @@ def test_backward_of_a_gather_sends_each_piece_only_to_its_owner(fabric):
     assert (x.grad == 3).all()
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.distributed(world_size=2)
+def test_inside_compiled_code(fabric):
+    @torch.compile(backend="eager")
+    def loss(x):
+        return ops.differentiable_all_reduce(torch.cat(ops.differentiable_all_gather(x * 2)).sum() + 1) * 3
+
+    x = torch.ones(50_000, requires_grad=True)
+    assert (gradients(loss(x), x)[0] == 24).all()
+
+
 def test_backward_through_different_collectives_is_an_error():
     def run(fabric):
         x = torch.ones(2, requires_grad=True)

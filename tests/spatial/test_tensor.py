@@ -184,6 +184,19 @@ def test_what_cannot_be_right_is_refused(fabric, mode):
         assert y.sum() == 6
 
 
+def centred(x):
+    return x - x.mean()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning", "ignore:To copy construct from a tensor")
+@pytest.mark.distributed(world_size=2)
+def test_code_that_would_see_only_the_strip_is_refused(fabric):
+    x = shard(draw(2, 4))
+    for function in (torch.jit.script(centred), torch.vmap(centred), torch.tensor, torch.ones(1).new_tensor):
+        with pytest.raises(RuntimeError, match=r"only this rank's strip|TorchScript interpreter"):
+            function(x)
+
+
 class ScaledSwish(torch.autograd.Function):
     """Its backward pass reduces over the image, and mixes the gradient with a saved input."""
 

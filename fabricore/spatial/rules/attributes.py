@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from fabricore import _torch_private
+from fabricore.spatial.rules.gathering import map_tensors
 from fabricore.spatial.tensor import Function, SpatialTensor, getters, named, rule, strip_of, wrap, wrap_gradient
 
 _HOLD_VALUES = frozenset("T mT H mH real imag data grad _grad shape nbytes".split())
@@ -30,14 +31,12 @@ _PROPERTIES = [
     silent=True,
 )
 def as_for_the_strip(func: Function, *args: Any, **kwargs: Any) -> Any:
-    with _torch_private.as_plain_tensors():
-        return func(*args, **kwargs)
+    return _torch_private.call_on_plain_tensors(func, *args, **kwargs)
 
 
 @rule(*getters("shape"), Tensor.size, silent=True)
 def size(func: Function, input: SpatialTensor, dim: int | None = None) -> Any:
-    with _torch_private.as_plain_tensors():
-        shape = input._strips.whole_shape(input)
+    shape = as_for_the_strip(input._strips.whole_shape, input)
     return shape if dim is None else shape[dim]
 
 
@@ -137,8 +136,7 @@ def _gradient_for(tensor: SpatialTensor, grad: Tensor | None) -> Tensor | None:
 
 
 def _edges(inputs: Any) -> list[Any]:
-    with _torch_private.as_plain_tensors():
-        return [get_gradient_edge(input) if isinstance(input, SpatialTensor) else input for input in _listed(inputs)]
+    return [as_for_the_strip(get_gradient_edge, x) if isinstance(x, SpatialTensor) else x for x in _listed(inputs)]
 
 
 @rule(*getters("data real imag"), *named("detach contiguous clone resolve_conj resolve_neg pin_memory"))
@@ -147,11 +145,11 @@ def _edges(inputs: Any) -> list[Any]:
 )
 def convert(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Another tensor among the arguments only lends its dtype and device."""
-    with _torch_private.as_plain_tensors():
-        if not isinstance(input, SpatialTensor):
-            return func(input, *args, **kwargs)
-        strip = input.to_local()
-        result = func(strip, *args, **kwargs)
+    args, kwargs = map_tensors((args, kwargs), lambda t: t.new_empty(0) if isinstance(t, SpatialTensor) else t)
+    if not isinstance(input, SpatialTensor):
+        return func(input, *args, **kwargs)
+    strip = input.to_local()
+    result = func(strip, *args, **kwargs)
     if result is strip:
         return input
     return wrap(result, input._strips) if isinstance(result, Tensor) else result

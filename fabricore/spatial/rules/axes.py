@@ -43,13 +43,8 @@ def beside_split(func: Function, input: SpatialTensor, dims: Sequence[int], *arg
     """Call a function that works along other axes than the split one, and may drop them."""
     strips, strip = input._strips, input.to_local()
     dropped = strips._replace(dim=strips.dim - sum(dim < strips.dim for dim in dims))
-
-    def wrap_output(output: Tensor) -> Tensor:
-        # Autograd may have kept the very tensor of indices.
-        output = output.view_as(output) if not output.requires_grad and output.dtype is torch.int64 else output
-        return wrap(output, strips if output.ndim == strip.ndim else dropped)
-
-    return map_tensors(func(strip, *args, **kwargs), wrap_output)
+    results = func(strip, *args, **kwargs)
+    return map_tensors(results, lambda result: wrap(result, strips if result.ndim == strip.ndim else dropped))
 
 
 @rule(*_DIM_ARGUMENT)

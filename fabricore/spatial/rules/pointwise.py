@@ -73,8 +73,8 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
         parts[0] = target
     remaining = iter(parts)
     local_args, local_kwargs = map_tensors((args, kwargs), lambda _: next(remaining))
-    with _torch_private.as_plain_tensors():
-        result = func(*local_args, **local_kwargs)
-    if target is not None and result is not NotImplemented:
-        return target
+    if target is not None:
+        done = _torch_private.call_on_plain_tensors(func, *local_args, **local_kwargs)
+        return NotImplemented if done is NotImplemented else target
+    result = func(*local_args, **local_kwargs)
     return map_tensors(result, lambda out: wrap(out.view_as(out) if any(out is p for p in parts) else out, strips))
