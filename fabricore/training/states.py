@@ -95,8 +95,8 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 class Restoration:
     """Reads and checks all that is to be loaded, and changes nothing before `apply`."""
 
-    def __init__(self, fetch: Fetch, strict: bool, source: str, is_sharded: bool) -> None:
-        self._fetch, self._strict, self._source, self._is_sharded = fetch, strict, source, is_sharded
+    def __init__(self, fetch: Fetch, strict: bool, source: str, in_parts: bool) -> None:
+        self._fetch, self._strict, self._source, self._in_parts = fetch, strict, source, in_parts
         self._changes: list[Callable[[], object]] = []
         self._assignments: list[tuple[Any, Any, Any]] = []
 
@@ -137,7 +137,7 @@ class Restoration:
         elif isinstance(obj, Optimizer | FabricOptimizer):
             self._changes.append(functools.partial(obj.load_state_dict, self._optimizer_state(obj, saved, path)))
         else:
-            like = obj.state_dict() if self._is_sharded else None
+            like = obj.state_dict() if self._in_parts else None
             self._changes.append(functools.partial(obj.load_state_dict, self.read(saved, like)))
 
     def read(self, saved: Any, like: Any = None) -> Any:
