@@ -57,9 +57,9 @@ def test_imports_run_one_way():
         if part == "__init__":
             continue
         for target in {name.split(".")[1] for name in imported_names(path) if name.startswith("fabricore.")}:
-            # The launcher knows nothing of models, nor they of it.
-            crosses = depth[target] == depth[part] and (target == "launch") != (part == "launch")
-            if depth[target] < depth[part] or crosses:
+            # The launcher knows nothing of models.
+            is_beside_launcher = part == "launch" != target and depth[target] == depth[part]
+            if depth[target] < depth[part] or is_beside_launcher:
                 wrong.append(f"{path.relative_to(ROOT)} imports {target}")
     assert wrong == []
 

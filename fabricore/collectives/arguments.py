@@ -69,4 +69,5 @@ def tensor_call(channel: Channel, op: str, tensor: Tensor, options: str = "", hi
 
 @functools.lru_cache(maxsize=1024)
 def _tensor_call(op: str, dtype: torch.dtype, shape: torch.Size, device_type: str, options: str, hint: str) -> Call:
-    return describe(op, ", ".join(filter(None, [name_tensor(dtype, shape, device_type), options])), hint)
+    # The high-level calls of the same names move other bytes, so the two must never agree.
+    return describe(op, ", ".join(filter(None, [name_tensor(dtype, shape, device_type), options, "in place"])), hint)

@@ -44,6 +44,8 @@ class TorchCollective(Collective):
         self._ranks: tuple[int, ...] | None = None
         self._group: weakref.ref[dist.ProcessGroup] | None = None
         self._owns_group = False
+        # Whether this made the default group or a group in it, and so keeps it alive.
+        self._holds_world = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy belongs to no group."""
@@ -74,8 +76,6 @@ class TorchCollective(Collective):
         if (timeout := kwargs.pop("timeout", None)) is not None:
             self._timeout = to_seconds(timeout)
         if self.is_initialized():
-            if (world := World.current()) is not None:
-                self._use(world)
             return self
         World.current()  # Closes the world of a group that was destroyed behind our back.
         if kwargs.get("backend") is None and not torch.cuda.is_available():
@@ -85,7 +85,7 @@ class TorchCollective(Collective):
             channel = join_world(self.init_group, self._timeout or DEFAULT_TIMEOUT, kwargs)
         TorchCollective.manages_default_group = True
         self._use(World.of_default_group(channel.timeout))
-        self._open = channel
+        self._open, self._holds_world = channel, True
         return self
 
     def create_group(self, **kwargs: Any) -> Self:
@@ -102,7 +102,7 @@ class TorchCollective(Collective):
             everyone.run(describe("new_group", str(list(ranks)), _NEW_GROUP_HINT, _NEW_GROUP_HINT), barrier)
         with variables_set(world.interfaces):
             group = self.new_group(ranks=list(ranks), timeout=torch_timeout(seconds), **kwargs)
-            self._ranks, self._open = ranks, None
+            self._ranks, self._open, self._holds_world = ranks, None, True
             if world.rank in ranks:
                 self._group, self._owns_group = weakref.ref(group), True
                 self._open = world.channel_for(group, seconds)
@@ -115,7 +115,8 @@ class TorchCollective(Collective):
                 world.leave(self._open)
                 self.destroy_group(self._group())
             world.users.discard(self)
-            if not world.users and (not world.is_ours or len(_torch_private.process_groups()) == 1):
+            is_held = any(user._holds_world or not world.is_ours for user in world.users)
+            if not is_held and (not world.is_ours or len(_torch_private.process_groups()) == 1):
                 world.end("left", sys.exc_info()[1])
         self._forget()
         if not self.is_initialized():

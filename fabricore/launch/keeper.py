@@ -5,11 +5,14 @@ It has one thread and no other job, so it cannot be stuck when the caller dies.
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import selectors
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -22,6 +25,7 @@ PARENT_POLL = 0.2
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # Lets multiprocessing's resource tracker remove its semaphores, which it does once its clients are gone.
 _LEFTOVER_GRACE = 0.5
+_SCRATCH = "FABRICORE_SCRATCH"
 
 RankMain = Callable[[socket.socket], None]
 
@@ -45,6 +49,14 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
+def use_keepers_scratch() -> None:
+    """In a rank. Loader workers keep sockets in a temporary folder, which stays if they are killed. This one goes."""
+    settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    folder = os.environ.pop(_SCRATCH, "")
+    # A socket's whole path must fit in 104 bytes.
+    settings["tempdir"] = folder if 0 < len(os.fsencode(folder)) < 80 else None
+
+
 class Keeper:
     """Serves one launch.
 
@@ -60,6 +72,7 @@ class Keeper:
         self._groups: list[int] = []
         self._selector = selectors.PollSelector()
         self._alarm, self._alarm_writer = socket.socketpair()
+        self._scratch = ""
 
     def serve(self) -> None:
         # Orphans become our children instead of init's, even those that left their process group.
@@ -73,12 +86,15 @@ class Keeper:
         for source in (self._connection, self._alarm):
             self._selector.register(source, selectors.EVENT_READ)
         try:
+            with contextlib.suppress(OSError):
+                self._scratch = tempfile.mkdtemp(prefix="pymp-")
             with contextlib.suppress(EOFError, ConnectionError):
                 messages.send(self._connection, ("ready",))
                 while os.getppid() == self._caller:
                     self._step()
         finally:
             self._end_descendants()
+            shutil.rmtree(self._scratch, ignore_errors=True)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             self._close()
@@ -133,6 +149,7 @@ class Keeper:
                 os.dup2(descriptor, standard)
                 os.close(descriptor)
             control = descriptors[3:]
+            (os.environ if command is None else command.environment)[_SCRATCH] = self._scratch
             if command is None:
                 assert self._rank_main is not None
                 with socket.socket(fileno=control[0]) as connection:

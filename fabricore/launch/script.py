@@ -23,7 +23,7 @@ from fabricore.errors import _UsageError
 from fabricore.launch import fresh, keepers, signals
 from fabricore.launch.inheritance import threads_per_rank, use_threads
 from fabricore.launch.interruptions import sigterm_grace
-from fabricore.launch.keeper import Command, die_with_parent
+from fabricore.launch.keeper import Command, die_with_parent, use_keepers_scratch
 from fabricore.launch.output import flush_standard_streams
 from fabricore.launch.plan import Plan
 from fabricore.launch.supervisor import INTERRUPT_AFTER, KILL_AFTER, Supervisor
@@ -52,6 +52,7 @@ def on_join() -> None:
     """Called whenever a rank has joined its world."""
     is_rerun = os.environ.pop(_IS_RERUN, "")
     if is_rerun and threading.current_thread() is threading.main_thread():
+        use_keepers_scratch()
         signals.raise_on_stop()
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signals.raise_on_sigterm()

@@ -32,6 +32,7 @@ from fabricore.errors import SerializationError
 from fabricore.launch import messages, signals
 from fabricore.launch.inheritance import State, Surroundings, blas_libraries, use_threads
 from fabricore.launch.job import Job
+from fabricore.launch.keeper import use_keepers_scratch
 from fabricore.launch.outcome import mishap_of
 from fabricore.launch.output import flush_standard_streams, reopen_standard_streams
 from fabricore.launch.payload import ModuleFinder, Shipment, receive_shipment, unpack_job
@@ -85,6 +86,7 @@ def main(control: socket.socket, job: Job | None = None) -> None:
     signals.raise_on_sigterm()
     reopen_standard_streams()
     _drop_inherited_exit_work()
+    use_keepers_scratch()
     pid, rank, terminated = os.getpid(), -1, False
     try:
         assignment: Assignment = messages.receive(control)
@@ -172,7 +174,6 @@ def _drop_inherited_exit_work() -> None:
         finalizer.atexit = False
     weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
     process: Any = multiprocessing.current_process()
-    process._config.pop("tempdir", None)
     process._config.pop("daemon", None)
     multiprocessing.process._children.clear()  # type: ignore[attr-defined]
     multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]

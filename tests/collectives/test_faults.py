@@ -35,6 +35,7 @@ DISAGREEMENTS = {
         ["int32", "float32"],
     ),
     "reduce op": (lambda f, c: c.all_reduce(ones(1), "max"), lambda f, c: c.all_reduce(ones(1)), ["max", "sum"]),
+    "level": (lambda f, c: c.all_reduce(ones(1)), lambda f, c: f.all_reduce(ones(1), None, "sum"), ["in place"]),
     "root": (lambda f, c: f.broadcast(0, src=1), lambda f, c: f.broadcast(0), ["src=1", "src=0"]),
     "gather": (lambda f, c: f.all_gather(ones(2)), lambda f, c: f.all_gather(ones(3)), ["gather_all_tensors"]),
     "keys": (lambda f, c: f.all_reduce({"acc": 1}), lambda f, c: f.all_reduce({"loss": 1}), ["acc", "loss"]),

@@ -57,6 +57,8 @@ def test_the_default_group_goes_with_its_last_user(fabric):
     second = TorchCollective().setup("ignored", 1).create_group(ranks=[1])
     with pytest.raises(FabricoreError, match="already has a group"):
         first.create_group()
+    borrower = TorchCollective().setup()
+    borrower.barrier()
     first.teardown()
     assert dist.is_initialized()
     if options["rank"] == 1:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import multiprocessing.util
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -194,6 +196,19 @@ def test_a_failure_before_the_ranks_have_met():
         cpu_fabric().launch(lambda fabric, _: None, BreaksOnRank1())
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_killed_loader_workers_leave_no_folder(tmp_path):
+    def work(fabric):
+        folder = lambda batch: (torch.ones(1), multiprocessing.util.get_temp_dir())  # noqa: E731
+        batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=folder))
+        (tmp_path / "name").write_text(next(batches)[1])
+        os.killpg(0, signal.SIGKILL)
+
+    with pytest.raises(RankDiedError):
+        cpu_fabric(1).launch(work)
+    assert not os.path.exists((tmp_path / "name").read_text())
+
+
 def test_restarts_follow_deaths_only(tmp_path, caplog):
     def work(fabric, deaths):
         if fabric.restart_count < deaths and fabric.global_rank == 1:
@@ -267,6 +282,15 @@ def test_ctrl_c(tmp_path, presses):
     assert presses > 1 or len(list(tmp_path.glob("saved*"))) == 2
 
 
+def test_ctrl_c_in_script_mode(tmp_path):
+    with caller(tmp_path, mode="script") as process:
+        pids = set(map(int, process.stdout.readline().split())) - {os.getpid()}
+        os.killpg(process.pid, signal.SIGINT)
+        assert "KeyboardInterrupt" in process.communicate()[1] and process.returncode == -signal.SIGINT
+    wait_until(lambda: not any(map(is_alive, pids)), timeout=4)
+    assert len(list(tmp_path.glob("saved*"))) == 2
+
+
 @pytest.mark.parametrize("mode", ["function", "own handler", "script"])
 def test_sigterm_reaches_the_ranks(tmp_path, mode):
     with caller(tmp_path, mode=mode) as process:
@@ -274,3 +298,32 @@ def test_sigterm_reaches_the_ranks(tmp_path, mode):
         process.terminate()
         assert process.wait() in (-15, 143)
     assert len(list(tmp_path.glob("saved*"))) == 2
+
+
+def test_a_run_killed_at_random_ends_with_the_weights_of_an_unbroken_one(tmp_path):
+    def train(fabric, path, kills):
+        fabric.seed_everything(3, verbose=False)
+        data = torch.utils.data.TensorDataset(torch.randn(44, 4), torch.randn(44, 1))
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+        model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
+        loader = fabric.setup_dataloaders(torch.utils.data.DataLoader(data, 4, shuffle=True))
+        state = {"model": model, "optimizer": optimizer, "loader": loader, "rng": fabric.rng, "step": 0}
+        if path.exists():
+            fabric.load(path, state)
+        while state["step"] < 18:
+            for inputs, targets in loader:
+                if kills[fabric.restart_count :][:1] == [(state["step"], fabric.global_rank)]:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                optimizer.zero_grad()
+                fabric.backward((model(inputs) - targets).square().mean())
+                optimizer.step()
+                state["step"] += 1
+                if state["step"] % 4 == 0:
+                    fabric.save(path, state)
+        return fabric.restart_count, model.state_dict()
+
+    draw = random.Random(0)
+    kills = [(step, draw.randrange(2)) for step in sorted(draw.sample(range(1, 18), 3))]
+    restarts, weights = cpu_fabric(max_restarts=3).launch(train, tmp_path / "broken", kills)
+    assert restarts == 3
+    torch.testing.assert_close(weights, cpu_fabric().launch(train, tmp_path / "whole", [])[1], rtol=0, atol=0)
