@@ -15,7 +15,7 @@ from fabricore.collectives.calls import describe
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.current import Group
 from fabricore.collectives.reductions import objection_to
-from fabricore.ops import linear, nested
+from fabricore.ops import linear
 from fabricore.ops.adjoint import Origin
 from fabricore.ops.eager import eager
 from fabricore.ops.uneven import channel_for
@@ -26,8 +26,7 @@ def differentiable_all_reduce(input: Tensor, group: Group = None) -> Tensor:
     """The sum over ranks. The backward pass sums the incoming gradients over ranks."""
     origin = Origin("differentiable_all_reduce")
     channel = channel_for(origin.op, group, input)
-    total: Tensor = input if channel.size == 1 else nested.reduce(channel, origin, input, "sum", sync_grads=True)
-    return total
+    return input if channel.size == 1 else linear.all_reduce(channel, origin, [input])[0]
 
 
 @eager

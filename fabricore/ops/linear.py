@@ -12,10 +12,20 @@ from torch import Tensor
 from fabricore.collectives import objects, tensors
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.tensors import spec_of
-from fabricore.ops import wire
+from fabricore.ops import nested, wire
 from fabricore.ops.adjoint import Origin, connect, needs_grad
 
+_USUAL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 SAME_DEVICE_TYPE = "Shapes and dtypes may differ between ranks, but every rank's tensor must be on one type of device."
+
+
+def all_reduce(channel: Channel, origin: Origin, inputs: Sequence[Tensor]) -> list[Tensor]:
+    (tensor,) = inputs
+    if not tensor.is_cpu or tensor.nbytes <= channel.note_limit or tensor.dtype not in _USUAL_DTYPES:
+        return [nested.reduce(channel, origin, tensor, "sum", sync_grads=True)]
+    # Beside a large tensor, the general way takes two more rounds to learn who needs a gradient.
+    total, is_needed = channel.run(origin.call(spec_of(tensor)), wire.sum_large, tensor, needs_grad(tensor))
+    return connect(channel, origin, inputs, [total], all_reduce) if is_needed else [total]
 
 
 def all_gather(channel: Channel, origin: Origin, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -96,6 +96,14 @@ def broadcast(channel: Channel, tensor: Tensor, root: int, needs_grad: bool) -> 
     return result, needs_grad
 
 
+def sum_large(channel: Channel, tensor: Tensor, needs_grad: bool) -> tuple[Tensor, bool]:
+    """The sum of CPU tensors that are too large for a note."""
+    needs_grad = any_member(channel, needs_grad)
+    source, total = readable(tensor.detach()), allocate(tensor.shape, tensor.dtype)
+    channel.transport.reduce(source.view(-1), total.view(-1), "sum")
+    return total, needs_grad
+
+
 def sum_at_owners(channel: Channel, pieces: Mapping[int, Tensor], needs_grad: bool) -> tuple[Tensor | None, bool]:
     """Send each piece only to the member it is for, which adds what it gets in rank order."""
     needs_grad = any_member(channel, needs_grad)
@@ -106,8 +114,19 @@ def sum_at_owners(channel: Channel, pieces: Mapping[int, Tensor], needs_grad: bo
         return None, needs_grad
     own = pieces[me].detach()
     parts = [own if member == me else blank(own.shape, own.dtype, own) for member in range(channel.size)]
-    tensors.deliver(channel, sends, {peer: parts[peer] for peer in channel.transport.peers})
-    return fold(parts, "sum", parts[0] if me else blank(own.shape, own.dtype, own)), needs_grad
+    recvs = {peer: parts[peer] for peer in channel.transport.peers}
+    if all(piece.is_cpu for piece in pieces.values()):
+        # Fresh tensors need none of the care that `deliver` takes.
+        channel.transport.move(
+            {peer: [span_of(readable(piece))] for peer, piece in sends.items()},
+            {peer: [span_of(part)] for peer, part in recvs.items()},
+        )
+    else:
+        tensors.deliver(channel, sends, recvs)
+    if me == 0 and recvs:
+        # The sum may overwrite only the first part, and the first two can swap places without changing a bit.
+        parts[:2] = parts[1], own
+    return fold(parts, "sum", parts[0] if recvs else blank(own.shape, own.dtype, own)), needs_grad
 
 
 def gather_stacks(channel: Channel, sources: Sequence[Tensor]) -> list[Tensor]:
