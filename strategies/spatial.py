@@ -1,10 +1,8 @@
 """Spatial parallelism: the ranks share each image, as strips."""
 
-import random
 import warnings
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -15,6 +13,7 @@ from fabricore.collectives.options import Timeout
 from fabricore.strategies.ddp import DDPStrategy
 from fabricore.strategies.settings import Settings
 from fabricore.training.module import FabricModule
+from fabricore.training.randomness import cpu_state, set_cpu_state
 from fabricore.training.trees import find_leaves, map_leaves
 
 
@@ -124,15 +123,8 @@ class SpatialStrategy(DDPStrategy):
         """Every rank repeats the layers after global pooling. With other dropout masks their weights would drift."""
         device = self.root_device
         backend = None if device.type == "cpu" else torch.get_device_module(device)
-        mine = (
-            random.getstate(),
-            np.random.get_state(),
-            torch.get_rng_state(),
-            backend and backend.get_rng_state(device),
-        )
-        python, numpy, on_cpu, on_device = self.broadcast(mine, group=self.spatial_group)
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(on_cpu)
+        mine = cpu_state(), backend and backend.get_rng_state(device)
+        on_cpu, on_device = self.broadcast(mine, group=self.spatial_group)
+        set_cpu_state(on_cpu)
         if backend is not None:
             backend.set_rng_state(on_device, device)

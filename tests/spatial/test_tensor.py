@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from fabricore.errors import FabricoreError
 from fabricore.spatial import SpatialTensor, shard
@@ -38,6 +39,7 @@ GIVE_STRIPS = [
     lambda x, y, w: (F.gelu(x), F.silu(x), F.leaky_relu(x, 0.2), x.sigmoid(), F.softplus(x), F.prelu(x, w), ~(x > 0)),
     lambda x, y, w: F.relu(x.clone().add_(y).mul_(w[0]), inplace=True),
     lambda x, y, w: (x - x.mean()) / x.std(),
+    lambda x, y, w: (x[..., 1:, 1:].contiguous().relu_(), x.mT.contiguous().relu_(), x * 1),
     lambda x, y, w: (x.float(), x.to(y), x.type_as(w), x.contiguous(memory_format=torch.channels_last), x.data),
     lambda x, y, w: (torch.zeros_like(x), w.view(1, 4, 1, 1).expand_as(x), *torch.broadcast_tensors(x, w[0])),
     lambda x, y, w: (torch.cat([x, y, whole_of(w, x)[None].expand(2, -1, -1, -1)], 1), torch.stack([x, y], dim=1)),
@@ -198,18 +200,19 @@ def test_code_that_would_see_only_the_strip_is_refused(fabric):
 
 
 class ScaledSwish(torch.autograd.Function):
-    """Its backward pass reduces over the image, and mixes the gradient with a saved input."""
+    """Its backward pass reduces over the image, and mixes the gradient with a saved input and output."""
 
     @staticmethod
     def forward(ctx, x, scale):
-        ctx.save_for_backward(x, scale)
-        return scale * x * x.sigmoid()
+        result = scale * x * x.sigmoid()
+        ctx.save_for_backward(x, scale, result)
+        return result
 
     @staticmethod
     def backward(ctx, grad):
-        x, scale = ctx.saved_tensors
+        x, scale, result = ctx.saved_tensors
         gate = x.sigmoid()
-        return grad * scale * gate * (1 + x * (1 - gate)) - grad.mean(), (grad * x * gate).sum()
+        return grad * scale * gate * (1 + x * (1 - gate)) - grad.mean(), (grad * result).sum() / scale
 
 
 @pytest.mark.distributed(world_size=3)
@@ -250,3 +253,16 @@ def test_dropout(fabric):
     torch.manual_seed(fabric.global_rank)
     channels = nn.Dropout2d()(x).full_tensor().flatten(2)
     assert torch.equal(channels.amin(2), channels.amax(2)) and channels.unique().tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.distributed(world_size=3)
+def test_checkpointing_repeats_dropout_masks_also_with_empty_strips(fabric, inplace):
+    def block(x):
+        return F.dropout(F.pad(x.sin(), (1, -3), value=1.0), 0.5, inplace=inplace)
+
+    x, grads = shard(draw(4, 9, 4)).requires_grad_(), []
+    for function in (block, lambda x: checkpoint(block, x, use_reentrant=False)):
+        torch.manual_seed(0)
+        grads.append(torch.autograd.grad(function(x).sum(), x)[0].full_tensor())
+    assert torch.equal(*grads) and 0 < grads[0].count_nonzero() < 36

@@ -151,5 +151,7 @@ def convert(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     strip = input.to_local()
     result = func(strip, *args, **kwargs)
     if result is strip:
-        return input
+        # A strip can be contiguous where the whole is not. Writing to the result must then leave the input alone.
+        may_be_luck = len(input._strips.own) <= 1 or as_for_the_strip(_torch_private.is_view, input)
+        return input.clone() if func is Tensor.contiguous and may_be_luck else input
     return wrap(result, input._strips) if isinstance(result, Tensor) else result

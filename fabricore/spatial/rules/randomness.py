@@ -15,6 +15,7 @@ from torch.nn import functional
 from fabricore.collectives.spans import CPU
 from fabricore.spatial import loans
 from fabricore.spatial.rules.gathering import map_tensors
+from fabricore.spatial.strips import on_strip
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
 
 
@@ -41,12 +42,16 @@ def draw(func: Function, input: SpatialTensor, *args: Any, **kwargs: Any) -> Any
     if others or kwargs.get("generator") is not None:
         return NotImplemented
     strip, strips = input.to_local(), input._strips
-    if name_of(func).endswith("_") or kwargs.get("inplace"):
+    if "dropout" in name_of(func) and (kwargs.get("training") is False or kwargs.get("p") == 0):
+        return input
+    is_in_place = name_of(func).endswith("_") or kwargs.get("inplace")
+    if is_in_place:
         loans.check_returned(input)
-    is_idle = kwargs.get("training") is False or kwargs.get("p") == 0
-    with contextlib.nullcontext() if is_idle else _own_numbers(strip.device, strips.channel.rank):
-        result = func(strip, *args, **kwargs)
-    return input if result is strip else wrap(result, strips)
+    with _own_numbers(strip.device, strips.channel.rank):
+        result = on_strip(strip, strips.dim, lambda part: func(part, *args, **kwargs))
+    if is_in_place and result is not strip:
+        strip.copy_(result)
+    return input if is_in_place or result is strip else wrap(result, strips)
 
 
 @rule(*named("dropout1d dropout2d dropout3d", [functional]))
