@@ -32,7 +32,7 @@ PUBLIC = {
     "fabricore.ops": "Broadcast Gather ReduceAddCoalesced Scatter class_reduce differentiable_all_gather "
     "differentiable_all_reduce differentiable_all_to_all differentiable_broadcast differentiable_reduce_scatter "
     "gather_all_tensors reduce",
-    "fabricore.spatial": "SpatialTensor convolution halo_exchange",
+    "fabricore.spatial": "SpatialTensor convolution halo_exchange replicated shard",
     "fabricore.strategies": "DDPStrategy DataParallelStrategy FSDPStrategy ModelParallelStrategy SingleDeviceStrategy "
     "SpatialStrategy Strategy available_strategies register_strategy",
     "fabricore.testing": "assert_no_leaks",

@@ -20,6 +20,7 @@ from fabricore.collectives.arguments import (
 )
 from fabricore.collectives.calls import Call, describe
 from fabricore.collectives.channel import Channel
+from fabricore.collectives.eager import eager
 from fabricore.collectives.options import Timeout, to_seconds
 from fabricore.collectives.reductions import objection_to, resolve_op
 from fabricore.collectives.tensors import spec_of
@@ -112,6 +113,7 @@ class Collective(ABC):
             )
         return channel
 
+    @eager
     def broadcast(self, tensor: Tensor, src: int | None = None) -> Tensor:
         """Fill `tensor` with that of `src`."""
         channel = self._channel()
@@ -120,6 +122,7 @@ class Collective(ABC):
         channel.run(call, tensors.broadcast, tensor, root)
         return tensor
 
+    @eager
     def all_reduce(self, tensor: Tensor, op: Any = "sum") -> Tensor:
         """Reduce `tensor` over the members. `op` is a `ReduceOp` or its name."""
         channel, op = self._channel(), resolve_op(op)
@@ -129,6 +132,7 @@ class Collective(ABC):
         channel.run(call, tensors.all_reduce, ((tensor, tensor, op),))
         return tensor
 
+    @eager
     def reduce(self, tensor: Tensor, dst: int | None = None, op: Any = "sum") -> Tensor:
         """Reduce into `tensor` on `dst`. The others' tensors stay as they were."""
         channel, op = self._channel(), resolve_op(op)
@@ -139,6 +143,7 @@ class Collective(ABC):
         channel.run(call, tensors.all_reduce, ((tensor, target, op),))
         return tensor
 
+    @eager
     def all_gather(self, tensor_list: list[Tensor], tensor: Tensor) -> list[Tensor]:
         """Fill `tensor_list` with every member's `tensor`."""
         channel = self._channel()
@@ -147,6 +152,7 @@ class Collective(ABC):
         channel.run(call, tensors.all_gather, tensor_list, tensor)
         return tensor_list
 
+    @eager
     def gather(self, tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int | None = None) -> list[Tensor]:
         """Fill `gather_list` on `dst` with every member's `tensor`. Elsewhere the list is not needed or touched."""
         channel = self._channel()
@@ -159,6 +165,7 @@ class Collective(ABC):
         channel.run(call, tensors.agree_and_deliver, {root: tensor}, recvs)
         return [] if gather_list is None else gather_list
 
+    @eager
     def scatter(self, tensor: Tensor, scatter_list: list[Tensor] | None = None, src: int | None = None) -> Tensor:
         """Fill `tensor` with this member's item of the `scatter_list` of `src`."""
         channel = self._channel()
@@ -171,6 +178,7 @@ class Collective(ABC):
         channel.run(call, tensors.agree_and_deliver, sends, {root: tensor})
         return tensor
 
+    @eager
     def reduce_scatter(self, output: Tensor, input_list: list[Tensor], op: Any = "sum") -> Tensor:
         """Fill `output` with the reduction of every member's item for this one."""
         channel, op = self._channel(), resolve_op(op)
@@ -184,6 +192,7 @@ class Collective(ABC):
         channel.run(call, tensors.reduce_scatter, output, input_list, op)
         return output
 
+    @eager
     def all_to_all(self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]) -> list[Tensor]:
         """Send the i-th input to the i-th member, and fill the i-th output from it. Pairs may differ in shape."""
         channel, call = self._channel(), describe("all_to_all")
@@ -192,10 +201,12 @@ class Collective(ABC):
         channel.run(call, tensors.all_to_all, output_tensor_list, input_tensor_list)
         return output_tensor_list
 
+    @eager
     def send(self, tensor: Tensor, dst: int, tag: int = 0) -> None:
         """Send to `dst`, and wait until it has called `recv`."""
         self._pair("send", {dst: tensor}, {}, tag)
 
+    @eager
     def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0) -> Tensor:
         """Fill `tensor` from `src`, or from whichever member sends with this tag."""
         if src is not None:
@@ -210,6 +221,7 @@ class Collective(ABC):
         channel.run(call, pairs.receive_from_any, tensor, operator.index(tag), paired=True)
         return tensor
 
+    @eager
     def exchange(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
         """Send and receive at once, with `{global rank: tensor}` each way. Only the ranks named need to take part."""
         self._pair("exchange", sends, recvs, 0)
@@ -233,6 +245,7 @@ class Collective(ABC):
         parts = [f"{word} {sorted(ranks)}" for word, ranks in (("to", sends), ("from", recvs)) if ranks]
         channel.run(describe(op, ", ".join(parts)), pairs.exchange, outward, inward, operator.index(tag), paired=True)
 
+    @eager
     def all_gather_object(self, object_list: list[Any], obj: Any) -> list[Any]:
         """Fill `object_list` with a copy of every member's `obj`."""
         channel, call = self._channel(), describe("all_gather_object")
@@ -240,6 +253,7 @@ class Collective(ABC):
         object_list[:] = objects.all_gather(channel, call, obj)
         return object_list
 
+    @eager
     def broadcast_object_list(
         self, object_list: list[Any], src: int | None = None, device: torch.device | None = None
     ) -> list[Any]:
@@ -252,6 +266,7 @@ class Collective(ABC):
             object_list[:] = received
         return object_list
 
+    @eager
     def gather_object(self, obj: Any, object_gather_list: list[Any] | None = None, dst: int | None = None) -> list[Any]:
         """Fill `object_gather_list` on `dst`. Elsewhere the list is not needed or touched."""
         channel = self._channel()
@@ -264,6 +279,7 @@ class Collective(ABC):
             object_gather_list[:] = gathered
         return [] if object_gather_list is None else object_gather_list
 
+    @eager
     def scatter_object_list(
         self,
         scatter_object_output_list: list[Any],
@@ -279,11 +295,13 @@ class Collective(ABC):
         scatter_object_output_list[0] = objects.scatter(channel, call, scatter_object_input_list, root)
         return scatter_object_output_list
 
+    @eager
     def barrier(self, device_ids: list[int] | None = None) -> None:
         """Wait for every member. `device_ids` is not needed: the barrier takes the CPU path."""
         if (channel := self._channel_if_member()) is not None:
             channel.run(_BARRIER, tensors.barrier)
 
+    @eager
     def monitored_barrier(self, timeout: Timeout | None = None, wait_all_ranks: bool = False) -> None:
         """A barrier with its own deadline. Every waiting rank learns of all absent ones, whatever `wait_all_ranks`."""
         seconds = None if timeout is None else to_seconds(timeout)

@@ -14,10 +14,10 @@ from fabricore.collectives.arguments import index_of, list_objection
 from fabricore.collectives.calls import describe
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.current import Group
+from fabricore.collectives.eager import eager
 from fabricore.collectives.reductions import objection_to
 from fabricore.ops import linear
 from fabricore.ops.adjoint import Origin
-from fabricore.ops.eager import eager
 from fabricore.ops.uneven import channel_for
 
 

@@ -12,12 +12,12 @@ from fabricore.collectives import tensors
 from fabricore.collectives.arguments import UNEVEN_GATHER
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.collective import Collective, channel_of
+from fabricore.collectives.eager import eager
 from fabricore.collectives.reductions import accumulator_of, objection_to, resolve_op
 from fabricore.collectives.tensors import spec_of
 from fabricore.ops import integers, wire
 from fabricore.ops.adjoint import Origin, Transpose, connect, needs_grad
 from fabricore.ops.buckets import Spec, make_buckets
-from fabricore.ops.eager import eager
 from fabricore.ops.leaves import Plan, take_apart
 from fabricore.ops.structure import rebuild
 

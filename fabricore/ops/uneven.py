@@ -7,9 +7,9 @@ from fabricore.collectives.calls import describe
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.collective import Collective, channel_of
 from fabricore.collectives.current import Group, resolve_group
+from fabricore.collectives.eager import eager
 from fabricore.ops import linear, wire
 from fabricore.ops.adjoint import Origin
-from fabricore.ops.eager import eager
 
 _OP = "gather_all_tensors"
 

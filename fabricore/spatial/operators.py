@@ -10,8 +10,8 @@ from torch import Tensor
 from fabricore.collectives import tensors
 from fabricore.collectives.calls import describe
 from fabricore.collectives.current import Group, resolve_group
+from fabricore.collectives.eager import eager
 from fabricore.collectives.spans import readable, span_of
-from fabricore.ops.eager import eager
 from fabricore.ops.uneven import channel_for
 from fabricore.spatial import crossing, loans, meshes
 from fabricore.spatial.conv import Sizes, convolve, per_axis

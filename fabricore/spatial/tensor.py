@@ -12,8 +12,8 @@ from fabricore import _torch_private
 from fabricore.collectives import Collective, objects
 from fabricore.collectives.calls import describe, name_tensor
 from fabricore.collectives.current import Group, resolve_group
+from fabricore.collectives.eager import eager
 from fabricore.errors import _UsageError
-from fabricore.ops.eager import eager
 from fabricore.ops.uneven import channel_for
 from fabricore.spatial import crossing, loans
 from fabricore.spatial.geometry import bounds_of

@@ -16,7 +16,7 @@ UNITS = {"s": [("s", 1), ("ms", 1e-3), ("µs", 1e-6)], "B": [("GiB", 2**30), ("M
 def show(samples, unit):
     """The median, and half the interquartile range as a share of it."""
     median = statistics.median(samples)
-    name, scale = next((pair for pair in UNITS[unit] if median >= pair[1]), UNITS[unit][-1])
+    name, scale = next((pair for pair in UNITS[unit] if median >= 0.9995 * pair[1]), UNITS[unit][-1])
     if len(samples) < 3:
         return f"{median / scale:.3g} {name}"
     low, _, high = statistics.quantiles(samples, method="inclusive")

@@ -284,3 +284,16 @@ def test_bad_arguments_on_one_rank_raise_on_all_and_leave_the_group_usable(fabri
         with pytest.raises(kind, match=text):
             call()
     assert collective.all_reduce(one).tolist() == [fabric.world_size] * 2
+
+
+@pytest.mark.distributed(world_size=2)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_calls_inside_a_compiled_function(fabric):
+    @torch.compile(backend="eager")
+    def step(tensor):
+        total = fabric.strategy.collective.all_reduce(tensor * 2)
+        fabric.barrier()
+        return total + sum(fabric.all_gather_object(tensor))
+
+    for size in (2, 2, 50_000):
+        assert step(torch.full((size,), fabric.global_rank + 1.0)).unique().item() == 9

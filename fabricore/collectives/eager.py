@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
+from torch.compiler import is_compiling
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -15,7 +16,7 @@ def eager(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        chosen: Callable[P, T] = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        chosen: Callable[P, T] = torch.compiler.disable(function) if is_compiling() else function
         return chosen(*args, **kwargs)
 
     return call
