@@ -1,9 +1,7 @@
 """Training steps beside Lightning Fabric and a plain torch loop, and the memory that FSDP saves."""
 
-import copy
-
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fabricore import Fabric
 from harness import Row, interleave, rows_against
@@ -16,12 +14,7 @@ MODELS = {
 }
 
 
-def stepper(fabric, model, x):
-    """With `fabric=None`, plain torch."""
-    model = copy.deepcopy(model)
-    optimizer, backward = torch.optim.SGD(model.parameters(), lr=1e-3), torch.Tensor.backward
-    if fabric is not None:
-        (model, optimizer), backward = fabric.setup(model, optimizer), fabric.backward
+def stepper(model, optimizer, backward, x):
     target = torch.arange(BATCH) % 10
 
     def step():
@@ -29,20 +22,24 @@ def stepper(fabric, model, x):
         backward(nn.functional.cross_entropy(model(x), target))
         optimizer.step()
 
-    return step, model
+    return step
 
 
-def compare(fabrics, make_model, width, rank=0, **timing):
-    torch.manual_seed(0)
-    model, x = make_model(), torch.randn(2, BATCH, width)[rank]
-    contenders = {name: stepper(fabric, model, x) for name, fabric in fabrics.items()}
-    for step, _ in contenders.values():
+def checked_loops(fabrics, make_model, width, rank=0):
+    """The arguments of `stepper` for each of two fabrics, seen to give the same weights. `None` is plain torch."""
+    loops = {}
+    for name, fabric in fabrics.items():
+        torch.manual_seed(0)
+        model, x = make_model(), torch.randn(2, BATCH, width)[rank]
+        start = next(model.parameters()).clone()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+        parts = (*fabric.setup(model, optimizer), fabric.backward) if fabric else (model, optimizer, Tensor.backward)
+        loops[name] = (*parts, x)
         for _ in range(3):
-            step()
-    ours, theirs = (list(trained.parameters()) for _, trained in contenders.values())
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-    assert not torch.equal(ours[0], next(model.parameters()))
-    return interleave({name: step for name, (step, _) in contenders.items()}, **timing)
+            stepper(*loops[name])()
+        assert not torch.equal(next(model.parameters()), start)
+    torch.testing.assert_close(*(list(loop[0].parameters()) for loop in loops.values()), rtol=0, atol=0)
+    return loops
 
 
 def ddp_steps(fabric):
@@ -55,7 +52,8 @@ def ddp_steps(fabric):
     rows = []
     for name, (make_model, width, target) in MODELS.items():
         fabrics = {"fabricore": fabric, "Lightning Fabric": peer}
-        samples = compare(fabrics, make_model, width, fabric.global_rank, seconds=0.2)
+        loops = checked_loops(fabrics, make_model, width, fabric.global_rank)
+        samples = interleave({who: stepper(*loop) for who, loop in loops.items()}, seconds=0.2)
         rows += rows_against(f"DDP step, {name}, 2 ranks", samples, {"Lightning Fabric": target})
     return rows
 
@@ -66,7 +64,11 @@ def single_device_steps(_):
     fabric = Fabric(accelerator="cpu", strategy="single_device")
     rows = []
     for name, (make_model, width, _) in MODELS.items():
-        samples = compare({"fabricore": fabric, "plain torch": None}, make_model, width, rounds=41, together=False)
+        model, optimizer, backward, x = checked_loops({"ours": fabric, "plain": None}, make_model, width)["ours"]
+        # Both are timed on the same tensors, since where the allocator put them matters more than the wrappers.
+        plain = stepper(model.module, optimizer.optimizer, Tensor.backward, x)
+        contenders = {"fabricore": stepper(model, optimizer, backward, x), "plain torch": plain}
+        samples = interleave(contenders, rounds=41, together=False)
         rows += rows_against(f"Step on one device, {name}", samples, {"plain torch": 1.05}, at_most=True)
     return rows
 
