@@ -77,8 +77,8 @@ class Channel:
         self.any_partner = False
         # Headers of point-to-point calls that arrived before their turn, by index.
         self.early_headers: dict[int, bytes] = {}
-        # Scratch memory of small reductions, by dtype and size.
-        self.workbenches: dict[tuple[torch.dtype, int], tuple[memoryview, Sequence[torch.Tensor], int]] = {}
+        # What small reductions keep from one call to the next.
+        self.cache: dict[tuple[object, ...], Any] = {}
         self._call_timeout: float | None = None
         self._monitor = monitor
         self._verdicts = monitor.verdicts if monitor else {}

@@ -23,6 +23,7 @@ from fabricore.collectives.channel import Channel
 from fabricore.collectives.eager import eager
 from fabricore.collectives.options import Timeout, to_seconds
 from fabricore.collectives.reductions import objection_to, resolve_op
+from fabricore.collectives.small import is_plain_and_raw, workbench
 from fabricore.collectives.tensors import spec_of
 
 _BARRIER = describe("barrier")
@@ -126,10 +127,15 @@ class Collective(ABC):
     def all_reduce(self, tensor: Tensor, op: Any = "sum") -> Tensor:
         """Reduce `tensor` over the members. `op` is a `ReduceOp` or its name."""
         channel, op = self._channel(), resolve_op(op)
+        key = (op, tensor.dtype, tensor.shape) if is_plain_and_raw(tensor) else None
+        if key is not None and (known := channel.cache.get(key)) is not None:
+            channel.run(known[0], known[1], tensor.data_ptr())
+            return tensor
         call = tensor_call(channel, "all_reduce", tensor, op)
-        if (objection := objection_to(op, tensor.dtype)) is not None:
-            channel.refuse(call, objection)
+        _insist(channel, call, objection_to(op, tensor.dtype))
         channel.run(call, tensors.all_reduce, ((tensor, tensor, op),))
+        if key is not None and 0 < tensor.nbytes <= channel.note_limit and "cpu" not in channel.native_devices:
+            channel.cache[key] = call, workbench(channel, tensor.dtype, tensor.nbytes, op).reduce_in_place
         return tensor
 
     @eager

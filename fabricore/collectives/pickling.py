@@ -1,7 +1,9 @@
 """The wire format of objects: a pickle, with the tensors and arrays kept out of it as raw bytes."""
 
+import functools
 import io
 import marshal
+import operator
 import pickle
 import pkgutil
 import weakref
@@ -22,6 +24,8 @@ Leaf = Tensor | np.ndarray
 Spec = tuple[Any, ...]
 
 _LARGEST_DEFINITION = 2**16
+# Below this `clone` is quicker than allocating and copying. Above it, huge pages are.
+_LARGE_LEAF = 2**20
 _definitions: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
 
 
@@ -33,8 +37,14 @@ class Packed:
     def __init__(self, stream: bytes, leaves: list[Leaf]) -> None:
         self.stream = stream
         self.leaves = leaves
-        self.specs = [_spec_of(leaf) for leaf in leaves] if leaves else []
-        self.body_size = sum(leaf.nbytes for leaf in leaves) if leaves else 0
+        self.specs: list[Spec] = []
+        self.body_size = 0
+        # Equal specs become one object, which is pickled once.
+        known: dict[Spec, Spec] = {}
+        for leaf in leaves:
+            spec = _spec_of(leaf)
+            self.specs.append(known.setdefault(spec, spec) if len(spec) == 4 else spec)
+            self.body_size += leaf.nbytes
 
     def copy_leaves(self) -> list[Leaf]:
         return [_copy(leaf, spec) for leaf, spec in zip(self.leaves, self.specs, strict=True)]
@@ -58,8 +68,7 @@ def unpack(stream: Any, specs: Sequence[Spec], leaves: Sequence[Leaf], device: t
     if device.type != "cpu":
         pairs = zip(leaves, specs, strict=True)
         leaves = [leaf.to(device) if isinstance(leaf, Tensor) and spec[3] else leaf for leaf, spec in pairs]
-    # The unpickler hands these to the stream as they are, in the places of the packer's stand-ins.
-    return pickle.loads(stream, buffers=leaves)
+    return pickle.loads(stream, buffers=[leaves])
 
 
 def from_bytes(data: bytes, device: torch.device = CPU) -> Any:
@@ -100,11 +109,25 @@ def _is_sendable(leaf: Leaf, spec: Spec) -> bool:
 def _copy(leaf: Leaf, spec: Spec) -> Leaf:
     if isinstance(leaf, np.ndarray):
         return leaf.copy(spec[2])
+    if leaf.nbytes < _LARGE_LEAF and _is_sendable(leaf, spec):
+        return leaf.clone()
     return allocate(spec[1], spec[0], spec[2]).copy_(leaf)
 
 
-def _same(leaf: Leaf) -> Leaf:
-    return leaf
+def _same(leaves: list[Leaf]) -> list[Leaf]:
+    return leaves
+
+
+class _Leaves:
+    """Stands in the stream for the list of leaves, which the unpickler is given as its one out-of-band buffer."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (_STAND_IN,)
+
+
+_LEAVES, _STAND_IN = _Leaves(), pickle.PickleBuffer(bytearray())
+# Other libraries' buffers do.
+_stays_in_stream = functools.partial(operator.is_not, _STAND_IN)
 
 
 def _restore_tensor(tensor: Tensor, cls: type[Tensor], requires_grad: bool) -> Tensor:
@@ -134,27 +157,22 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         self._defining = defining
         self._leaves: list[Leaf] = []
-        stand_ins: set[int] = set()
-        self._stand_ins = stand_ins
-        # Other libraries' buffers stay in the stream. The callback must not hold `self`, or leaves would outlive it.
-        super().__init__(self._file, 5, lambda buffer: id(buffer) not in stand_ins)
+        super().__init__(self._file, 5, _stays_in_stream)
 
     def pack(self, obj: Any) -> Packed:
         self.dump(obj)
         return Packed(self._file.getvalue(), self._leaves)
 
-    def _stand_in(self, leaf: Leaf) -> pickle.PickleBuffer:
-        buffer = pickle.PickleBuffer(bytearray())
-        self._stand_ins.add(id(buffer))  # The pickler's memo keeps it alive, inside its tuple of arguments.
+    def _take_out(self, leaf: Leaf) -> tuple[Any, ...]:
         self._leaves.append(leaf)
-        return buffer
+        return operator.getitem, (_LEAVES, len(self._leaves) - 1)
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
         if issubclass(cls, Tensor):
             return self._reduce_tensor(obj) if _is_plain(obj) else NotImplemented
         if cls is np.ndarray:
-            return NotImplemented if obj.dtype.hasobject else (_same, (self._stand_in(obj),))
+            return NotImplemented if obj.dtype.hasobject else self._take_out(obj)
         if cls is CodeType:
             # cloudpickle drops the file name, which tracebacks and our own messages need.
             return marshal.loads, (marshal.dumps(obj),)
@@ -170,8 +188,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
         cls, attributes = type(tensor), vars(tensor)
         if cls is Tensor and not tensor.requires_grad and not attributes:
-            return _same, (self._stand_in(tensor),)
-        arguments = (self._stand_in(Tensor.as_subclass(tensor.detach(), Tensor)), cls, tensor.requires_grad)
+            return self._take_out(tensor)
+        arguments = (Tensor.as_subclass(tensor.detach(), Tensor), cls, tensor.requires_grad)
         return _restore_tensor, arguments, attributes or None, None, None, _restore_attributes
 
     def _reduce_class(self, cls: type) -> Any:

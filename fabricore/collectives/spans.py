@@ -46,13 +46,14 @@ class _ArrayInterface:
 def span_of(dense: Any) -> Span:
     """The memory of bytes, or of a CPU tensor or array that has no gaps."""
     if isinstance(dense, Tensor):
-        return Span(dense.data_ptr(), dense.nbytes, dense)
+        # Past `Span.__new__`, which is Python code: an object can hold many thousands of tensors.
+        return tuple.__new__(Span, (dense.data_ptr(), dense.nbytes, dense))
     array = dense if isinstance(dense, np.ndarray) else np.frombuffer(dense, np.uint8)
     return Span(array.__array_interface__["data"][0], array.nbytes, array)
 
 
 def total_size(spans: Iterable[Span]) -> int:
-    return sum(span.size for span in spans)
+    return sum([span.size for span in spans])
 
 
 def fill(spans: Sequence[Span], data: bytes) -> None:

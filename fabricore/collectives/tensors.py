@@ -10,6 +10,7 @@ from fabricore.collectives import device
 from fabricore.collectives.calls import describe, digest_of, name_tensor
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.reductions import fold
+from fabricore.collectives.small import workbench
 from fabricore.collectives.spans import Landing, allocate, is_raw, overwrite, readable, span_of
 
 
@@ -62,36 +63,16 @@ def all_reduce(channel: Channel, jobs: Sequence[tuple[Tensor, Tensor, str]]) -> 
 
 
 def _reduce_in_notes(channel: Channel, jobs: Sequence[tuple[Tensor, Tensor, str]]) -> None:
-    """Small tensors ride with the agreement check. Every member folds them in rank order, for the same bits."""
-    notes = channel.agree(_read(jobs[0][0]) if len(jobs) == 1 else b"".join([_read(job[0]) for job in jobs]))
+    notes = channel.agree(b"".join([_read(job[0]) for job in jobs]))
     start = 0
     for source, target, op in jobs:
         size = source.nbytes
         if size:
-            memory, parts, address = _workbench(channel, source.dtype, size)
-            memory[:] = b"".join(notes if len(jobs) == 1 else [note[start : start + size] for note in notes])
-            fold(parts, op, parts[0])
-            if is_raw(target):
-                ctypes.memmove(target.data_ptr(), address, size)
-            else:
-                overwrite(target, parts[0].view(target.shape))
+            bench, address = workbench(channel, source.dtype, size, op), target.data_ptr() if is_raw(target) else None
+            bench.reduce(notes if len(jobs) == 1 else [note[start : start + size] for note in notes], address)
+            if address is None:
+                overwrite(target, bench.result.view(target.shape))
         start += size
-
-
-def _workbench(channel: Channel, dtype: torch.dtype, size: int) -> tuple[memoryview, Sequence[Tensor], int]:
-    """Memory for every member's note, its views as tensors, and its address. Making views costs more than adding."""
-    bench = channel.workbenches.get((dtype, size))
-    if bench is None:
-        if len(channel.workbenches) >= 64:
-            channel.workbenches.clear()
-        with torch.inference_mode(False):
-            rows = allocate((channel.size, size), torch.uint8)
-            bench = channel.workbenches[dtype, size] = (
-                span_of(rows).as_array().data,
-                rows.view(dtype).unbind(),
-                rows.data_ptr(),
-            )
-    return bench
 
 
 def broadcast(channel: Channel, tensor: Tensor, root: int) -> None:
