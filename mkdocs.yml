@@ -6,6 +6,7 @@ nav:
   - collectives.md
   - tensor-ops.md
   - training.md
+  - sharding.md
   - checkpoints.md
   - spatial.md
   - clusters.md

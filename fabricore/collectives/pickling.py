@@ -1,6 +1,8 @@
 """The wire format of objects: a pickle, with the tensors and arrays kept out of it as raw bytes."""
 
+import dis
 import functools
+import inspect
 import io
 import marshal
 import operator
@@ -177,13 +179,20 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle drops the file name, which tracebacks and our own messages need.
             return marshal.loads, (marshal.dumps(obj),)
         if cls is FunctionType:
-            return super().reducer_override(obj)
+            return self._reduce_function(obj)
         if issubclass(cls, type):
             return self._reduce_class(obj)
         if cls is not ModuleType and issubclass(cls, ModuleType):
             # cloudpickle does not know `torch.ops`, `torch.classes` or `torch.backends.cudnn` for modules.
             return pkgutil.resolve_name, (obj.__name__,)
         return NotImplemented
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        reduction = super().reducer_override(function)
+        if reduction is not NotImplemented:
+            names = _read_by_class_bodies(function.__code__) & function.__globals__.keys()
+            reduction[2][1]["__globals__"].update((name, function.__globals__[name]) for name in names)
+        return reduction
 
     def _reduce_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
         cls, attributes = type(tensor), vars(tensor)
@@ -202,6 +211,18 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if reduction is NotImplemented or len(reduction) < 6:
             return reduction
         return classes.by_value(cls, reduction)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_by_class_bodies(code: CodeType) -> set[str]:
+    """The outside names that classes defined in a function read in their bodies. cloudpickle misses these."""
+    read, own = set(), {"__name__", "__annotations__"}
+    for instruction in () if code.co_flags & inspect.CO_OPTIMIZED else dis.get_instructions(code):
+        if instruction.opname == "STORE_NAME":
+            own.add(instruction.argval)
+        elif instruction.opname == "LOAD_NAME" and instruction.argval not in own:
+            read.add(instruction.argval)
+    return read.union(*(_read_by_class_bodies(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _spare_definition(cls: type) -> bytes | None:

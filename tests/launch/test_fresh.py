@@ -204,6 +204,17 @@ def test_modules_that_import_would_not_find(tmp_path, monkeypatch):
         assert cpu_fabric().launch(module.work) == 5
 
 
+def test_a_global_that_only_a_class_body_reads():
+    def work(fabric):
+        class Settings:
+            _lock = None
+            dtype, guard = np.float32, _lock
+
+        return Settings.dtype
+
+    assert cpu_fabric(1).launch(work) is np.float32
+
+
 def test_forks_run_what_cannot_be_pickled():
     lock = threading.Lock()
     assert cpu_fabric(strategy="ddp_fork").launch_all(lambda _, held: held.acquire(), lock) == [True, True]
