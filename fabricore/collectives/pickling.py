@@ -81,7 +81,14 @@ def from_bytes(data: bytes, device: torch.device = CPU) -> Any:
 
 
 def allocate_leaves(specs: Sequence[Spec]) -> list[Leaf]:
-    return [_allocate(spec) for spec in specs]
+    leaves: list[Leaf] = []
+    previous = None
+    for spec in specs:
+        # Equal specs are one object, and often come in runs. `empty_like` has fewer arguments to parse.
+        last = leaves[-1] if spec is previous else None
+        leaves.append(torch.empty_like(last) if type(last) is Tensor and last.nbytes < _LARGE_LEAF else _allocate(spec))
+        previous = spec
+    return leaves
 
 
 def _allocate(spec: Spec) -> Leaf:
@@ -94,7 +101,7 @@ def _spec_of(leaf: Leaf) -> Spec:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype, leaf.shape, "F" if leaf.flags.fnc else "C"
     strides = leaf.stride() if not leaf.is_contiguous() and _is_dense(leaf) else None
-    return leaf.dtype, tuple(leaf.shape), strides, not leaf.is_cpu
+    return leaf.dtype, leaf.shape, strides, not leaf.is_cpu
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -111,8 +118,8 @@ def _is_sendable(leaf: Leaf, spec: Spec) -> bool:
 def _copy(leaf: Leaf, spec: Spec) -> Leaf:
     if isinstance(leaf, np.ndarray):
         return leaf.copy(spec[2])
-    if leaf.nbytes < _LARGE_LEAF and _is_sendable(leaf, spec):
-        return leaf.clone()
+    if leaf.nbytes < _LARGE_LEAF and spec[2] is None and not spec[3]:
+        return leaf.clone(memory_format=torch.contiguous_format)
     return allocate(spec[1], spec[0], spec[2]).copy_(leaf)
 
 
@@ -172,7 +179,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
         if issubclass(cls, Tensor):
-            return self._reduce_tensor(obj) if _is_plain(obj) else NotImplemented
+            if not _is_plain(obj):
+                return NotImplemented
+            if cls is Tensor and not obj.requires_grad and not obj.__dict__:
+                return self._take_out(obj)
+            arguments = (Tensor.as_subclass(obj.detach(), Tensor), cls, obj.requires_grad)
+            return _restore_tensor, arguments, obj.__dict__ or None, None, None, _restore_attributes
         if cls is np.ndarray:
             return NotImplemented if obj.dtype.hasobject else self._take_out(obj)
         if cls is CodeType:
@@ -193,13 +205,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             names = _read_by_class_bodies(function.__code__) & function.__globals__.keys()
             reduction[2][1]["__globals__"].update((name, function.__globals__[name]) for name in names)
         return reduction
-
-    def _reduce_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
-        cls, attributes = type(tensor), vars(tensor)
-        if cls is Tensor and not tensor.requires_grad and not attributes:
-            return self._take_out(tensor)
-        arguments = (Tensor.as_subclass(tensor.detach(), Tensor), cls, tensor.requires_grad)
-        return _restore_tensor, arguments, attributes or None, None, None, _restore_attributes
 
     def _reduce_class(self, cls: type) -> Any:
         if not self._defining:

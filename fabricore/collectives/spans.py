@@ -79,19 +79,18 @@ class Cursor:
     def _copy(self, address: int, most: int, outward: bool) -> None:
         wanted = min(most, self.remaining)
         self.remaining -= wanted
-        while wanted:
-            if not self._left:
-                self._address, self._left, _ = next(self._spans)
-                continue
-            count = min(wanted, self._left)
+        end, memmove = address + wanted, ctypes.memmove
+        position, left = self._address, self._left
+        while address < end:
+            if not left:
+                position, left, _ = next(self._spans)
+            count = left if address + left <= end else end - address
             if outward:
-                ctypes.memmove(address, self._address, count)
+                memmove(address, position, count)
             else:
-                ctypes.memmove(self._address, address, count)
-            self._address += count
-            self._left -= count
-            address += count
-            wanted -= count
+                memmove(position, address, count)
+            position, left, address = position + count, left - count, address + count
+        self._address, self._left = position, left
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> Tensor:

@@ -60,9 +60,8 @@ def _time(function, repeats, together):
         return 1.0
     if together:
         dist.barrier()
-        if repeats > 20:
-            # Ranks leave gloo's barrier further apart than a fast call lasts.
-            function()
+        # Untimed: ranks leave gloo's barrier far apart, and the last contender has left caches and free pages cold.
+        function()
     began = time.perf_counter()
     for _ in range(repeats):
         function()
