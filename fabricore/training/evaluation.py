@@ -12,7 +12,9 @@ from fabricore.collectives import Collective, objects
 from fabricore.collectives.calls import describe
 from fabricore.collectives.collective import channel_of
 from fabricore.errors import SerializationError, _UsageError
-from fabricore.training.loader import FabricDataLoader, open_loops
+from fabricore.training.feeds import IndexedFeed
+from fabricore.training.loader import FabricDataLoader, Loop, open_loops
+from fabricore.training.notices import warn_once_for_job
 from fabricore.training.ordering import Step
 
 _UNEVEN = (
@@ -26,7 +28,8 @@ def gather_for_metrics(collective: Collective, data: Any, loader: Any) -> Any:
     channel = channel_of(collective)
     columns: dict[str, Any] = {}
     try:
-        step = _current_step(loader)
+        loop = _current_loop(loader)
+        step = loop.step
         _map_columns(data, "data", lambda path, column: columns.setdefault(path, _real_rows(path, column, step)))
     except RecursionError:
         problem = SerializationError("the data is nested too deeply. Flatten it.")
@@ -39,11 +42,18 @@ def gather_for_metrics(collective: Collective, data: Any, loader: Any) -> Any:
     for share, its_columns in objects.all_gather(channel, call, (step.share, columns)):
         # Ranks that split one model have the same samples.
         shares.setdefault(share, its_columns)
+    feed = loop.loader._feed
+    if loop.position.batches == 1 and isinstance(feed, IndexedFeed) and feed.ordering.hides_padding:
+        warn_once_for_job(
+            channel.rank,
+            "This loader's own DistributedSampler repeats samples in places that `gather_for_metrics` cannot know, so "
+            "they are counted twice. Use a sampler that does not divide, and leave that to `setup_dataloaders`.",
+        )
     parts = [shares[share] for share in sorted(shares)]
     return _map_columns(data, "data", lambda path, _: _join(path, [part[path] for part in parts], step.interleaved))
 
 
-def _current_step(loader: Any) -> Step:
+def _current_loop(loader: Any) -> Loop:
     if loader is not None and not isinstance(loader, FabricDataLoader):
         raise TypeError(f"loader must be a result of `fabric.setup_dataloaders`, not {type(loader).__name__}.")
     loops = [loop for loop in open_loops() if loader is None or loop.loader is loader]
@@ -52,7 +62,7 @@ def _current_step(loader: Any) -> Step:
             "Call `gather_for_metrics` inside a loop over a loader from `fabric.setup_dataloaders`, which knows what "
             "is padding. For other data use `gather_all_tensors` or `all_gather_object`."
         )
-    return loops[-1].step
+    return loops[-1]
 
 
 def _map_columns(data: Any, path: str, function: Callable[[str, Any], Any]) -> Any:

@@ -79,6 +79,13 @@ class Ordering:
         divides_itself = any(isinstance(part, data.DistributedSampler) for part in self._parts())
         self.is_dealt = divide and not divides_itself
         self.is_divided = divide or divides_itself
+        # Such a sampler repeats samples to even out the shares, and only torch's own is known to put them last.
+        self.hides_padding = any(
+            isinstance(part, data.DistributedSampler)
+            and not (part is self.sampler and _iterates_like(part, data.DistributedSampler))
+            and getattr(part, "total_size", 0) > len(getattr(part, "dataset", ()))
+            for part in self._parts()
+        )
         self.is_predictable = type(self.sampler) in _PREDICTABLE
 
     def _is_default(self, dataset: Any) -> bool:

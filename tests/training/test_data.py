@@ -312,3 +312,20 @@ def test_uneven_evaluation_points_to_lockstep():
 
     with pytest.raises(DesyncError, match="lockstep"):
         cpu_fabric().launch(evaluate)
+
+
+@pytest.mark.distributed(world_size=2)
+@pytest.mark.parametrize("length", [6, 7])
+def test_padding_that_cannot_be_found_gives_a_warning(fabric, length):
+    class Backwards(torch.utils.data.DistributedSampler):
+        def __iter__(self):
+            return reversed(list(super().__iter__()))
+
+    loader = fabric.setup_dataloaders(DataLoader(range(length), 2, sampler=Backwards(range(length))))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rows = torch.cat([fabric.gather_for_metrics(batch) for batch in loader])
+    assert len(rows) == length + length % 2
+    assert ["counted twice" in str(warning.message) for warning in caught] == [True] * (
+        length % 2 * fabric.is_global_zero
+    )
