@@ -82,10 +82,10 @@ def from_bytes(data: bytes, device: torch.device = CPU) -> Any:
 
 def allocate_leaves(specs: Sequence[Spec]) -> list[Leaf]:
     leaves: list[Leaf] = []
-    previous = None
+    previous: Spec | None = None
     for spec in specs:
         # Equal specs are one object, and often come in runs. `empty_like` has fewer arguments to parse.
-        last = leaves[-1] if spec is previous else None
+        last: Any = leaves[-1] if spec is previous else None
         leaves.append(torch.empty_like(last) if type(last) is Tensor and last.nbytes < _LARGE_LEAF else _allocate(spec))
         previous = spec
     return leaves
