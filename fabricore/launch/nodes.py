@@ -30,13 +30,13 @@ class _Arrival(NamedTuple):
     devices: int
     host: str
     process: str
+    launch: str
 
 
 def meet_nodes(plan: Plan, address: str, port: int) -> Link:
     """Wait until every node has come, in any order."""
-    me = _Arrival(
-        plan.node_rank, plan.num_nodes, len(plan.devices), socket.gethostname(), f"{_process_token}{os.getpid()}"
-    )
+    process, launch = f"{_process_token}{os.getpid()}", os.urandom(8).hex()
+    me = _Arrival(plan.node_rank, plan.num_nodes, len(plan.devices), socket.gethostname(), process, launch)
     deadline = time.monotonic() + plan.timeout
     while True:
         # Node 0 comes in by the front door too. If it is one of two, it then meets the other.
@@ -55,8 +55,9 @@ def _wait_for_all(plan: Plan, me: _Arrival, store_link: Link, deadline: float) -
     """False if the store closes first. A node that is ahead reaches the store of the last launch."""
     arrivals = Log(store_link.store, "arrivals")
     seen: list[_Arrival] = arrivals.read()
-    is_old_store = me in seen
-    if not is_old_store:
+    is_old_store = any(other.process == me.process and other != me for other in seen)
+    # If the sentinel reached the old store and the client the new one, this is a second visit.
+    if not is_old_store and me not in seen:
         arrivals.add(me)
     notice_at, pause = time.monotonic() + NOTICE_AFTER, 0.002
     while store_link.is_open():

@@ -4,6 +4,7 @@ import contextlib
 import getpass
 import json
 import os
+import runpy
 import shutil
 import socket
 import subprocess
@@ -12,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from support import free_port, started, wait_until, write_script
+from fabricore.collectives import link
+from support import cpu_fabric, free_port, started, wait_until, write_script
 
 JOB = Path(__file__).with_name("cluster_job.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
@@ -161,6 +163,22 @@ def test_nodes_that_are_missing_or_twice_there(node_ranks, options, expected):
     assert len(results) == len(nodes) and all(expected in text for text in results), results
 
 
+def test_a_node_that_connects_while_the_last_launchs_store_closes(monkeypatch):
+    port, await_server = free_port(), link.await_server
+    stale, closed = socket.socketpair()
+    closed.close()
+    # The race cannot be timed from outside: the first connection is to the old store, the next to the new one.
+    first = [stale]
+    monkeypatch.setattr(link, "await_server", lambda *args: first.pop() if first else await_server(*args))
+    options = {"num_nodes": 2, "devices": 1, "timeout": 30}
+    with started(*job("healthy", **options), env=rendezvous(port, NODE_RANK=0)) as node_0:
+        for name, value in rendezvous(port, NODE_RANK=1).items():
+            monkeypatch.setenv(name, value)
+        await_server("127.0.0.1", port, 60).close()
+        results = cpu_fabric(**options).launch_all(runpy.run_path(str(JOB))["healthy"])
+        assert [results] == outcomes(node_0)["healthy"] == [[[0, 0, 0, "shm", 2], [1, 0, 1, "shm", 2]]]
+
+
 def test_nodes_in_script_mode(tmp_path):
     source = """
         from fabricore import Fabric
@@ -216,7 +234,7 @@ def test_two_hosts(hosts):
     assert all_start_with("DesyncError", found["disagrees"], 2, "rank 3", "barrier()")
     assert all_start_with("RankDiedError", found["dies"], 2, f"rank 3 {host}", "SIGKILL")
     assert found["dies once"] == [[1, 1, 1, 1]] * 2
-    assert all_start_with("CollectiveTimeoutError", found["cut"], 2, "link"), found["cut"]
+    assert all_start_with("CollectiveTimeoutError", found["cut"], 2, "no answer", "link"), found["cut"]
     assert "ranks 0-1 did not arrive" in found["cut"][0] and "ranks 2-3 did not arrive" in found["cut"][1]
 
 
