@@ -44,8 +44,12 @@ class Process(NamedTuple):
         return {b"Z": "gone", b"X": "gone", b"T": "stopped", b"t": "stopped"}.get(letter, "running")
 
     def force_stack(self) -> str | None:
-        """The stack of a process that cannot answer for itself, because native code holds its GIL."""
-        if self.stack_descriptor is None or self.state() != "running":
+        """The stack of a process that cannot answer for itself, because native code holds its GIL.
+
+        The dump reads frames without the GIL, and can crash a process that is running Python. So it is only for one
+        that is silent although the store answers here, and that reaches the store the way we do.
+        """
+        if self.stack_descriptor is None or self.network != _network() or self.state() != "running":
             return None
         with contextlib.suppress(OSError), open(f"/proc/{self.pid}/fd/{self.stack_descriptor}", "rb") as file:
             file.seek(0, os.SEEK_END)
@@ -57,7 +61,7 @@ class Process(NamedTuple):
                 if dump and not more:
                     break
                 dump += more
-            # The main thread comes last, with its innermost frame first.
+            # The kernel hands the signal to the main thread, whose innermost frame comes first.
             lines = dump.decode(errors="replace").rpartition("(most recent call first):\n")[2].splitlines(True)
             inner = next((lines[:depth] for depth, line in enumerate(lines) if _LAUNCHER in line), lines)
             theirs = [line for line in inner if PACKAGE not in line] or inner
@@ -98,7 +102,7 @@ class StackDump:
         if hasattr(os, "memfd_create") and signal.getsignal(_STACK_SIGNAL) == signal.SIG_DFL:
             with contextlib.suppress(OSError):
                 self.descriptor = os.memfd_create("fabricore-stack")
-                faulthandler.register(_STACK_SIGNAL, self.descriptor, all_threads=True)
+                faulthandler.register(_STACK_SIGNAL, self.descriptor, all_threads=False)
 
     def close(self) -> None:
         if self.descriptor is not None:

@@ -268,9 +268,13 @@ def lateness(headline: str, late: list[int], roll: Roll, processes: Mapping[int,
     places: dict[str, list[int]] = {}
     for rank in late:
         process = processes[rank]
-        stack = roll.answers[rank].stack if rank in roll.answers else process.force_stack()
+        stack = None
+        if rank in roll.answers:
+            stack = roll.answers[rank].stack
+        elif roll.answers:
+            stack = process.force_stack()
         if stack:
-            silence = "" if rank in roll.answers else ", silent inside native code or behind a cut link,"
+            silence = "" if rank in roll.answers else ", silent inside native code,"
             place = f"(host {process.host}){silence} at:\n{textwrap.indent(stack.rstrip(), '  ')}"
         elif process.state() == "stopped":
             place = f"(host {process.host}): stopped by SIGSTOP or a debugger, so there is no stack."
