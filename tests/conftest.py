@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ pytest_plugins = ["pytester"]
 def pytest_configure():
     # Test processes and ranks share the cores, where OpenMP's spinning threads slow each other many times over.
     torch.set_num_threads(1)
+    # A shell's background job ignores Ctrl-C, and so would the scripts that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Scripts that tests start must import this checkout, wherever the package is installed from.
     root = str(Path(__file__).parent.parent)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
