@@ -73,10 +73,8 @@ class Failure:
         """The exception as its own type, or a `RemoteError`, with the rank and the traceback attached."""
         errors = [_rebuild(link, self.rank) for link in self.chain]
         for later, earlier, link in zip(errors, errors[1:], self.chain[1:], strict=False):
-            if link.is_cause:
-                later.__cause__ = earlier
-            else:
-                later.__context__ = earlier
+            # Past `__setattr__`, which a frozen dataclass refuses.
+            BaseException.__setattr__(later, "__cause__" if link.is_cause else "__context__", earlier)
         error = errors[0]
         if type(error) is RemoteError and str(error) == self.summary:
             error.args = self.as_remote_error().args
@@ -93,7 +91,7 @@ def add_note(error: BaseException, note: str) -> None:
         last = error
         while (earlier := last.__cause__ or last.__context__) is not None:
             last = earlier
-        last.__cause__ = RemoteError(note)
+        BaseException.__setattr__(last, "__cause__", RemoteError(note))
 
 
 def _text_of(error: BaseException) -> str:

@@ -106,6 +106,15 @@ def test_exceptions_that_resist():
         cpu_fabric().launch(fail_on_rank_1, unpicklable_class)
 
 
+def test_a_frozen_exception_keeps_its_cause():
+    def work(fabric):
+        raise Frozen(3) from KeyError("first")
+
+    with pytest.raises(Frozen) as caught:
+        cpu_fabric(1).launch(work)
+    assert caught.value.__cause__.args == ("first",)
+
+
 def test_the_chain_and_a_local_class_survive():
     class Local(Exception):
         pass
