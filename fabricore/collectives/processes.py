@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -99,9 +100,9 @@ class StackDump:
 
     def __init__(self) -> None:
         self.descriptor: int | None = None
-        if hasattr(os, "memfd_create") and signal.getsignal(_STACK_SIGNAL) == signal.SIG_DFL:
+        if _process_space() and signal.getsignal(_STACK_SIGNAL) == signal.SIG_DFL:
             with contextlib.suppress(OSError):
-                self.descriptor = os.memfd_create("fabricore-stack")
+                self.descriptor = _nameless_file()
                 faulthandler.register(_STACK_SIGNAL, self.descriptor, all_threads=False)
 
     def close(self) -> None:
@@ -109,6 +110,14 @@ class StackDump:
             faulthandler.unregister(_STACK_SIGNAL)
             os.close(self.descriptor)
             self.descriptor = None
+
+
+def _nameless_file() -> int:
+    # Pythons built against an old C library, such as conda's, lack it.
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("fabricore-stack")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def main_stack() -> str:
