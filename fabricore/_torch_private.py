@@ -17,6 +17,11 @@ def process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
+def default_store() -> dist.Store:
+    """The default group's store. The public `get_group_store` is missing in torch 2.6."""
+    return dist.distributed_c10d._get_default_store()
+
+
 def work_from_future(future: "torch.futures.Future[Any]") -> dist.Work:
     """A finished `Work` for a Python process group. A Python subclass of `Work` costs a GIL round trip a call."""
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined,no-any-return]

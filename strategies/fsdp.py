@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from fabricore.collectives.options import Timeout
+from fabricore.strategies.settings import Settings
 from fabricore.strategies.sharding import Sharding
 from fabricore.training import policies
-from fabricore.training.guards import check_units
+from fabricore.training.guards import check_units, require_fsdp
 from fabricore.training.initialization import materialize, without_initializer
 from fabricore.training.policies import Policy
 
@@ -23,6 +24,12 @@ _INSTEAD = {
     "accelerator": "Pass it to `Fabric`.",
     "parallel_devices": "Pass `devices` to `Fabric`.",
 }
+
+
+def _can_find_unused() -> bool:
+    from torch.distributed.fsdp import FSDPModule
+
+    return hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
 class FSDPStrategy(Sharding):
@@ -77,11 +84,22 @@ class FSDPStrategy(Sharding):
             raise ValueError(f"device_mesh must be two sizes, (replicas, shards), not {device_mesh!r}.")
         if mixed_precision is not None and not hasattr(mixed_precision, "param_dtype"):
             raise TypeError("mixed_precision must be a MixedPrecisionPolicy. Pass a name to `Fabric(precision=...)`.")
+        if find_unused_parameters and not _can_find_unused():
+            raise ValueError(
+                f"find_unused_parameters needs a newer `fully_shard` than that of torch {torch.__version__}. Upgrade "
+                "to torch 2.13, or use DDPStrategy(find_unused_parameters=True)."
+            )
         self._wrap_policy, self._recompute_policy = auto_wrap_policy, activation_checkpointing_policy
         self._layout, self._mixed_precision = device_mesh, mixed_precision
         self._saves_shards = state_dict_type == "sharded"
         self._offloads = bool(getattr(cpu_offload, "offload_params", cpu_offload))
         self._finds_unused = find_unused_parameters
+
+    def _configure(self, settings: Settings) -> None:
+        super()._configure(settings)
+        # Looking takes a slow import, which the caller is otherwise spared.
+        if torch.__version__ < (2, 9):
+            require_fsdp()
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
         nodes = self._settings.num_nodes

@@ -18,6 +18,17 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Tests of FSDP skip on a torch that fabricore refuses for it."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if torch.__version__ < (2, 9) and str(error).startswith("FSDP needs torch 2.9"):
+            pytest.skip("FSDP needs torch 2.9")
+        raise
+
+
 @pytest.fixture(params=["shm", "torch"])
 def transport(request, monkeypatch):
     """Runs the test once on each transport."""

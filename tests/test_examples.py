@@ -139,6 +139,7 @@ def test_fine_tuning_validates_exactly_and_resumes_after_a_kill(strategy, tmp_pa
     (tmp_path / "text").write_text((ROOT / "LICENSE").read_text()[:1900])
 
     finetune = example("finetune")
+    train = finetune["train"]
     flags = f"{tmp_path}/text --model {tmp_path}/model --steps 4 --save-every 2 --block-size 16 --batch-size 2"
 
     def run(function, checkpoint):
@@ -148,9 +149,9 @@ def test_fine_tuning_validates_exactly_and_resumes_after_a_kill(strategy, tmp_pa
 
     def killed_at_step_3(fabric, options):
         fabric.print = lambda text: text.startswith("step 3") and os.kill(os.getpid(), signal.SIGKILL)
-        finetune["train"](fabric, options)
+        train(fabric, options)
 
-    loss, log = run(finetune["train"], "unbroken")
+    loss, log = run(train, "unbroken")
     held_out = finetune["load_blocks"](tokenizer, tmp_path / "text", 16)[1]
     assert len(held_out) % 2
     with torch.no_grad():
@@ -159,5 +160,5 @@ def test_fine_tuning_validates_exactly_and_resumes_after_a_kill(strategy, tmp_pa
 
     with pytest.raises(RankDiedError):
         run(killed_at_step_3, "broken")
-    resumed_loss, resumed_log = run(finetune["train"], "broken")
+    resumed_loss, resumed_log = run(train, "broken")
     assert resumed_log.splitlines() == ["resumed at step 2", *log.splitlines()[-2:]] and resumed_loss == loss

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from fabricore.collectives.options import read_variable, torch_timeout
@@ -74,9 +75,15 @@ def serve(listener: socket.socket, address: str, timeout: float) -> dist.TCPStor
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listener.detach(),
-        # libuv scales to thousands of ranks, but leaves two descriptors open for the life of the process.
-        use_libuv=not is_loopback(address),
+        use_libuv=_uses_libuv(address),
     )
+
+
+def _uses_libuv(address: str) -> bool:
+    """It scales to thousands of ranks, but leaves two descriptors open for the life of the process."""
+    version = tuple(map(int, torch.__version__.split(".")[:2]))
+    # In old versions it cannot take over a socket, and in new ones there is no other server.
+    return version >= ((2, 16) if is_loopback(address) else (2, 8))
 
 
 def connect(address: str, port: int, rank: int, timeout: float) -> Link:
@@ -99,7 +106,7 @@ def connect(address: str, port: int, rank: int, timeout: float) -> Link:
         try:
             # A reference to an earlier group keeps its server alive. If that is what holds the port, share it.
             server = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True)
-        except dist.DistError:
+        except RuntimeError:
             raise busy from None
     return Link(dist.PrefixStore(DEFAULT_PREFIX, server), serves=True, address=address)
 

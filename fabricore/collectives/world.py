@@ -75,7 +75,7 @@ class World:
         if world is None:
             group = dist.group.WORLD
             assert group is not None
-            world = cls(link.adopt(group.get_group_store(), timeout), group.rank(), group.size(), timeout)
+            world = cls(link.adopt(_torch_private.default_store(), timeout), group.rank(), group.size(), timeout)
             world._group = weakref.ref(group)
         return world
 

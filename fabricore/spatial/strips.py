@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fabricore import _torch_private
 from fabricore.collectives.calls import name_tensor
 from fabricore.collectives.channel import Channel
 from fabricore.collectives.collective import Collective, channel_of
@@ -52,7 +53,7 @@ def with_length(shape: Iterable[int], dim: int, length: int) -> list[int]:
 
 def plain(grad: Tensor) -> Tensor:
     """A gradient that a user's autograd function returned arrives as the `SpatialTensor` it was."""
-    return grad if type(grad) is Tensor else grad.as_subclass(Tensor)
+    return grad if type(grad) is Tensor else _torch_private.call_on_plain_tensors(Tensor.as_subclass, grad, Tensor)
 
 
 def blank_like(strip: Tensor, dim: int, length: int) -> Tensor:

@@ -219,7 +219,7 @@ class _Wrap(torch.autograd.Function):
 
 
 def wrap_gradient(grad: Tensor, strips: Strips) -> SpatialTensor:
-    return wrap(grad.as_subclass(Tensor), strips)
+    return wrap(_torch_private.call_on_plain_tensors(Tensor.as_subclass, grad, Tensor), strips)
 
 
 def _alias(tensor: SpatialTensor) -> Tensor:

@@ -14,6 +14,7 @@ from fabricore.collectives.process_group import UNEVEN_DATA
 from fabricore.collectives.reductions import resolve_op
 from fabricore.collectives.tensors import spec_of
 from fabricore.collectives.torch_collective import collective_around
+from fabricore.errors import _UsageError
 from fabricore.training.trees import find_leaves
 
 _SAME_LAYERS = (
@@ -41,12 +42,23 @@ def check_each_pass(module: nn.Module, collective: Collective) -> None:
     module.register_forward_hook(torch.compiler.disable(after_forward), prepend=True)
 
 
+def require_fsdp() -> None:
+    from torch.distributed.fsdp import FSDPModule
+
+    if not hasattr(FSDPModule, "set_custom_all_gather"):
+        raise _UsageError(
+            f"FSDP needs torch 2.9 or newer, and this is {torch.__version__}, whose `fully_shard` cannot be checked. "
+            'Upgrade torch, or use strategy="ddp".'
+        )
+
+
 def check_units(root: nn.Module, watch_usage: bool) -> None:
     """Route each FSDP unit's exchanges through the checked channel, which on one host is also the faster way."""
     from torch.distributed.fsdp import FSDPModule
 
     for name, unit in root.named_modules():
         if isinstance(unit, FSDPModule):
+            require_fsdp()
             label, used = name or type(unit).__name__, set[str]()
             unit.set_custom_all_gather(_AllGather(label))  # type: ignore[arg-type]
             unit.set_custom_reduce_scatter(_ReduceScatter(label, used))  # type: ignore[arg-type]

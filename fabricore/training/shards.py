@@ -1,5 +1,6 @@
 """Tensors that may be split over ranks, handled without importing DTensor where there is none."""
 
+import inspect
 import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -28,9 +29,13 @@ def shard_like(whole: Tensor, like: Tensor, device: torch.device | None = None) 
     """This rank's part of a tensor that every rank has, placed as `like` is. Needs no communication."""
     if not is_sharded(like) or is_sharded(whole):
         return whole.to(like.device)
-    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor import DTensor, distribute_tensor
 
-    part = distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    if "src_data_rank" in inspect.signature(distribute_tensor).parameters:
+        part = distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    else:
+        # torch 2.6 would scatter from one rank.
+        part = DTensor.from_local(whole.detach(), like.device_mesh).redistribute(placements=like.placements)
     # A view would keep the whole tensor alive.
     return part.to(device or like.device, copy=True)
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+# Compiled modules run `map_leaves`, and torch 2.6 can compile neither a look into a set nor a union of types.
+_SCALARS = (type(None), bool, int, float, str, bytes)
 
 
 def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
@@ -21,7 +22,7 @@ def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
         return data
     if isinstance(data, kind):
         return function(data)
-    if isinstance(data, list | tuple):
+    if isinstance(data, (list, tuple)):
         items = [map_leaves(item, kind, function) for item in data]
         if all(_is_same(new, old) for new, old in zip(items, data, strict=True)):
             return data

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from fabricore import Fabric
 from fabricore.errors import DesyncError
@@ -256,6 +257,10 @@ def test_ranks_that_take_different_branches_do_not_mix_gradients(policy):
 
 
 def test_find_unused_parameters():
+    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        with pytest.raises(ValueError, match="Upgrade"):
+            FSDPStrategy(find_unused_parameters=True)
+        return
     gradients = cpu_fabric(2, FSDPStrategy(find_unused_parameters=True)).launch(use_own_expert)
     assert [gradient.unique().tolist() for gradient in gradients] == [[0.5]] * 4
 
