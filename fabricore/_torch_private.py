@@ -1,6 +1,7 @@
 """Every private torch name that fabricore uses, each with the reason. Look here first after a torch upgrade."""
 
 import copy
+import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -107,17 +108,20 @@ def loader_over(loader: Any, batches: Iterator[Any]) -> Any:
     return twin
 
 
-def url_writer(url: str) -> Any:
-    """Distributed checkpoint reaches fsspec only through a private module."""
-    from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+def _fsspec_storage() -> Any:
+    """Distributed checkpoint reaches fsspec through this module, which is private in all but the newest versions."""
+    try:
+        return importlib.import_module("torch.distributed.checkpoint.fsspec_filesystem")
+    except ModuleNotFoundError:
+        return importlib.import_module("torch.distributed.checkpoint._fsspec_filesystem")
 
-    return FsspecWriter(url, sync_files=False)
+
+def url_writer(url: str) -> Any:
+    return _fsspec_storage().FsspecWriter(url, sync_files=False)
 
 
 def url_reader(url: str) -> Any:
-    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
-
-    return FsspecReader(url)
+    return _fsspec_storage().FsspecReader(url)
 
 
 # What the pickled metadata of a distributed checkpoint names, by module. Nothing else is let in.

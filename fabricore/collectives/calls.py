@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import os
 import sys
 import sysconfig
@@ -95,7 +96,7 @@ def explain_disagreement(where: str, reports: Mapping[int, Report]) -> str:
 
 def _around_difference(texts: set[str]) -> dict[str, str]:
     """Cut long descriptions down to the part where they begin to differ."""
-    common = len(os.path.commonprefix(list(texts)))  # noqa: RUF071
+    common = sum(1 for _ in itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False)))
     if common <= 200:
         return {text: shorten(text, 600) for text in texts}
     return {text: f"{text[:60]} ... {shorten(text[common - 100 :], 500)}" for text in texts}

@@ -47,7 +47,8 @@ def test_many_setups_with_a_lagging_rank(fabric, transport, keeps_the_group):
             assert not dist.is_initialized() and not TorchCollective.manages_default_group
     kept.clear()
     assert sys.excepthook is hook and threading.active_count() == 1
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    # From torch 2.16 on, the first store opens two that libuv keeps for good.
+    assert len(os.listdir("/proc/self/fd")) <= descriptors + 2 * (torch.__version__ >= (2, 16))
 
 
 @pytest.mark.distributed(world_size=2)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from fabricore import ops
 from fabricore.collectives.collective import channel_of
 from fabricore.errors import DesyncError
-from support import cpu_fabric, free_port, needs_gpus, run_python, write_script
+from support import cpu_fabric, free_port, needs_gpus, needs_torchscript, run_python, write_script
 
 
 def draw(shape, *seeds):
@@ -147,6 +147,7 @@ def test_one_process_returns_the_input():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
 @pytest.mark.distributed(world_size=3)
+@needs_torchscript
 def test_agrees_with_fvcore(fabric):
     from fvcore.nn import distributed as fvcore
 

@@ -194,7 +194,8 @@ def centred(x):
 @pytest.mark.distributed(world_size=2)
 def test_code_that_would_see_only_the_strip_is_refused(fabric):
     x = shard(draw(2, 4))
-    for function in (torch.jit.script(centred), torch.vmap(centred), torch.tensor, torch.ones(1).new_tensor):
+    scripted = [torch.jit.script(centred)] if hasattr(torch.jit, "script") else []
+    for function in (*scripted, torch.vmap(centred), torch.tensor, torch.ones(1).new_tensor):
         with pytest.raises(RuntimeError, match=r"only this rank's strip|TorchScript interpreter"):
             function(x)
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import recipes
 from fabricore import Fabric
 from fabricore.strategies import DataParallelStrategy
-from support import cpu_fabric, needs_gpus
+from support import cpu_fabric, needs_gpus, needs_torchscript
 
 Extra = namedtuple("Extra", "scale name")
 
@@ -157,6 +157,7 @@ def test_gradients_of_tied_sparse_frozen_and_unused_parameters():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
+@needs_torchscript
 def test_scripted_layers():
     reference, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.randn(5, 2)
     model = parallel(nn.Sequential(torch.jit.script(copy.deepcopy(reference))))
