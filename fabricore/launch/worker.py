@@ -177,6 +177,10 @@ def _drop_inherited_exit_work() -> None:
     process._config.pop("daemon", None)
     multiprocessing.process._children.clear()  # type: ignore[attr-defined]
     multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
+    # The fork server, which starts loader workers from Python 3.14 on, can be used only by its own parent.
+    if (module := sys.modules.get("multiprocessing.forkserver")) and module._forkserver._forkserver_pid is not None:
+        os.close(module._forkserver._forkserver_alive_fd)
+        vars(module._forkserver).update(_forkserver_pid=None, _forkserver_address=None, _forkserver_alive_fd=None)
 
 
 def _do_exit_work() -> None:

@@ -209,7 +209,9 @@ def test_a_failure_before_the_ranks_have_met():
 def test_killed_loader_workers_leave_no_folder(tmp_path):
     def work(fabric):
         folder = lambda batch: (torch.ones(1), multiprocessing.util.get_temp_dir())  # noqa: E731
-        batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=folder))
+        batches = iter(
+            torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=folder, multiprocessing_context="fork")
+        )
         (tmp_path / "name").write_text(next(batches)[1])
         os.killpg(0, signal.SIGKILL)
 
@@ -243,7 +245,8 @@ from fabricore.testing import assert_no_leaks
 def work(fabric, folder, own_handler):
     if own_handler:
         signal.signal(signal.SIGTERM, lambda *_: (time.sleep(fabric.global_rank), sys.exit(0)))
-    batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=lambda _: os.getpid()))
+    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    batches = iter(torch.utils.data.DataLoader(range(9), collate_fn=lambda _: os.getpid(), **options))
     try:
         pids = fabric.all_gather_object([os.getpid(), os.getppid(), next(batches)])
         fabric.print(*pids[0], *pids[1], flush=True)

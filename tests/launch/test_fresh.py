@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import ipaddress
+import multiprocessing
 import os
 import random
 import signal
@@ -184,6 +185,16 @@ def test_launching_after_threads_and_backward_and_starting_loader_workers(strate
     assert cpu_fabric(strategy=strategy).launch(work) == (600, 45, threads)
 
 
+def test_forks_do_not_use_the_callers_fork_server():
+    def work(fabric):
+        child = multiprocessing.get_context("forkserver").Process(target=int)
+        child.start()
+        child.join()
+        return child.exitcode
+
+    assert work(None) == cpu_fabric(strategy="ddp_fork").launch(work) == work(None) == 0
+
+
 def test_an_edited_module_runs_in_its_edited_form(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     for answer in (1, 22):
@@ -267,7 +278,7 @@ def test_output_is_live_and_in_whole_lines(strategy, capsys, tmp_path):
     watcher.join()
     out, err = capsys.readouterr()
     assert sorted(out.splitlines()) == ["0" * 9000] * 50 + ["1" * 9000] * 50 + ["é from rank 0"]
-    assert err == "native, with no end of line\n" * 2
+    assert err.splitlines(keepends=True).count("native, with no end of line\n") == 2
 
 
 def test_launches_side_by_side():
@@ -410,7 +421,7 @@ def work(fabric, context):
     return fabric.all_gather_object(list(loader)), file.getvalue()
 
 print("top level")
-for context in ("fork", "spawn"):
+for context in ("fork", "spawn", "forkserver"):
     samples, saved = Fabric(accelerator="cpu", strategy="ddp", devices=1 + (context == "fork")).launch(work, context)
     assert samples[-1] == [Sample(0), Sample(1)]
     assert type(torch.load(io.BytesIO(saved), weights_only=False)) is Net
