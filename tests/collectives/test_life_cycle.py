@@ -147,6 +147,7 @@ def test_leaving_while_another_waits(fabric, transport, leaver):
     collective.teardown()
 
 
+@pytest.mark.filterwarnings("ignore:.*is multi-threaded:DeprecationWarning")
 @pytest.mark.distributed(world_size=1)
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_death_is_named_with_no_launcher_to_tell(fabric, transport, victim):
