@@ -98,7 +98,7 @@ class FSDPStrategy(Sharding):
     def _configure(self, settings: Settings) -> None:
         super()._configure(settings)
         # Looking takes a slow import, which the caller is otherwise spared.
-        if torch.__version__ < (2, 9):
+        if torch.__version__ < "2.9":
             require_fsdp()
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
