@@ -50,6 +50,11 @@ def run_python(*arguments, check=True, timeout=100, **options):
     return done
 
 
+def without_gloo_lines(text):
+    """The gloo of torch 2.9 reports each connection on standard output."""
+    return "".join(line for line in text.splitlines(keepends=True) if not line.startswith("[Gloo]"))
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from fabricore.errors import RankDiedError
-from support import ROOT, cpu_fabric, run_python
+from support import ROOT, cpu_fabric, run_python, without_gloo_lines
 
 EXAMPLES = ROOT / "docs/examples"
 SAMPLES = {
@@ -145,7 +145,7 @@ def test_fine_tuning_validates_exactly_and_resumes_after_a_kill(strategy, tmp_pa
     def run(function, checkpoint):
         options = finetune["parse"](f"{flags} --learning-rate 1e-3 --checkpoint {tmp_path / checkpoint}".split())
         fabric = cpu_fabric(strategy=strategy)
-        return fabric.launch(function, options), capsys.readouterr().out
+        return fabric.launch(function, options), without_gloo_lines(capsys.readouterr().out)
 
     def killed_at_step_3(fabric, options):
         fabric.print = lambda text: text.startswith("step 3") and os.kill(os.getpid(), signal.SIGKILL)

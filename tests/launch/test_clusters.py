@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from fabricore.collectives import link
-from support import cpu_fabric, free_port, started, wait_until, write_script
+from support import cpu_fabric, free_port, started, wait_until, without_gloo_lines, write_script
 
 JOB = Path(__file__).with_name("cluster_job.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
@@ -30,7 +30,7 @@ def outcomes(*processes):
     for process in processes:
         out, err = process.communicate()
         print(err, file=sys.stderr)
-        for line in out.splitlines():
+        for line in without_gloo_lines(out).splitlines():
             name, outcome = json.loads(line)
             found.setdefault(name, []).append(outcome)
     return found
