@@ -278,7 +278,9 @@ def test_output_is_live_and_in_whole_lines(strategy, capsys, tmp_path):
     watcher.join()
     out, err = capsys.readouterr()
     assert sorted(out.splitlines()) == ["0" * 9000] * 50 + ["1" * 9000] * 50 + ["é from rank 0"]
-    assert err.splitlines(keepends=True).count("native, with no end of line\n") == 2
+    # torch 2.16 warns in a fork whose parent once had another rank.
+    err = "".join(line for line in err.splitlines(keepends=True) if "FlightRecorderHook: global rank" not in line)
+    assert err == "native, with no end of line\n" * 2
 
 
 def test_launches_side_by_side():
