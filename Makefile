@@ -2,13 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint installs bench soak
+.PHONY: demo test test-gpu lint installs bench soak
 
 demo: $(VENV)/.examples
 	$(BIN)/python docs/examples/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not gpu" $(ARGS)
+
+# Apart from the others, because a process that has used CUDA cannot fork ranks.
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'This torch sees no GPU.')"
+	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

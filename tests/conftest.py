@@ -29,6 +29,36 @@ def pytest_runtest_call():
         raise
 
 
+@pytest.fixture(autouse=True)
+def gpus(request, monkeypatch):
+    """In a test marked `gpu`, ranks share the GPUs if there are fewer GPUs than ranks.
+
+    NCCL refuses two ranks on one GPU unless it takes them for different hosts, so each gets its own NCCL_HOSTID.
+    Their traffic then goes through NCCL's socket transport, over loopback.
+    """
+    if request.node.get_closest_marker("gpu") is None:
+        return
+    count = torch.cuda.device_count()
+    if count == 0:
+        pytest.skip("needs a GPU")
+    from fabricore.launch.venue import Venue
+    from fabricore.strategies import settings
+
+    choose_devices, variables = settings._choose_devices, Venue.variables
+
+    def choose_shared_devices(kind, wanted, in_outer_world):
+        if kind == "cuda" and isinstance(wanted, int):
+            return tuple(torch.device("cuda", rank % count) for rank in range(wanted))
+        return choose_devices(kind, wanted, in_outer_world)
+
+    def variables_with_host_id(self, rank, *args):
+        host_id = {"NCCL_HOSTID": f"rank-{rank}"} if len(self.plan.devices) > count else {}
+        return variables(self, rank, *args) | host_id
+
+    monkeypatch.setattr(settings, "_choose_devices", choose_shared_devices)
+    monkeypatch.setattr(Venue, "variables", variables_with_host_id)
+
+
 @pytest.fixture(params=["shm", "torch"])
 def transport(request, monkeypatch):
     """Runs the test once on each transport."""

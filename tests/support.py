@@ -16,8 +16,7 @@ from fabricore import Fabric
 
 ROOT = Path(__file__).parent.parent
 
-needs_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-needs_a_gpu = pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 

@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 from fabricore.collectives import SingleDeviceCollective
 from fabricore.collectives.collective import channel_of
-from support import cpu_fabric, needs_gpus
+from support import cpu_fabric
 
 DTYPES = [
     getattr(torch, name)
@@ -214,7 +214,7 @@ def test_the_accelerator_path_with_gloo_in_place_of_nccl(fabric):
     check_everything(fabric.strategy.collective, fabric.global_rank)
 
 
-@needs_gpus
+@pytest.mark.gpu
 @pytest.mark.distributed(world_size=2, accelerator="cuda")
 def test_nccl(fabric):
     check_everything(fabric.strategy.collective, fabric.global_rank, fabric.device)

@@ -12,7 +12,7 @@ import torch
 
 from fabricore import Fabric
 from fabricore.errors import SerializationError
-from support import cpu_fabric, needs_gpus
+from support import cpu_fabric
 
 MIB = 2**20
 
@@ -213,7 +213,7 @@ def test_a_payload_above_2_gib(fabric, transport):
         assert gathered[1][[0, 2**31, -1]].tolist() == [1, 2, 3]
 
 
-@needs_gpus
+@pytest.mark.gpu
 @pytest.mark.distributed(world_size=2, accelerator="cuda")
 def test_tensors_land_on_the_cpu_or_the_receivers_own_gpu(fabric):
     for on_cpu, on_gpu in fabric.all_gather_object((torch.ones(1), torch.ones(1, device=fabric.device))):

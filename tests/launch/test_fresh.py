@@ -31,7 +31,7 @@ from fabricore import Fabric
 from fabricore.errors import FabricoreError, SerializationError
 from fabricore.launch.keepers import idle_template_pid
 from fabricore.testing import assert_no_leaks
-from support import cpu_fabric, free_port, is_alive, needs_gpus, run_python, wait_until
+from support import cpu_fabric, free_port, is_alive, run_python, wait_until
 
 
 @pytest.fixture(params=["ddp", "ddp_fork"])
@@ -437,11 +437,11 @@ def test_a_scripts_classes_work_with_torch_save_and_loader_workers(source, tmp_p
     assert (done.stdout, done.stderr) == ("top level\n", "")
 
 
-@needs_gpus
+@pytest.mark.gpu
 def test_launching_after_cuda_is_initialised():
-    tensor = torch.ones(1, device="cuda")
+    tensor, second = torch.ones(1, device="cuda"), 1 % torch.cuda.device_count()
     work = lambda fabric, tensor: (tensor.device.index, fabric.all_reduce(tensor, reduce_op="sum").item())  # noqa: E731
-    assert Fabric(accelerator="cuda", devices=2).launch_all(work, tensor) == [(0, 2), (1, 2)]
+    assert Fabric(accelerator="cuda", devices=2).launch_all(work, tensor) == [(0, 2), (second, 2)]
     with pytest.raises(FabricoreError, match="CUDA is initialised"):
         Fabric(accelerator="cuda", devices=2, strategy="ddp_fork").launch(work, tensor)
 

@@ -4,7 +4,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 from fabricore.ops import Broadcast, Gather, ReduceAddCoalesced, Scatter
-from support import needs_a_gpu, needs_gpus
+from support import needs_two_gpus
 
 CPUS = ["cpu", torch.device("cpu"), -1]
 
@@ -110,7 +110,7 @@ def test_bad_arguments(call, message):
         call(torch.ones(3))
 
 
-@needs_a_gpu
+@pytest.mark.gpu
 def test_a_copy_from_the_host_is_complete_before_the_callers_stream_reads_it():
     host = torch.arange(2**24, dtype=torch.float64).pin_memory().requires_grad_()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -121,7 +121,8 @@ def test_a_copy_from_the_host_is_complete_before_the_callers_stream_reads_it():
     assert (host.grad == 1).all()
 
 
-@needs_gpus
+@pytest.mark.gpu
+@needs_two_gpus
 def test_between_gpus():
     x = torch.ones(3, device="cuda:1", requires_grad=True)
     copies = Broadcast.apply([0, 1, "cpu"], x)

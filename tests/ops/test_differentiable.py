@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from fabricore import ops
 from fabricore.collectives.collective import channel_of
 from fabricore.errors import DesyncError
-from support import cpu_fabric, free_port, needs_gpus, needs_torchscript, run_python, write_script
+from support import cpu_fabric, free_port, needs_torchscript, run_python, write_script
 
 
 def draw(shape, *seeds):
@@ -130,7 +130,7 @@ def test_subgroup_without_rank_0(fabric):
                 ops.differentiable_all_gather(torch.ones(1), group)
 
 
-@needs_gpus
+@pytest.mark.gpu
 @pytest.mark.distributed(world_size=2, accelerator="cuda")
 def test_on_gpus(fabric):
     check_all(fabric, None, [0, 1], 5000)

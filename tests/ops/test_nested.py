@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from fabricore import Fabric
 from fabricore.collectives.collective import channel_of
 from fabricore.errors import DesyncError, SerializationError
-from support import cpu_fabric, needs_gpus
+from support import cpu_fabric
 
 Pair = namedtuple("Pair", "low high")
 
@@ -66,7 +66,7 @@ def test_nested_data_in_one_exchange(fabric, transport):
     assert_close([as_tensor(leaf) for leaf in leaves_of(data)], everyones[fabric.global_rank])
 
 
-@needs_gpus
+@pytest.mark.gpu
 @pytest.mark.distributed(world_size=2, accelerator="cuda")
 def test_leaves_stay_on_their_devices(fabric):
     data = [torch.tensor(fabric.global_rank, device=device) for device in (fabric.device, "cpu", fabric.device)]

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from fabricore.errors import DesyncError
 from fabricore.spatial import SpatialTensor, convolution, halo_exchange, replicated, shard
 from strips import check, draw
-from support import cpu_fabric, needs_gpus
+from support import cpu_fabric
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 
@@ -66,7 +66,7 @@ def test_in_a_subgroup(fabric, transport):
         check_layers(10, 7, group=group)
 
 
-@needs_gpus
+@pytest.mark.gpu
 @pytest.mark.distributed(world_size=2, accelerator="cuda")
 def test_on_gpus(fabric):
     check_layers(40, 8, device=fabric.device)

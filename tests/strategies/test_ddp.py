@@ -16,7 +16,7 @@ from recipes import (
     train,
     weights,
 )
-from support import cpu_fabric, needs_gpus
+from support import cpu_fabric
 
 
 @pytest.mark.distributed(world_size=[1, 3])
@@ -24,7 +24,7 @@ def test_follows_the_single_process_loss_curve(fabric, transport):
     follow_the_reference(fabric)
 
 
-@needs_gpus
+@pytest.mark.gpu
 @pytest.mark.distributed(world_size=2, accelerator="cuda")
 def test_follows_the_single_process_loss_curve_on_gpus(fabric):
     follow_the_reference(fabric)

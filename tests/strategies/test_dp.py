@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import recipes
 from fabricore import Fabric
 from fabricore.strategies import DataParallelStrategy
-from support import cpu_fabric, needs_gpus, needs_torchscript
+from support import cpu_fabric, needs_torchscript
 
 Extra = namedtuple("Extra", "scale name")
 
@@ -35,7 +35,7 @@ def parallel(module, **options):
     return cpu_fabric(3, "dp", **options).setup(module)
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=needs_gpus)])
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_follows_the_single_process(accelerator):
     def run(fabric):
         assert isinstance(fabric.strategy, DataParallelStrategy) and fabric.world_size == 1

@@ -25,7 +25,7 @@ from recipes import (
     train,
     weights,
 )
-from support import cpu_fabric, needs_gpus
+from support import cpu_fabric
 
 
 def by_block(**options):
@@ -46,7 +46,7 @@ def test_follows_the_single_process_loss_curve(devices, strategy):
     cpu_fabric(devices, strategy).launch(follow_the_reference)
 
 
-@needs_gpus
+@pytest.mark.gpu
 @pytest.mark.parametrize("strategy", ["fsdp", "fsdp_cpu_offload"])
 def test_follows_the_single_process_loss_curve_on_gpus(strategy):
     Fabric(accelerator="cuda", devices=2, strategy=strategy).launch(follow_the_reference)

@@ -21,7 +21,7 @@ from recipes import (
     train,
     weights,
 )
-from support import cpu_fabric, needs_gpus
+from support import cpu_fabric
 
 
 def split_and_shard(model, mesh):
@@ -59,7 +59,7 @@ def test_follows_the_single_process_loss_curve(parallelize, data, tensor):
     check(cpu_fabric(data * tensor, ModelParallelStrategy(parallelize, data, tensor)))
 
 
-@needs_gpus
+@pytest.mark.gpu
 def test_follows_the_single_process_loss_curve_on_gpus():
     check(Fabric(accelerator="cuda", devices=2, strategy=ModelParallelStrategy(split_and_shard)))
 

@@ -12,7 +12,7 @@ from fabricore.errors import FabricoreError
 from fabricore.spatial import SpatialTensor
 from fabricore.strategies import SpatialStrategy
 from strips import ResNet, UNet, draw, saved_bytes
-from support import cpu_fabric, needs_gpus
+from support import cpu_fabric
 
 group_norm = partial(nn.GroupNorm, 2)
 NETWORKS = {
@@ -79,7 +79,7 @@ def test_cutting_rows(fabric, transport):
     check_training(fabric, ResNet)
 
 
-@needs_gpus
+@pytest.mark.gpu
 @pytest.mark.distributed(world_size=2, strategy="spatial", accelerator="cuda")
 def test_on_gpus(fabric):
     for make in NETWORKS.values():

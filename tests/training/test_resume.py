@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+from fabricore import Fabric
 from fabricore.errors import RankDiedError
 from recipes import assert_same_bits, weights
 from support import cpu_fabric
@@ -37,7 +38,7 @@ def training_run(fabric, path, workers, die_at=None):
     fabric.seed_everything(fabric.global_rank + 100 * is_resumed)
     if fabric.strategy.precision.scaler is not None:
         # Overflows at first, and then grows, so that a forgotten scale would show.
-        fabric.strategy.precision.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**16, growth_interval=2)
+        fabric.strategy.precision.scaler = torch.amp.GradScaler(fabric.device.type, 2.0**16, growth_interval=2)
     model = nn.Sequential(nn.Linear(6, 200), nn.BatchNorm1d(200), nn.Dropout(), nn.Linear(200, 200), nn.Linear(200, 1))
     model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
@@ -65,7 +66,20 @@ def training_run(fabric, path, workers, die_at=None):
     [("ddp", 1, "32", 0), ("ddp", 2, "16-mixed", 1), ("ddp", 3, "32", 0), ("fsdp", 2, "16-mixed", 0)],
 )
 def test_a_killed_run_ends_with_the_same_bits(tmp_path, strategy, devices, precision, workers):
-    fabric, path = cpu_fabric(devices, strategy, precision=precision), tmp_path / "last.pt"
+    check_killed_run(cpu_fabric(devices, strategy, precision=precision), tmp_path / "last.pt", workers)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("strategy", "precision", "workers"),
+    [("ddp", "16-mixed", 1), ("fsdp", "16-mixed", 0), ("fsdp_cpu_offload", "bf16-mixed", 0)],
+)
+def test_a_killed_run_ends_with_the_same_bits_on_gpus(tmp_path, strategy, precision, workers):
+    fabric = Fabric(accelerator="cuda", devices=2, strategy=strategy, precision=precision)
+    check_killed_run(fabric, tmp_path / "last.pt", workers)
+
+
+def check_killed_run(fabric, path, workers):
     unbroken = fabric.launch_all(training_run, path, workers)[-1]
     with pytest.raises(RankDiedError):
         fabric.launch(training_run, path, workers, die_at=unbroken[1] // 2)

@@ -19,7 +19,7 @@ from fabricore import Fabric
 from fabricore.errors import DesyncError, RankDiedError, RemoteError
 from fabricore.strategies import FSDPStrategy
 from recipes import Block, Net, adam, assert_same_bits, batch, make_net, reference, set_up, sgd, train, weights
-from support import cpu_fabric, needs_a_gpu, run_python
+from support import cpu_fabric, run_python
 
 
 def alone(**options):
@@ -209,7 +209,7 @@ def test_gradient_scaling_is_that_of_torch():
     follow_torch_amp(alone(precision="16-mixed"))
 
 
-@needs_a_gpu
+@pytest.mark.gpu
 def test_gradient_scaling_is_that_of_torch_on_a_gpu():
     follow_torch_amp(Fabric(accelerator="cuda", devices=1, precision="16-mixed"))
 
