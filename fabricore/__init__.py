@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fabricore.fabric import Fabric
-    from fabricore.launch.keepers import shutdown
+    from fabricore.launch.forkserver.client import shutdown
     from fabricore.strategies import register_strategy
-    from fabricore.training.randomness import seed_everything
     from fabricore.training.results import is_wrapped
+    from fabricore.training.seed import seed_everything
 
 __version__ = "0.1.0"
 __all__ = ["Fabric", "is_wrapped", "register_strategy", "seed_everything", "shutdown"]
@@ -17,9 +17,9 @@ __all__ = ["Fabric", "is_wrapped", "register_strategy", "seed_everything", "shut
 _HOMES = {
     "Fabric": "fabric",
     "register_strategy": "strategies",
-    "shutdown": "launch.keepers",
+    "shutdown": "launch.forkserver.client",
     "is_wrapped": "training.results",
-    "seed_everything": "training.randomness",
+    "seed_everything": "training.seed",
 }
 _SUBMODULES = ("collectives", "errors", "loggers", "ops", "spatial", "strategies", "testing")
 

@@ -7,16 +7,16 @@ from typing import Any, TypeVar, overload
 import torch
 from typing_extensions import Self
 
+from fabricore._utils.env import DEFAULT_TIMEOUT, Timeout
 from fabricore.collectives import Collective
-from fabricore.collectives.current import Group
-from fabricore.collectives.options import DEFAULT_TIMEOUT, Timeout
+from fabricore.collectives.groups import Group
 from fabricore.errors import _UsageError
 from fabricore.launch import flags
 from fabricore.session import FabricJob, launching
 from fabricore.strategies import Strategy
+from fabricore.strategies.config import Devices, find_outer_world, resolve_settings
 from fabricore.strategies.registry import make_strategy
-from fabricore.strategies.settings import Devices, find_outer_world, resolve_settings
-from fabricore.training.randomness import chosen_seed
+from fabricore.training.seed import chosen_seed
 from fabricore.verbs import TrainingVerbs
 
 T = TypeVar("T")

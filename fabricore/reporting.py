@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
+from fabricore._utils.tree import map_leaves
 from fabricore.errors import _UsageError
 from fabricore.strategies import Strategy
-from fabricore.training.trees import map_leaves
 
 T = TypeVar("T")
 

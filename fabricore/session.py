@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fabricore.launch.job import Job
-from fabricore.training.randomness import remember_seed
+from fabricore.training.seed import remember_seed
 
 
 @dataclass(frozen=True)

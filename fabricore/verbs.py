@@ -8,16 +8,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from fabricore import _torch_private
+from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils.tree import Stateful, move_to
+from fabricore.checkpoint.state import Filter
+from fabricore.checkpoint.storage import StrPath
+from fabricore.data.loader import FabricDataLoader
 from fabricore.reporting import Reporting
-from fabricore.training.loader import FabricDataLoader
 from fabricore.training.module import FabricModule, LocalCopy
 from fabricore.training.optimizer import FabricOptimizer, follow_parameters
-from fabricore.training.randomness import RandomState, seed_everything
 from fabricore.training.results import is_wrapped
-from fabricore.training.states import Filter
-from fabricore.training.storage import StrPath
-from fabricore.training.trees import Stateful, move_to
+from fabricore.training.seed import RandomState, seed_everything
 
 T = TypeVar("T")
 

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabricore import _torch_private
+from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils.tree import Stateful
+from fabricore.checkpoint import io as checkpoint
+from fabricore.checkpoint.state import Filter
+from fabricore.checkpoint.storage import StrPath
 from fabricore.collectives import Collective, SingleDeviceCollective
 from fabricore.strategies.loading import Loading
-from fabricore.training import checkpoint
 from fabricore.training.clipping import clip_by_norm, clip_by_value
-from fabricore.training.initialization import SkipInitialization
+from fabricore.training.init import SkipInitialization
 from fabricore.training.module import FabricModule
 from fabricore.training.optimizer import note_replacements
 from fabricore.training.precision import Precision
 from fabricore.training.results import plain_result
-from fabricore.training.states import Filter
-from fabricore.training.storage import StrPath
-from fabricore.training.trees import Stateful
 
 
 class Strategy(Loading):

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from fabricore._utils.env import Timeout, to_seconds
 from fabricore.collectives import Collective, objects
 from fabricore.collectives.arguments import index_of
-from fabricore.collectives.calls import describe
 from fabricore.collectives.collective import channel_of, named_barrier
-from fabricore.collectives.current import Group, resolve_group
 from fabricore.collectives.eager import eager
-from fabricore.collectives.options import Timeout, to_seconds
+from fabricore.collectives.groups import Group, resolve_group
+from fabricore.control.fingerprint import describe
 from fabricore.ops import nested, uneven
 
 T = TypeVar("T")

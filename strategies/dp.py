@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from fabricore.ops.parallel import Method, ParallelModule
+from fabricore.ops.data_parallel import Method, ParallelModule
 from fabricore.strategies.base import Strategy
 from fabricore.training.module import FabricModule
 

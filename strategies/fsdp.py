@@ -6,12 +6,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fabricore.collectives.options import Timeout
-from fabricore.strategies.settings import Settings
-from fabricore.strategies.sharding import Sharding
+from fabricore._utils.env import Timeout
+from fabricore.strategies.config import Settings
+from fabricore.strategies.mesh import Sharding
 from fabricore.training import policies
-from fabricore.training.guards import check_units, require_fsdp
-from fabricore.training.initialization import materialize, without_initializer
+from fabricore.training.fsdp import check_units, require_fsdp
+from fabricore.training.init import materialize, without_initializer
 from fabricore.training.policies import Policy
 
 _SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")

@@ -8,15 +8,16 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from fabricore.collectives import objects
-from fabricore.collectives.calls import describe
+from fabricore.collectives import sync as turns
 from fabricore.collectives.collective import channel_of
+from fabricore.control.fingerprint import describe
+from fabricore.data import metrics as evaluation
+from fabricore.data.loader import FabricDataLoader
+from fabricore.data.resume import Feed, IndexedFeed, StreamFeed
+from fabricore.data.sampler import Ordering, Sharing
 from fabricore.strategies.membership import Membership
-from fabricore.training import evaluation, turns
-from fabricore.training.feeds import Feed, IndexedFeed, StreamFeed
-from fabricore.training.loader import FabricDataLoader
 from fabricore.training.notices import warn_once_for_job
-from fabricore.training.ordering import Ordering, Sharing
-from fabricore.training.randomness import chosen_seed, derive_seed
+from fabricore.training.seed import chosen_seed, derive_seed
 
 T = TypeVar("T")
 

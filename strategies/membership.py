@@ -8,20 +8,21 @@ from typing import Any, ClassVar
 
 import torch
 
-from fabricore.collectives import Collective, SingleDeviceCollective, TorchCollective, current
+from fabricore._utils.env import Timeout, to_seconds
+from fabricore.collectives import Collective, SingleDeviceCollective, TorchCollective
+from fabricore.collectives import groups as current
 from fabricore.collectives.collective import channel_of
-from fabricore.collectives.options import Timeout, to_seconds
 from fabricore.collectives.torch_collective import leave_world
 from fabricore.collectives.world import World
 from fabricore.errors import _UsageError
 from fabricore.launch import script
 from fabricore.launch.cluster import Placement
-from fabricore.launch.fresh import launch_fresh
+from fabricore.launch.config import Plan
+from fabricore.launch.function import launch_fresh
 from fabricore.launch.job import Job, explain
-from fabricore.launch.plan import Plan
-from fabricore.launch.venue import RANK_PROCESS
+from fabricore.launch.store import RANK_PROCESS
 from fabricore.strategies.communication import Communication
-from fabricore.strategies.settings import Settings, find_outer_world, resolve_settings
+from fabricore.strategies.config import Settings, find_outer_world, resolve_settings
 
 
 class Membership(Communication):

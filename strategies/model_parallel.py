@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from torch import nn
 
-from fabricore import _torch_private
-from fabricore.collectives.options import Timeout
-from fabricore.strategies.sharding import Sharding
-from fabricore.training.guards import check_units
-from fabricore.training.initialization import materialize, without_initializer
+from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils.env import Timeout
+from fabricore.strategies.mesh import Sharding
+from fabricore.training.dtensor import is_sharded
+from fabricore.training.fsdp import check_units
+from fabricore.training.init import materialize, without_initializer
 from fabricore.training.notices import warn_once_for_job
-from fabricore.training.shards import is_sharded
 
 Size = int | Literal["auto"]
 

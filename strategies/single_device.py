@@ -1,7 +1,7 @@
 """One device, in the calling process."""
 
 from fabricore.strategies.base import Strategy
-from fabricore.strategies.settings import Settings
+from fabricore.strategies.config import Settings
 
 
 class SingleDeviceStrategy(Strategy):

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fabricore import spatial
+from fabricore._utils.env import Timeout
+from fabricore._utils.tree import find_leaves, map_leaves
 from fabricore.collectives import Collective
-from fabricore.collectives.options import Timeout
+from fabricore.strategies.config import Settings
 from fabricore.strategies.ddp import DDPStrategy
-from fabricore.strategies.settings import Settings
 from fabricore.training.module import FabricModule
-from fabricore.training.randomness import cpu_state, set_cpu_state
-from fabricore.training.trees import find_leaves, map_leaves
+from fabricore.training.seed import cpu_state, set_cpu_state
 
 
 class SpatialStrategy(DDPStrategy):

@@ -41,8 +41,8 @@ def gpus(request, monkeypatch):
     count = torch.cuda.device_count()
     if count == 0:
         pytest.skip("needs a GPU")
-    from fabricore.launch.venue import Venue
-    from fabricore.strategies import settings
+    from fabricore.launch.store import Venue
+    from fabricore.strategies import config as settings
 
     choose_devices, variables = settings._choose_devices, Venue.variables
 

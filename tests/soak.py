@@ -16,7 +16,7 @@ from pathlib import Path
 from checked_calls import COLLECTIVES
 from fabricore import Fabric
 from fabricore.errors import CollectiveTimeoutError, RankDiedError
-from fabricore.launch.keepers import idle_template_pid
+from fabricore.launch.forkserver.client import idle_template_pid
 from fabricore.testing import assert_no_leaks
 
 HANG = 60

@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-from fabricore.checkup import examine
 from fabricore.cli import main
+from fabricore.cli.check import examine
 from support import cpu_fabric, run_python, write_script
 
 

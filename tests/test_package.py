@@ -71,7 +71,7 @@ def test_private_torch_names_are_in_one_module():
         attributes = [
             ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)
         ]
-        if path.name != "_torch_private.py":
+        if path.name != "torch_compat.py":
             wrong += [f"{path.name}: {name}" for name in (*attributes, *imported_names(path)) if private.match(name)]
     assert wrong == []
 

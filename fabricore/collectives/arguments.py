@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabricore.collectives.calls import SAME_ARGUMENTS, Call, describe, name_tensor
-from fabricore.collectives.channel import Channel
+from fabricore._utils.text import name_ranks
+from fabricore.collectives.communicator import Channel
 from fabricore.collectives.tensors import spec_of
-from fabricore.collectives.wording import name_ranks
+from fabricore.control.fingerprint import SAME_ARGUMENTS, Call, describe, name_tensor
 
 UNEVEN_GATHER = f"{SAME_ARGUMENTS} For shapes that differ, use `gather_all_tensors`."
 

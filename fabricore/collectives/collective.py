@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from fabricore.collectives import objects, pairs, tensors
+from fabricore._utils.env import Timeout, to_seconds
+from fabricore.collectives import objects, tensors
+from fabricore.collectives import p2p as pairs
 from fabricore.collectives.arguments import (
     UNEVEN_GATHER,
     index_of,
@@ -18,13 +20,12 @@ from fabricore.collectives.arguments import (
     tensor_call,
     tensor_objection,
 )
-from fabricore.collectives.calls import Call, describe
-from fabricore.collectives.channel import Channel
+from fabricore.collectives.communicator import Channel
 from fabricore.collectives.eager import eager
-from fabricore.collectives.options import Timeout, to_seconds
-from fabricore.collectives.reductions import objection_to, resolve_op
 from fabricore.collectives.small import is_plain_and_raw, workbench
 from fabricore.collectives.tensors import spec_of
+from fabricore.control.fingerprint import Call, describe
+from fabricore.transport.reduce import objection_to, resolve_op
 
 _BARRIER = describe("barrier")
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fabricore.collectives.calls import Call
-from fabricore.collectives.channel import Channel, Refusal
-from fabricore.collectives.pickling import Leaf, Packed, Spec, allocate_leaves, from_bytes, pack, unpack
-from fabricore.collectives.spans import Span, span_of
-from fabricore.collectives.transport import Parcels
-from fabricore.collectives.wording import name_bytes, name_error
+from fabricore._utils.text import name_bytes, name_error
+from fabricore.collectives.communicator import Channel, Refusal
+from fabricore.control.fingerprint import Call
 from fabricore.errors import SerializationError
+from fabricore.serialization.buffers import Span, span_of
+from fabricore.serialization.pickler import Leaf, Packed, Spec, allocate_leaves, from_bytes, pack, unpack
+from fabricore.transport.base import Parcels
 
 # A note is a pickle (which starts with its protocol byte), a whole small object, or the sizes of a large one.
 _PICKLE, _WHOLE, _LARGE = 0x80, b"w", b"l"

@@ -4,11 +4,11 @@ from typing import Any
 
 from typing_extensions import Self
 
-from fabricore.collectives.channel import Channel
+from fabricore._utils.env import DEFAULT_TIMEOUT, object_limit
 from fabricore.collectives.collective import Collective
-from fabricore.collectives.options import DEFAULT_TIMEOUT, object_limit
-from fabricore.collectives.processes import Process
-from fabricore.collectives.transport import SoloTransport
+from fabricore.collectives.communicator import Channel
+from fabricore.control.peers import Process
+from fabricore.transport.base import SoloTransport
 
 
 class SingleDeviceCollective(Collective):

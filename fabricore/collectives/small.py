@@ -5,9 +5,9 @@ import ctypes
 import torch
 from torch import Tensor
 
-from fabricore.collectives.channel import Channel
-from fabricore.collectives.reductions import fold
-from fabricore.collectives.spans import allocate, span_of
+from fabricore.collectives.communicator import Channel
+from fabricore.serialization.buffers import allocate, span_of
+from fabricore.transport.reduce import fold
 
 _MOST_KEPT = 128
 

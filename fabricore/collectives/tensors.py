@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fabricore.collectives import device
-from fabricore.collectives.calls import describe, digest_of, name_tensor
-from fabricore.collectives.channel import Channel
-from fabricore.collectives.reductions import fold
+from fabricore.collectives.communicator import Channel
 from fabricore.collectives.small import workbench
-from fabricore.collectives.spans import Landing, allocate, is_raw, overwrite, readable, span_of
+from fabricore.control.fingerprint import describe, digest_of, name_tensor
+from fabricore.serialization.buffers import Landing, allocate, is_raw, overwrite, readable, span_of
+from fabricore.transport import device
+from fabricore.transport.reduce import fold
 
 
 def spec_of(tensor: Tensor) -> str:

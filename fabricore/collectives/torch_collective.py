@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from typing_extensions import Self
 
-from fabricore import _torch_private
-from fabricore.collectives.calls import describe
-from fabricore.collectives.channel import Channel
+from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils.env import DEFAULT_TIMEOUT, Timeout, to_seconds, torch_timeout
 from fabricore.collectives.collective import Collective
-from fabricore.collectives.network import variables_set, where_unset
-from fabricore.collectives.options import DEFAULT_TIMEOUT, Timeout, to_seconds, torch_timeout
-from fabricore.collectives.rendezvous import join_world
+from fabricore.collectives.communicator import Channel
+from fabricore.collectives.default_group import join_world
 from fabricore.collectives.tensors import barrier
 from fabricore.collectives.world import World
+from fabricore.control.fingerprint import describe
+from fabricore.control.network import variables_set, where_unset
 from fabricore.errors import FabricoreError
 
 _NEW_GROUP_HINT = "Every rank of the world must make every group, with the same ranks, even if it is not a member."

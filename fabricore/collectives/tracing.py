@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fabricore.collectives.calls import DIGEST_SIZE, Call, call_site
-from fabricore.collectives.options import read_variable
-from fabricore.collectives.spans import Span, total_size
-from fabricore.collectives.timeline import RUN, Timeline, Totals, trace_path
-from fabricore.collectives.transport import Parcels, Transport
-from fabricore.collectives.wording import shorten
+from fabricore._utils.env import read_variable
+from fabricore._utils.text import shorten
+from fabricore._utils.trace_file import RUN, Timeline, Totals, trace_path
+from fabricore.control.fingerprint import DIGEST_SIZE, Call, call_site
+from fabricore.serialization.buffers import Span, total_size
+from fabricore.transport.base import Parcels, Transport
 
 T = TypeVar("T")
 

@@ -13,20 +13,20 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from fabricore import _torch_private
-from fabricore.collectives import link
-from fabricore.collectives.channel import Channel
-from fabricore.collectives.failures import Failure
-from fabricore.collectives.link import Link
-from fabricore.collectives.meeting import Meeting
-from fabricore.collectives.monitor import Monitor
-from fabricore.collectives.network import variables_set
-from fabricore.collectives.news import Ended, cause_of
-from fabricore.collectives.opening import SHORTEST_LOCAL_JOIN, Members
-from fabricore.collectives.processes import StackDump, this_process
-from fabricore.collectives.spans import CPU
+from fabricore._utils import torch_compat as _torch_private
+from fabricore.collectives.communicator import Channel
 from fabricore.collectives.tracing import Meter, Recorder, start_recording
+from fabricore.control import store as link
+from fabricore.control.events import Ended, cause_of
+from fabricore.control.monitor import Monitor
+from fabricore.control.network import variables_set
+from fabricore.control.peers import StackDump, this_process
+from fabricore.control.rendezvous import Meeting
+from fabricore.control.store import Link
 from fabricore.errors import FabricoreError
+from fabricore.serialization.buffers import CPU
+from fabricore.serialization.exceptions import Failure
+from fabricore.transport.select import SHORTEST_LOCAL_JOIN, Members
 
 _LINGER = 2.0
 

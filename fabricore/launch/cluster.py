@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from fabricore.collectives.link import LAUNCHER_STORE
-from fabricore.collectives.options import read_choice, read_integer, read_variable
-from fabricore.launch.venue import LOOPBACK, RANK_PROCESS, RESTART_COUNT
+from fabricore._utils.env import read_choice, read_integer, read_variable
+from fabricore.control.store import LAUNCHER_STORE
+from fabricore.launch.store import LOOPBACK, RANK_PROCESS, RESTART_COUNT
 
 _DEFAULT_PORT = 29500
 # SLURM gives the batch script and the shell of `salloc` step numbers from here up.

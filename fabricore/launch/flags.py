@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from fabricore.collectives.options import read_variable
-from fabricore.launch.venue import RANK_PROCESS
+from fabricore._utils.env import read_variable
+from fabricore.launch.store import RANK_PROCESS
 
 _PREFIX = "FABRICORE_RUN_"
 _MARK = f"{_PREFIX}ACTIVE"

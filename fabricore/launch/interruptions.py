@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from fabricore.collectives.options import read_variable
+from fabricore._utils.env import read_variable
 from fabricore.launch import signals
 from fabricore.launch.supervisor import Supervisor
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fabricore.collectives import objects
-from fabricore.collectives.calls import SAME_ORDER, describe
 from fabricore.collectives.collective import Collective, channel_of
-from fabricore.collectives.waiting import root_cause
 from fabricore.collectives.world import World
-from fabricore.launch.outcome import is_connection_error
+from fabricore.control.fingerprint import SAME_ORDER, describe
+from fabricore.control.watchdog import root_cause
+from fabricore.launch.failures import is_connection_error
 
 _FINISHED = f"A rank in `return` has finished the launched function while the others wait for it.\n{SAME_ORDER}"
 

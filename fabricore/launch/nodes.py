@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from fabricore.collectives import link
-from fabricore.collectives.link import Link
-from fabricore.collectives.monitor import Monitor
-from fabricore.collectives.news import Ended, Log
-from fabricore.collectives.waiting import NOTICE_AFTER, log
-from fabricore.collectives.wording import name_ranks
+from fabricore._utils.text import name_ranks
+from fabricore.control import store as link
+from fabricore.control.events import Ended, Log
+from fabricore.control.monitor import Monitor
+from fabricore.control.store import Link
+from fabricore.control.watchdog import NOTICE_AFTER, log
 from fabricore.errors import CollectiveTimeoutError, FabricoreError, _UsageError
-from fabricore.launch.plan import Plan
+from fabricore.launch.config import Plan
 
 # Node 0 serves a new store for every launch, so this prefix holds nothing from another.
 PREFIX = "nodes"

@@ -14,20 +14,22 @@ from collections.abc import Iterator
 
 import torch
 
-from fabricore.collectives.channel import Channel, open_channels
-from fabricore.collectives.meeting import Knocks
-from fabricore.collectives.network import variables_set
-from fabricore.collectives.options import read_variable
+from fabricore._utils.env import read_variable
+from fabricore.collectives.communicator import Channel, open_channels
 from fabricore.collectives.world import uncaught_exception
+from fabricore.control.network import variables_set
+from fabricore.control.rendezvous import Knocks
 from fabricore.errors import _UsageError
-from fabricore.launch import fresh, keepers, signals
-from fabricore.launch.inheritance import threads_per_rank, use_threads
+from fabricore.launch import function as fresh
+from fabricore.launch import signals
+from fabricore.launch.config import Plan
+from fabricore.launch.forkserver import client as keepers
+from fabricore.launch.forkserver.reaper import Command, die_with_parent, use_keepers_scratch
 from fabricore.launch.interruptions import sigterm_grace
-from fabricore.launch.keeper import Command, die_with_parent, use_keepers_scratch
 from fabricore.launch.output import flush_standard_streams
-from fabricore.launch.plan import Plan
+from fabricore.launch.store import check_variables, open_venue
 from fabricore.launch.supervisor import INTERRUPT_AFTER, KILL_AFTER, Supervisor
-from fabricore.launch.venue import check_variables, open_venue
+from fabricore.launch.worker.inheritance import threads_per_rank, use_threads
 
 # Set for the ranks that run the script again.
 _IS_RERUN = "FABRICORE_SCRIPT_RANK"

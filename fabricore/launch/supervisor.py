@@ -11,19 +11,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fabricore.collectives.monitor import Roll
-from fabricore.collectives.news import Ended
-from fabricore.collectives.processes import this_process
-from fabricore.collectives.waiting import NOTICE_AFTER, lateness, log
-from fabricore.collectives.wording import name_ranks
+from fabricore._utils.text import name_ranks
+from fabricore.control.events import Ended
+from fabricore.control.monitor import Roll
+from fabricore.control.peers import this_process
+from fabricore.control.watchdog import NOTICE_AFTER, lateness, log
 from fabricore.errors import FabricoreError
-from fabricore.launch import messages, signals
-from fabricore.launch.keeper import Command
-from fabricore.launch.keepers import Lease
-from fabricore.launch.outcome import Mishap, root_error
+from fabricore.launch import signals
+from fabricore.launch.failures import Mishap, root_error
+from fabricore.launch.forkserver import messages
+from fabricore.launch.forkserver.client import Lease
+from fabricore.launch.forkserver.reaper import Command
 from fabricore.launch.output import Relay
-from fabricore.launch.payload import receive_shipment
-from fabricore.launch.venue import Venue
+from fabricore.launch.store import Venue
+from fabricore.launch.worker.payload import receive_shipment
 
 TICK = 0.05
 # After a failure, ranks in a collective end by themselves. The busy ones are interrupted, and in the end killed.

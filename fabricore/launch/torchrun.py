@@ -7,11 +7,11 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from fabricore.collectives.network import where_unset
-from fabricore.collectives.options import read_variable
-from fabricore.collectives.wording import name_exit
-from fabricore.launch.inheritance import threads_per_rank
-from fabricore.launch.venue import LOOPBACK
+from fabricore._utils.env import read_variable
+from fabricore._utils.text import name_exit
+from fabricore.control.network import where_unset
+from fabricore.launch.store import LOOPBACK
+from fabricore.launch.worker.inheritance import threads_per_rank
 
 
 def run_script(command: list[str], local_ranks: int, num_nodes: int, node_rank: int, max_restarts: int) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from fabricore.checkpoint.storage import StrPath, place_of
 from fabricore.launch import cluster
-from fabricore.training.storage import StrPath, place_of
 
 
 class Logger(ABC):

@@ -8,8 +8,8 @@ from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fabricore.checkpoint.storage import Place, StrPath, place_of
 from fabricore.loggers.base import FolderLogger, flatten, is_writer
-from fabricore.training.storage import Place, StrPath, place_of
 
 
 class CSVLogger(FolderLogger):

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fabricore.checkpoint.storage import StrPath
 from fabricore.loggers.base import FolderLogger, flatten, is_writer
 from fabricore.training.module import plain_module
-from fabricore.training.storage import StrPath
 
 
 class _Silent:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fabricore import _torch_private
+from fabricore._utils import torch_compat as _torch_private
 
 # Above this, copying a tensor into a bucket costs more than handling it alone.
 _SMALL = 2**16

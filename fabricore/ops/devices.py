@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from fabricore.collectives.reductions import fold
-from fabricore.collectives.spans import CPU
 from fabricore.ops.buckets import Spec, make_buckets
+from fabricore.serialization.buffers import CPU
+from fabricore.transport.reduce import fold
 
 Device = torch.device | str | int
 

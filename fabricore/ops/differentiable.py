@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from fabricore.collectives.arguments import index_of, list_objection
-from fabricore.collectives.calls import describe
-from fabricore.collectives.channel import Channel
-from fabricore.collectives.current import Group
+from fabricore.collectives.communicator import Channel
 from fabricore.collectives.eager import eager
-from fabricore.collectives.reductions import objection_to
+from fabricore.collectives.groups import Group
+from fabricore.control.fingerprint import describe
 from fabricore.ops import linear
-from fabricore.ops.adjoint import Origin
+from fabricore.ops.autograd import Origin
 from fabricore.ops.uneven import channel_for
+from fabricore.transport.reduce import objection_to
 
 
 @eager

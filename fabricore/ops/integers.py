@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fabricore.collectives.spans import CPU
 from fabricore.ops.buckets import Bucket
+from fabricore.serialization.buffers import CPU
 
 # Well below 2**63, to leave room for rounding in the float64 that estimates a result.
 SAFE = 2.0**62

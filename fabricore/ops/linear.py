@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from fabricore.collectives import objects, tensors
-from fabricore.collectives.channel import Channel
+from fabricore.collectives.communicator import Channel
 from fabricore.collectives.tensors import spec_of
 from fabricore.ops import nested, wire
-from fabricore.ops.adjoint import Origin, connect, needs_grad
+from fabricore.ops.autograd import Origin, connect, needs_grad
 
 _USUAL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 SAME_DEVICE_TYPE = "Shapes and dtypes may differ between ranks, but every rank's tensor must be on one type of device."

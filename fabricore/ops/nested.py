@@ -10,16 +10,16 @@ from torch import Tensor
 
 from fabricore.collectives import tensors
 from fabricore.collectives.arguments import UNEVEN_GATHER
-from fabricore.collectives.channel import Channel
 from fabricore.collectives.collective import Collective, channel_of
+from fabricore.collectives.communicator import Channel
 from fabricore.collectives.eager import eager
-from fabricore.collectives.reductions import accumulator_of, objection_to, resolve_op
 from fabricore.collectives.tensors import spec_of
 from fabricore.ops import integers, wire
-from fabricore.ops.adjoint import Origin, Transpose, connect, needs_grad
+from fabricore.ops.autograd import Origin, Transpose, connect, needs_grad
 from fabricore.ops.buckets import Spec, make_buckets
-from fabricore.ops.leaves import Plan, take_apart
+from fabricore.ops.plan import Plan, take_apart
 from fabricore.ops.structure import rebuild
+from fabricore.transport.reduce import accumulator_of, objection_to, resolve_op
 
 _ALL_REDUCE, _ALL_GATHER = Origin("all_reduce"), Origin("all_gather")
 _Job = tuple[Tensor, Tensor, str]

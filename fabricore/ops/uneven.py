@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from fabricore.collectives.arguments import tensor_objection
-from fabricore.collectives.calls import describe
-from fabricore.collectives.channel import Channel
 from fabricore.collectives.collective import Collective, channel_of
-from fabricore.collectives.current import Group, resolve_group
+from fabricore.collectives.communicator import Channel
 from fabricore.collectives.eager import eager
+from fabricore.collectives.groups import Group, resolve_group
+from fabricore.control.fingerprint import describe
 from fabricore.ops import linear, wire
-from fabricore.ops.adjoint import Origin
+from fabricore.ops.autograd import Origin
 
 _OP = "gather_all_tensors"
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fabricore.collectives import device, tensors
-from fabricore.collectives.channel import Channel
-from fabricore.collectives.reductions import fold
-from fabricore.collectives.spans import Span, allocate, readable, span_of
+from fabricore.collectives import tensors
+from fabricore.collectives.communicator import Channel
+from fabricore.serialization.buffers import Span, allocate, readable, span_of
+from fabricore.transport import device
+from fabricore.transport.reduce import fold
 
 
 class Header(NamedTuple):

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.spatial import crossing
+from fabricore.spatial import redistribute as crossing
 from fabricore.spatial.geometry import Window, overlap
 from fabricore.spatial.halos import over_windows, take_beside
-from fabricore.spatial.strips import Strips, assemble, crop, plain, with_length
+from fabricore.spatial.shard_spec import Strips, assemble, crop, plain, with_length
 
 Sizes = int | Sequence[int]
 

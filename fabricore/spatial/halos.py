@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fabricore.collectives import tensors
-from fabricore.ops.adjoint import Origin
+from fabricore.ops.autograd import Origin
 from fabricore.spatial.geometry import Bounds, Run, locate
-from fabricore.spatial.strips import Strips, blank_like, crop, plain, with_length
+from fabricore.spatial.shard_spec import Strips, blank_like, crop, plain, with_length
 
 # For each member, the ranges that it wants, end to end.
 Wanted = tuple[tuple[range, ...], ...]

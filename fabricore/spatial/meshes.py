@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fabricore.collectives.collective import channel_of
-from fabricore.collectives.current import resolve_group
-from fabricore.spatial import crossing
+from fabricore.collectives.groups import resolve_group
+from fabricore.spatial import redistribute as crossing
 from fabricore.spatial.geometry import bounds_of
-from fabricore.spatial.strips import Strips, with_length
+from fabricore.spatial.shard_spec import Strips, with_length
 
 
 def is_dtensor(tensor: Any) -> bool:

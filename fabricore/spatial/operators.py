@@ -8,16 +8,18 @@ import torch
 from torch import Tensor
 
 from fabricore.collectives import tensors
-from fabricore.collectives.calls import describe
-from fabricore.collectives.current import Group, resolve_group
 from fabricore.collectives.eager import eager
-from fabricore.collectives.spans import readable, span_of
+from fabricore.collectives.groups import Group, resolve_group
+from fabricore.control.fingerprint import describe
 from fabricore.ops.uneven import channel_for
-from fabricore.spatial import crossing, loans, meshes
+from fabricore.serialization.buffers import readable, span_of
+from fabricore.spatial import meshes
+from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import view_guard as loans
 from fabricore.spatial.conv import Sizes, convolve, per_axis
 from fabricore.spatial.geometry import divide, with_padding
 from fabricore.spatial.halos import take_copy
-from fabricore.spatial.strips import Strips
+from fabricore.spatial.shard_spec import Strips
 from fabricore.spatial.tensor import SpatialTensor, checked_dim, wrap
 
 T = TypeVar("T", bound=Tensor)

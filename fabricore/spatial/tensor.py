@@ -8,17 +8,18 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 
-from fabricore import _torch_private
+from fabricore._utils import torch_compat as _torch_private
 from fabricore.collectives import Collective, objects
-from fabricore.collectives.calls import describe, name_tensor
-from fabricore.collectives.current import Group, resolve_group
 from fabricore.collectives.eager import eager
+from fabricore.collectives.groups import Group, resolve_group
+from fabricore.control.fingerprint import describe, name_tensor
 from fabricore.errors import _UsageError
 from fabricore.ops.uneven import channel_for
-from fabricore.spatial import crossing, loans
+from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import view_guard as loans
 from fabricore.spatial.geometry import bounds_of
 from fabricore.spatial.halos import take
-from fabricore.spatial.strips import Strips, plain, with_length
+from fabricore.spatial.shard_spec import Strips, plain, with_length
 
 Function = Callable[..., Any]
 H = TypeVar("H", bound=Function)

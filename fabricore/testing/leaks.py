@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabricore.launch import keepers
-from fabricore.launch.keeper import parents
+from fabricore.launch.forkserver import client as keepers
+from fabricore.launch.forkserver.reaper import parents
 
 _VARIABLES = (
     "MASTER_ADDR MASTER_PORT RANK LOCAL_RANK NODE_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK "
@@ -59,7 +59,7 @@ def _groups() -> dict[object, str]:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available():
         return {}
-    from fabricore import _torch_private
+    from fabricore._utils import torch_compat as _torch_private
     from fabricore.collectives.world import World
 
     World.current()  # Lets go of a default group that was destroyed directly.

@@ -17,10 +17,10 @@ from typing import Any
 import pytest
 from _pytest.assertion import rewrite, util
 
-from fabricore.collectives.pickling import from_bytes, pack
 from fabricore.errors import SerializationError
 from fabricore.fabric import Fabric
-from fabricore.launch.fresh import rank_preparation
+from fabricore.launch.function import rank_preparation
+from fabricore.serialization.pickler import from_bytes, pack
 from fabricore.testing.leaks import assert_no_leaks
 
 _OUTCOMES = ("fail", "xfail", "skip")

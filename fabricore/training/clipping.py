@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fabricore.collectives import Collective, tensors
-from fabricore.collectives.calls import describe
+from fabricore.collectives.c10d import UNEVEN_DATA
 from fabricore.collectives.collective import channel_of
-from fabricore.collectives.process_group import UNEVEN_DATA
-from fabricore.training.shards import is_sharded, local_part
+from fabricore.control.fingerprint import describe
+from fabricore.training.dtensor import is_sharded, local_part
 
 
 @torch.no_grad()

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fabricore import _torch_private
+from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils.tree import cast_floats, find_leaves
 from fabricore.errors import _UsageError
 from fabricore.training.precision import Precision
-from fabricore.training.trees import cast_floats, find_leaves
 
 # Takes a memo as for `deepcopy`.
 Gather = Callable[[dict[int, Any]], nn.Module]

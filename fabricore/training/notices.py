@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 
-from fabricore.collectives.processes import PACKAGE
+from fabricore.control.peers import PACKAGE
 
 
 def warn_once_for_job(rank: int, message: str) -> None:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fabricore.training.dtensor import shard_like
 from fabricore.training.precision import Precision
-from fabricore.training.shards import shard_like
 
 SCALER_KEY = "grad_scaler"
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fabricore.training.trees import duck_type
+from fabricore._utils.tree import duck_type
 
 # The states are plain dicts, so that `weights_only=True` reads them.
 PerRank = duck_type("PerRank", lambda value: isinstance(value, dict) and value.keys() == {"world_size", "by_rank"})

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fabricore.training.initialization import children_first
+from fabricore.training.init import children_first
 
 Policy = type[nn.Module] | Collection[type[nn.Module]] | Callable[..., bool]
 

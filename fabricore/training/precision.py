@@ -12,11 +12,11 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import LBFGS, Optimizer
 
 from fabricore.collectives import Collective, tensors
-from fabricore.collectives.calls import describe
+from fabricore.collectives.c10d import UNEVEN_DATA
 from fabricore.collectives.collective import channel_of
-from fabricore.collectives.process_group import UNEVEN_DATA
+from fabricore.control.fingerprint import describe
 from fabricore.errors import _UsageError
-from fabricore.training.shards import is_sharded, local_part
+from fabricore.training.dtensor import is_sharded, local_part
 
 _DTYPES = {
     "32-true": None,

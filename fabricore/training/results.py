@@ -3,15 +3,15 @@
 import copy
 from typing import Any
 
-from fabricore import _torch_private
+from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils.tree import duck_type, find_leaves, map_leaves
 from fabricore.collectives import Collective
-from fabricore.collectives.calls import describe
 from fabricore.collectives.collective import named_barrier
-from fabricore.training.loader import FabricDataLoader
+from fabricore.control.fingerprint import describe
+from fabricore.data.loader import FabricDataLoader
+from fabricore.training.dtensor import Sharded, is_sharded, whole_copy
 from fabricore.training.module import FabricModule
 from fabricore.training.optimizer import FabricOptimizer
-from fabricore.training.shards import Sharded, is_sharded, whole_copy
-from fabricore.training.trees import duck_type, find_leaves, map_leaves
 
 _ALIKE = "Sharded tensors are put together when they are returned, so every rank must return them."
 

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from checked_calls import COLLECTIVES
-from fabricore.collectives import TorchCollective, waiting
+from fabricore.collectives import TorchCollective
 from fabricore.collectives.collective import channel_of
+from fabricore.control import watchdog as waiting
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, RankDiedError, RemoteError
 from support import cpu_fabric, printed
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from fabricore.collectives import link
+from fabricore.control import store as link
 from support import cpu_fabric, free_port, started, wait_until, without_gloo_lines, write_script
 
 JOB = Path(__file__).with_name("cluster_job.py")

@@ -7,7 +7,7 @@ import pytest
 from fabricore import Fabric
 from fabricore.launch.cluster import detect, first_host, task_counts
 from fabricore.strategies import DDPStrategy
-from fabricore.strategies.settings import _read_devices
+from fabricore.strategies.config import _read_devices
 
 
 def variables(text):

@@ -29,7 +29,7 @@ import torch.distributed as dist
 import fabricore
 from fabricore import Fabric
 from fabricore.errors import FabricoreError, SerializationError
-from fabricore.launch.keepers import idle_template_pid
+from fabricore.launch.forkserver.client import idle_template_pid
 from fabricore.testing import assert_no_leaks
 from support import cpu_fabric, free_port, is_alive, run_python, wait_until
 
@@ -392,7 +392,7 @@ _lock = threading.Lock()
 )
 def test_bad_arguments_fail_before_anything_starts(call, kind, text, monkeypatch):
     for name in ("template_keeper", "command_keeper"):
-        monkeypatch.delattr(f"fabricore.launch.keepers.{name}")
+        monkeypatch.delattr(f"fabricore.launch.forkserver.client.{name}")
     with pytest.raises(kind, match=text):
         call()
 

@@ -260,7 +260,7 @@ class Sample:
 
 
 def test_moving_nested_data():
-    from fabricore.training.trees import move_to
+    from fabricore._utils.tree import move_to
 
     packed = nn.utils.rnn.pack_sequence([torch.ones(2)])
     data = {"sample": Sample(torch.ones(1), "a"), "rest": [packed, nn.Linear(1, 1), 3]}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from fabricore import _torch_private
+from fabricore._utils import torch_compat as _torch_private
 from fabricore.spatial.rules.gathering import map_tensors
 from fabricore.spatial.tensor import Function, SpatialTensor, getters, named, rule, strip_of, wrap, wrap_gradient
 

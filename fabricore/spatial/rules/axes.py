@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.spatial import crossing, loans
+from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import view_guard as loans
 from fabricore.spatial.geometry import with_padding
 from fabricore.spatial.halos import take, take_copy
 from fabricore.spatial.rules.gathering import map_tensors
 from fabricore.spatial.rules.pointwise import line_up
-from fabricore.spatial.strips import on_strip
+from fabricore.spatial.shard_spec import on_strip
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
 
 # Where `dim` comes among the arguments after the input, and its default.

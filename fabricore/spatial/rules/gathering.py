@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabricore import _torch_private
+from fabricore._utils import torch_compat as _torch_private
 from fabricore.collectives import Collective
-from fabricore.collectives.calls import call_site
+from fabricore.control.fingerprint import call_site
 from fabricore.errors import _UsageError
-from fabricore.spatial import crossing, loans
-from fabricore.spatial.strips import Strips
+from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import view_guard as loans
+from fabricore.spatial.shard_spec import Strips
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, rule, spatial_operands, wrap
 
 _warned: weakref.WeakKeyDictionary[Collective, set[str]] = weakref.WeakKeyDictionary()

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.spatial import crossing, meshes
+from fabricore.spatial import meshes
+from fabricore.spatial import redistribute as crossing
 from fabricore.spatial.conv import Sizes, per_axis
 from fabricore.spatial.geometry import Window, bounds_of
 from fabricore.spatial.halos import over_windows
 from fabricore.spatial.operators import convolution
-from fabricore.spatial.strips import crop, on_strip, with_length
+from fabricore.spatial.shard_spec import crop, on_strip, with_length
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
 
 

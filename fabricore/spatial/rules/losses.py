@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.collectives.reductions import accumulator_of
-from fabricore.spatial import crossing
+from fabricore.spatial import redistribute as crossing
 from fabricore.spatial.rules.pointwise import pointwise
-from fabricore.spatial.strips import crop, never_empty
+from fabricore.spatial.shard_spec import crop, never_empty
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, strip_of, wrap
+from fabricore.transport.reduce import accumulator_of
 
 _ELEMENTWISE = (
     "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div "

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.collectives.reductions import accumulator_of
-from fabricore.spatial import crossing
+from fabricore.spatial import redistribute as crossing
 from fabricore.spatial.rules.reductions import moments
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
+from fabricore.transport.reduce import accumulator_of
 
 
 def _fits(input: SpatialTensor, *per_channel: Tensor | None) -> bool:

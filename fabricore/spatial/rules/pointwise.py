@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fabricore import _torch_private
-from fabricore.spatial import crossing, loans, meshes
+from fabricore._utils import torch_compat as _torch_private
+from fabricore.spatial import meshes
+from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import view_guard as loans
 from fabricore.spatial.rules.gathering import map_tensors
-from fabricore.spatial.strips import Strips
+from fabricore.spatial.shard_spec import Strips
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, strip_of, wrap
 
 _NAMES = """

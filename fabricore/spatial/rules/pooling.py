@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.collectives.reductions import accumulator_of
-from fabricore.spatial import crossing
+from fabricore.spatial import redistribute as crossing
 from fabricore.spatial.conv import Sizes, per_axis
 from fabricore.spatial.geometry import Window, overlap
 from fabricore.spatial.halos import over_windows
 from fabricore.spatial.rules.layers import axes_of, output_length, split_axis
 from fabricore.spatial.rules.reductions import partials
-from fabricore.spatial.strips import never_empty, on_strip, with_length
+from fabricore.spatial.shard_spec import never_empty, on_strip, with_length
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
+from fabricore.transport.reduce import accumulator_of
 
 
 def _per_axis(axes: int, kernel_size: Sizes, stride: Sizes | None, padding: Sizes) -> list[list[int]]:

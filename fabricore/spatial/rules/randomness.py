@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.collectives.spans import CPU
-from fabricore.spatial import loans
+from fabricore.serialization.buffers import CPU
+from fabricore.spatial import view_guard as loans
 from fabricore.spatial.rules.gathering import map_tensors
-from fabricore.spatial.strips import on_strip
+from fabricore.spatial.shard_spec import on_strip
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
 
 

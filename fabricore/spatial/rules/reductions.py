@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabricore.collectives.reductions import accumulator_of
-from fabricore.spatial import crossing
+from fabricore.spatial import redistribute as crossing
 from fabricore.spatial.geometry import bounds_of
 from fabricore.spatial.rules.axes import beside_split, dims_of
 from fabricore.spatial.rules.pointwise import pointwise
-from fabricore.spatial.strips import Strips, on_strip
+from fabricore.spatial.shard_spec import Strips, on_strip
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule
+from fabricore.transport.reduce import accumulator_of
 
 
 def partials(op: str, strip: Tensor, strips: Strips, reduce: Callable[[Tensor], Tensor]) -> Tensor:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.collectives.reductions import accumulator_of
-from fabricore.collectives.spans import CPU
+from fabricore.serialization.buffers import CPU
 from fabricore.spatial.geometry import overlap
 from fabricore.spatial.halos import over_windows
 from fabricore.spatial.rules.layers import output_length
-from fabricore.spatial.strips import crop, with_length
+from fabricore.spatial.shard_spec import crop, with_length
 from fabricore.spatial.tensor import Function, SpatialTensor, rule, wrap
+from fabricore.transport.reduce import accumulator_of
 
 # How many neighbours on each side an input's outputs depend on.
 _REACH = {"nearest": 0, "nearest-exact": 0, "linear": 1, "bilinear": 1, "trilinear": 1, "bicubic": 2}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fabricore.spatial.geometry import bounds_of
 from fabricore.spatial.rules.pointwise import pointwise
-from fabricore.spatial.strips import with_length
+from fabricore.spatial.shard_spec import with_length
 from fabricore.spatial.tensor import Function, SpatialTensor, getters, named, rule, wrap
 
 

@@ -1,0 +1,114 @@
+"""The checkpoint file: what `torch.save` makes of a dict, with the format's version attached."""
+
+import contextlib
+import errno
+import os
+import pickle
+import re
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from fabricore._utils.text import name_error, shorten
+from fabricore.checkpoint.storage import Place
+from fabricore.errors import FabricoreError
+from fabricore.training.notices import warn_once_for_job
+
+VERSION = 1
+# An attribute of the dict, as torch keeps a `state_dict`'s versions, so that the keys are only the user's.
+HEADER = "_fabricore"
+# What the folder of a sharded checkpoint holds.
+INDEX = "index.pt"
+SHARDS = re.compile(r"shards-[0-9a-f]{16}")
+
+
+def header_of(content: Any) -> Mapping[str, Any]:
+    return getattr(content, "__dict__", {}).get(HEADER, {})  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def writing(place: Place) -> Iterator[None]:
+    """Errors say which checkpoint they are about. torch's writer hides that of the disk behind one of its own."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OSError):
+            cause = cause.__context__
+        if cause is None:
+            raise
+        if cause.errno is None:
+            raise OSError(f"Cannot write the checkpoint {place}: {cause}") from error
+        raise OSError(cause.errno, f"Cannot write the checkpoint {place}: {cause.strerror}") from error
+
+
+def write_file(place: Place, content: Mapping[str, Any], **header: Any) -> list[str]:
+    """Replace the checkpoint at `place`. Returns the types in it that `weights_only=True` refuses."""
+    if place.is_folder() and (names := place.names()):
+        is_ours = INDEX in names and all(n == INDEX or SHARDS.fullmatch(n) or n.startswith(f".{INDEX}.") for n in names)
+        if not is_ours:
+            raise IsADirectoryError(errno.EISDIR, "It is a folder with other files in it. Name a file instead")
+    stamped = OrderedDict(content)
+    setattr(stamped, HEADER, {"version": VERSION, **header})
+    with place.rewriting() as file:
+        torch.save(stamped, file)
+    # The checkpoint is safe by now, so nothing here may make the save fail.
+    with contextlib.suppress(Exception):
+        if not place.is_local or os.path.isfile(place.path):
+            with place.open() as file:
+                return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+    return []
+
+
+def warn_of_unsafe(place: Place, names: list[str]) -> None:
+    if names:
+        warn_once_for_job(
+            0,
+            f"The checkpoint {place} is saved, but holds {', '.join(names)}, so loading it needs weights_only=False. "
+            "Keep to tensors, numbers, strings, lists and dicts, or give such objects a `state_dict`.",
+        )
+
+
+@contextlib.contextmanager
+def reading(place: Place) -> Iterator[None]:
+    """Errors name the file and what is wrong with it."""
+    try:
+        yield
+    except (FabricoreError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            missing = error.filename or str(place)
+            raise FileNotFoundError(errno.ENOENT, f"The checkpoint {place} is missing or incomplete", missing) from None
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise OSError(error.errno, f"Cannot read the checkpoint {place}: {error.strerror}") from error
+        if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL (\S+)", str(error))):
+            raise pickle.UnpicklingError(
+                f"The checkpoint {place} holds {needed[1]}, and unpickling that could run any code. If you trust the "
+                "file, pass weights_only=False, or allow the type with `torch.serialization.add_safe_globals`."
+            ) from None
+        if isinstance(error, ImportError | AttributeError):
+            raise FabricoreError(f"The checkpoint {place} needs a class that is not here: {error}") from error
+        raise FabricoreError(
+            f"The checkpoint {place} is truncated, damaged or no checkpoint at all. Use an earlier one. "
+            f"({shorten(name_error(error), 400)})"
+        ) from error
+
+
+def read_file(place: Place, weights_only: bool, mapped: bool = False) -> Any:
+    """With `mapped`, tensors are views of the file where that can be had, and must be copied to be kept."""
+    with reading(place):
+        if mapped and place.is_local and zipfile.is_zipfile(place.path):
+            content = torch.load(place.path, "cpu", weights_only=weights_only, mmap=True)
+        else:
+            with place.open() as file:
+                content = torch.load(file, "cpu", weights_only=weights_only)
+    if (version := header_of(content).get("version", VERSION)) > VERSION:
+        raise FabricoreError(
+            f"The checkpoint {place} has format version {version}, and this fabricore reads up to {VERSION}. "
+            "Upgrade fabricore."
+        )
+    return content

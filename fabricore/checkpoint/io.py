@@ -1,0 +1,98 @@
+"""Saving and loading on all ranks together. Whatever fails on one rank is raised on all."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fabricore._utils.tree import Stateful, find_leaves
+from fabricore.checkpoint import format as file_format
+from fabricore.checkpoint.sharded import Opened, write_sharded
+from fabricore.checkpoint.state import Filter, Restoration, capture, check_arguments, has_shards, map_in_key_order
+from fabricore.checkpoint.storage import StrPath, place_of
+from fabricore.collectives import Collective, objects
+from fabricore.collectives.collective import channel_of, named_barrier
+from fabricore.collectives.sync import together
+from fabricore.control.fingerprint import Call, describe
+from fabricore.training.dtensor import Sharded, gather_whole
+from fabricore.training.per_rank import PerRank
+
+_SAME_PATH = "Every rank must pass the same path. To use that of rank 0, pass `fabric.broadcast(path)`."
+_SAME_STATE = "Every rank must have the same loaders, random state and sharded tensors in its state."
+
+
+def _call(verb: str, path: Any) -> Call:
+    return describe(verb, repr(os.fspath(path) if isinstance(path, os.PathLike) else path), _SAME_PATH)
+
+
+def save(
+    collective: Collective, path: StrPath, state: Mapping[str, Any], filter: Filter | None, sharded: bool, writes: bool
+) -> None:
+    """`writes` is true on the one rank that writes what is not sharded."""
+    call = _call("save", path)
+    # First, since a `state_dict` may communicate.
+    named_barrier(collective, call)
+
+    def prepare() -> Any:
+        check_arguments(state, filter)
+        return place_of(path), capture(state, filter)
+
+    place, content = together(collective, call, prepare)
+    content = _merge_rank_states(collective, content)
+    if sharded:
+        unsafe = write_sharded(collective, call, place, content)
+    else:
+
+        def whole(tensor: Tensor) -> Tensor | None:
+            # One at a time, and only the writer keeps them.
+            gathered = gather_whole(tensor)
+            return gathered.cpu() if writes else None
+
+        content = map_in_key_order(content, Sharded, whole)
+        write = file_format.writing(place)(lambda: file_format.write_file(place, content) if writes else [])
+        unsafe = together(collective, call, write)
+    file_format.warn_of_unsafe(place, unsafe)
+
+
+def _merge_rank_states(collective: Collective, content: dict[str, Any]) -> dict[str, Any]:
+    ordered = [content[key] for key in sorted(content, key=repr)]
+    mine, shapes = find_leaves(ordered, PerRank), [tuple(tensor.shape) for tensor in find_leaves(ordered, Sharded)]
+    call = describe("save", f"{len(mine)} loaders and random states, sharded tensors {shapes}", _SAME_STATE)
+    by_rank = objects.gather(channel_of(collective), call, mine, 0)
+    if by_rank is None:
+        return content
+    parts = zip(*by_rank, strict=True)
+
+    def merged(first: dict[str, Any]) -> dict[str, Any]:
+        return {**first, "by_rank": {rank: state for part in next(parts) for rank, state in part["by_rank"].items()}}
+
+    return map_in_key_order(content, PerRank, merged)
+
+
+def load(collective: Collective, path: StrPath, state: Any, strict: bool, weights_only: bool) -> Any:
+    """`state` is a dict, or one object for a file that holds only that one's state. Returns what was not asked for."""
+    call = _call("load", path)
+    named_barrier(collective, call)
+
+    def read() -> tuple[Restoration, Any]:
+        is_single = isinstance(state, Stateful)
+        if not is_single and state is not None:
+            check_arguments(state, None)
+        place, is_sharded = place_of(path), has_shards(state)
+        # A rank with a part of the model has no room for the whole file.
+        opened = Opened(place, weights_only, mapped=is_sharded)
+        restoration = Restoration(opened.fetch, strict, f"the checkpoint {place}", is_sharded)
+        if is_single:
+            restoration.add_object(state, opened.content, f"the {state.__class__.__name__}")
+            return restoration, {}
+        rest = opened.content
+        if state:
+            restoration.add_entries(state, rest)
+        if isinstance(rest, Mapping) and (state or file_format.header_of(rest)):
+            rest = {key: value for key, value in rest.items() if key not in (state or ())}
+        return restoration, restoration.read(rest)
+
+    restoration, rest = together(collective, call, read)
+    together(collective, call, restoration.apply)
+    return rest

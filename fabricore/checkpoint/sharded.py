@@ -1,0 +1,142 @@
+"""Opening checkpoints of either kind, writing sharded ones, and turning a sharded one into a single file.
+
+A sharded checkpoint is a folder. Its index is an ordinary checkpoint file in which each sharded tensor is a reference
+into a subfolder written by torch's distributed checkpoint. Replacing the index is what commits a save.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fabricore._utils.tree import duck_type, map_leaves
+from fabricore.checkpoint import format as file_format
+from fabricore.checkpoint.state import Unread, map_in_key_order
+from fabricore.checkpoint.storage import Place, StrPath, new_token, place_of
+from fabricore.collectives import Collective, objects
+from fabricore.collectives.collective import channel_of
+from fabricore.collectives.sync import together
+from fabricore.control.fingerprint import Call
+from fabricore.training.dtensor import Sharded, shard_like
+
+_Reference = duck_type("Reference", lambda value: type(value) is dict and value.keys() == {"sharded_tensor"})
+
+
+class Opened:
+    """A checkpoint file or folder. The tensors in `content` may be `Unread` or mapped, until they are fetched."""
+
+    def __init__(self, place: Place, weights_only: bool, mapped: bool = False) -> None:
+        self._place, self._mapped = place, mapped
+        if not place.is_folder():
+            self.content = file_format.read_file(place, weights_only, mapped)
+            return
+        from fabricore.checkpoint.dcp import METADATA, ShardReader
+
+        if (place / file_format.INDEX).exists() or not (place / METADATA).exists():
+            index = file_format.read_file(place / file_format.INDEX, weights_only, mapped)
+            with file_format.reading(place):
+                self._reader = ShardReader(place / file_format.header_of(index)["shards"], weights_only)
+                self.content = map_leaves(index, _Reference, lambda item: self._reader.unread(item["sharded_tensor"]))
+            return
+        # Lightning's layout: torch's files, and beside them one for what is no module or optimizer.
+        with file_format.reading(place):
+            self._reader = ShardReader(place, weights_only)
+            self.content = self._reader.nested()
+        if (place / "meta.pt").exists():
+            self.content.update(file_format.read_file(place / "meta.pt", weights_only))
+
+    def fetch(self, saved: Tensor | Unread, like: Tensor | None = None) -> Tensor:
+        if isinstance(saved, Unread):
+            with file_format.reading(self._place):
+                return self._reader.read(saved.key, like)
+        if like is not None:
+            return shard_like(saved, like)
+        return saved.clone() if self._mapped and type(saved) is Tensor else saved
+
+
+def consolidate(source: StrPath, destination: StrPath, *, weights_only: bool = True) -> None:
+    """Write the sharded checkpoint `source` as one plain file. Needs no ranks, but memory for the whole of it."""
+    target = place_of(destination)
+    opened = Opened(place_of(source), weights_only)
+    if not isinstance(opened.content, Mapping):
+        raise ValueError(f"{source} holds a {type(opened.content).__name__}, and a checkpoint holds a dict.")
+    content = map_leaves(opened.content, Unread, opened.fetch)
+    with file_format.writing(target):
+        file_format.write_file(target, content)
+
+
+def write_sharded(collective: Collective, call: Call, place: Place, content: dict[str, Any]) -> list[str]:
+    """Every rank calls this. Returns on rank 0 what `file_format.write_file` does."""
+    from fabricore.checkpoint.dcp import ShardWriter
+
+    channel = channel_of(collective)
+
+    def on_all(work: Callable[[], Any]) -> Any:
+        return together(collective, call, file_format.writing(place)(work))
+
+    def on_first(work: Callable[[], Any]) -> Any:
+        return on_all(work if channel.index == 0 else lambda: None)
+
+    index, tensors = _take_out_shards(content)
+    draft: _Draft = objects.broadcast(channel, call, on_first(lambda: _Draft(place)), 0)
+    try:
+        writer = ShardWriter(draft.shards, tensors, channel.index)
+        plans = objects.gather(channel, call, on_all(writer.local_plan), 0)
+        plan = objects.scatter(channel, call, on_first(lambda: writer.divide(plans)), 0)
+        results = objects.gather(channel, call, on_all(lambda: writer.write(plan)), 0)
+        on_first(lambda: writer.finish(results))
+    except BaseException:
+        if channel.index == 0:
+            draft.abandon()
+        raise
+    return on_first(lambda: draft.commit(index)) or []
+
+
+def _take_out_shards(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    tensors: dict[str, Tensor] = {}
+
+    def refer(tensor: Tensor) -> dict[str, str]:
+        tensors[name := str(len(tensors))] = tensor.detach()
+        return {"sharded_tensor": name}
+
+    return map_in_key_order(content, Sharded, refer), tensors
+
+
+class _Draft:
+    """Where a save puts its files until they are complete."""
+
+    def __init__(self, place: Place) -> None:
+        self._place, self._name = place, f"shards-{new_token()}"
+        # A first checkpoint is built under another name, so that no folder without an index ever has this one.
+        self._is_beside = not place.is_folder() and (place.is_local or place.exists())
+        self._folder = place.new_draft() if self._is_beside else place
+        self.shards = self._folder / self._name
+        self.shards.make_folder()
+
+    def abandon(self) -> None:
+        (self._folder if self._is_beside else self.shards).discard()
+
+    def commit(self, index: dict[str, Any]) -> list[str]:
+        file = self._folder / file_format.INDEX
+        try:
+            unsafe = file_format.write_file(file, index, shards=self._name)
+        except Exception:
+            # A signal handler may raise just after the index was replaced.
+            if not self._is_named_in(file):
+                self.abandon()
+            raise
+        if self._is_beside:
+            self._place.replace_with(self._folder)
+        for name in self._place.names():
+            if name != self._name and file_format.SHARDS.fullmatch(name):
+                (self._place / name).discard()
+        return unsafe
+
+    def _is_named_in(self, file: Place) -> bool:
+        try:
+            return (
+                file.exists()
+                and file_format.header_of(file_format.read_file(file, True, True)).get("shards") == self._name
+            )
+        except Exception:
+            return True

@@ -1,0 +1,5 @@
+"""The `fabricore` command."""
+
+from fabricore.cli.commands import main
+
+__all__ = ["main"]

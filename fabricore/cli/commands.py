@@ -1,0 +1,165 @@
+"""The `fabricore` command. Exit codes: 0 for success, 1 if the job or the check failed, 2 for bad usage."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from fabricore import __version__
+from fabricore.errors import FabricoreError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fabricore",
+        description="Run PyTorch code on several ranks.",
+        epilog="Exit codes: 0 for success, 1 if the job or the check failed, 2 for bad usage.",
+    )
+    parser.add_argument("--version", action="version", version=f"fabricore {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="command")
+
+    def command(name: str, summary: str, more: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}. {more}", allow_abbrev=False
+        )
+
+    run = command(
+        "run",
+        "run a script on every rank, through torchrun",
+        "The script need not call launch(). Flags go before the script; what follows it is the script's own.",
+    )
+    _add_world_flags(run, "1")
+    run.add_argument("--strategy", help="a strategy name such as ddp or fsdp (default: the script's, else ddp)")
+    run.add_argument("--precision", help="such as 32-true or bf16-mixed (default: the script's)")
+    run.add_argument(
+        "--max-restarts",
+        "--max_restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="how often to start the ranks again after a failure (default: 0)",
+    )
+    run.add_argument("script", help="a Python file")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+
+    check = command(
+        "check",
+        "verify every collective, and measure latency and bandwidth",
+        "Launches ranks, or joins those of torchrun, srun or mpiexec. Run it first on a new cluster.",
+    )
+    _add_world_flags(check, "the launcher's ranks, else every GPU, else 2")
+    check.add_argument(
+        "--timeout", type=float, default=120, metavar="SECONDS", help="how long to wait for a rank (default: 120)"
+    )
+
+    consolidate = command("consolidate", "turn a sharded checkpoint into one file", "Needs no ranks and no GPU.")
+    consolidate.add_argument("source", help="the folder of a sharded checkpoint")
+    consolidate.add_argument("destination", nargs="?", help="the file to write (default: SOURCE.consolidated)")
+    consolidate.add_argument("--output-file", "--output_file", metavar="FILE", help="the same as destination")
+    return parser
+
+
+def _add_world_flags(parser: argparse.ArgumentParser, default_devices: str) -> None:
+    parser.add_argument("--accelerator", help="cpu, cuda, gpu, mps or auto (default: auto)")
+    parser.add_argument(
+        "--devices",
+        help=f'ranks on this node: a count, GPU indices such as "0,2", or auto (default: {default_devices})',
+    )
+    parser.add_argument(
+        "--num-nodes",
+        "--num_nodes",
+        type=int,
+        default=1,
+        metavar="N",
+        help="how many nodes run this command (default: 1)",
+    )
+    parser.add_argument(
+        "--node-rank", "--node_rank", type=int, metavar="N", help="this node's number, from 0 (default: NODE_RANK)"
+    )
+    parser.add_argument(
+        "--main-address", "--main_address", metavar="HOST", help="the address of node 0 (default: MASTER_ADDR)"
+    )
+    parser.add_argument(
+        "--main-port",
+        "--main_port",
+        type=int,
+        metavar="PORT",
+        help="a free port on node 0 (default: MASTER_PORT, else any on one node and 29400 on several)",
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit code."""
+    options = _parser().parse_args(arguments)
+    try:
+        return {"run": _run, "check": _check, "consolidate": _consolidate}[options.command](options)
+    except KeyboardInterrupt:
+        return 130
+    except (FabricoreError, OSError, TypeError, ValueError) as error:
+        print(f"fabricore {options.command}: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, TypeError | ValueError) and options.command != "consolidate" else 1
+
+
+def _export_rendezvous(options: argparse.Namespace) -> None:
+    from fabricore.control.network import where_unset
+
+    flags = {"NODE_RANK": options.node_rank, "MASTER_ADDR": options.main_address, "MASTER_PORT": options.main_port}
+    os.environ.update({name: str(value) for name, value in flags.items() if value is not None})
+    if options.node_rank is not None and not 0 <= options.node_rank < options.num_nodes:
+        raise ValueError(f"--node-rank={options.node_rank} does not fit --num-nodes={options.num_nodes}.")
+    if options.num_nodes > 1:
+        os.environ.update(where_unset({"MASTER_PORT": "29400", "MASTER_ADDR": "127.0.0.1", "NODE_RANK": "0"}))
+
+
+def _run(options: argparse.Namespace) -> int:
+    if not os.path.isfile(options.script):
+        raise ValueError(f"There is no script {options.script!r}.")
+    from fabricore.fabric import Fabric
+    from fabricore.launch import flags
+    from fabricore.launch.torchrun import run_script
+    from fabricore.strategies.config import resolve_settings
+    from fabricore.strategies.registry import make_strategy
+
+    _export_rendezvous(options)
+    settings = resolve_settings(
+        options.accelerator or "auto", options.devices or 1, options.num_nodes, max_restarts=options.max_restarts
+    )
+    Fabric(accelerator="cpu", strategy="single_device", precision=options.precision)
+    one_process = options.strategy not in (None, "auto") and make_strategy(options.strategy)._one_process
+    names = ("accelerator", "strategy", "devices", "precision")
+    os.environ.update(flags.as_variables({name: getattr(options, name) for name in names}))
+    local_ranks = 1 if one_process else len(settings.devices)
+    return run_script(
+        [options.script, *options.arguments], local_ranks, settings.num_nodes, settings.node_rank, settings.max_restarts
+    )
+
+
+def _check(options: argparse.Namespace) -> int:
+    import torch
+
+    from fabricore.cli.check import examine
+    from fabricore.fabric import Fabric
+    from fabricore.strategies.config import find_outer_world
+
+    _export_rendezvous(options)
+    is_given = find_outer_world() is not None or (options.accelerator != "cpu" and torch.cuda.device_count() > 0)
+    fabric = Fabric(
+        accelerator=options.accelerator or "auto",
+        strategy="ddp",
+        devices=options.devices or ("auto" if is_given else 2),
+        num_nodes=options.num_nodes,
+        timeout=options.timeout,
+    )
+    report, passed = fabric.launch(examine)
+    if fabric.is_global_zero or find_outer_world() is None:
+        print(report)
+    return 0 if passed else 1
+
+
+def _consolidate(options: argparse.Namespace) -> int:
+    from fabricore.checkpoint.sharded import consolidate
+
+    destination = options.destination or options.output_file or f"{options.source.rstrip('/')}.consolidated"
+    consolidate(options.source, destination)
+    print(f"Wrote {destination}")
+    return 0

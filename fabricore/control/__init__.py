@@ -1,0 +1,1 @@
+"""The control plane, which runs over the key-value store: who is here, who has failed and who is late."""

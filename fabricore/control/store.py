@@ -1,0 +1,150 @@
+"""Reaching the key-value store through which ranks find each other and share news."""
+
+import errno
+import ipaddress
+import select
+import socket
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from fabricore._utils.env import read_variable, torch_timeout
+from fabricore.errors import CollectiveTimeoutError, FabricoreError
+
+# `port:prefix` of the store that fabricore's launcher serves to its ranks.
+LAUNCHER_STORE = "FABRICORE_STORE"
+DEFAULT_PREFIX = "fabricore"
+
+
+@dataclass
+class Link:
+    store: dist.Store
+    # Whether the store ends with this process.
+    serves: bool = False
+    # Whether a launcher of ours serves the store, which then holds nothing from another run.
+    supervised: bool = False
+    # An idle connection to the server. Asking it is silent, where a failing store call prints a C++ stack.
+    sentinel: socket.socket | None = None
+    address: str | None = None
+
+    def is_open(self) -> bool:
+        if self.sentinel is None:
+            return True
+        poller = select.poll()
+        poller.register(self.sentinel, select.POLLIN)
+        return not poller.poll(0)
+
+    def close(self) -> None:
+        if self.sentinel is not None:
+            self.sentinel.close()
+        vars(self).pop("store", None)
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def listen(address: str, port: int) -> socket.socket:
+    """Listen on `address` if it is loopback, else on every interface."""
+    try:
+        if is_loopback(address):
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            return socket.create_server((address, port), family=family, backlog=1024)
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+        return socket.create_server(("", port), backlog=4096)
+    except OSError as error:
+        reason = "is already in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({error.strerror})"
+        raise FabricoreError(f"MASTER_PORT {port} {reason}. Choose another port, or end what holds it.") from error
+
+
+def serve(listener: socket.socket, address: str, timeout: float) -> dist.TCPStore:
+    """Run a store on the socket, which it takes over."""
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address if is_loopback(address) else "127.0.0.1",
+        port,
+        is_master=True,
+        timeout=torch_timeout(timeout),
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+        use_libuv=_uses_libuv(address),
+    )
+
+
+def _uses_libuv(address: str) -> bool:
+    """It scales to thousands of ranks, but leaves two descriptors open for the life of the process."""
+    version = tuple(map(int, torch.__version__.split(".")[:2]))
+    # In old versions it cannot take over a socket, and in new ones there is no other server.
+    return version >= ((2, 16) if is_loopback(address) else (2, 8))
+
+
+def connect(address: str, port: int, rank: int, timeout: float) -> Link:
+    """Join the store at `address`. Rank 0 serves it, unless a launcher does."""
+    launcher_port, _, prefix = (read_variable(LAUNCHER_STORE) or "").partition(":")
+    if launcher_port == str(port):
+        return Link(dist.PrefixStore(prefix, client(address, port, timeout)), supervised=True, address=address)
+    if rank != 0 or read_variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        sentinel = await_server(address, port, timeout)
+        try:
+            return Link(
+                dist.PrefixStore(DEFAULT_PREFIX, client(address, port, timeout)), sentinel=sentinel, address=address
+            )
+        except BaseException:
+            sentinel.close()
+            raise
+    try:
+        server = serve(listen(address, port), address, timeout)
+    except FabricoreError as busy:
+        try:
+            # A reference to an earlier group keeps its server alive. If that is what holds the port, share it.
+            server = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True)
+        except RuntimeError:
+            raise busy from None
+    return Link(dist.PrefixStore(DEFAULT_PREFIX, server), serves=True, address=address)
+
+
+def adopt(store: dist.Store, timeout: float) -> Link:
+    """Use the store of a group that someone else made."""
+    inner = store
+    while isinstance(inner, dist.PrefixStore):
+        inner = inner.underlying_store
+    if not isinstance(inner, dist.TCPStore):
+        return Link(dist.PrefixStore(DEFAULT_PREFIX, store))
+    # A client of our own does not keep their server alive after they destroy their group.
+    return connect(inner.host, inner.port, rank=-1, timeout=timeout)
+
+
+def client(address: str, port: int, timeout: float) -> dist.TCPStore:
+    return dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=max(timeout, 30)))
+
+
+def await_server(address: str, port: int, timeout: float, deadline: float | None = None) -> socket.socket:
+    """Connect as soon as something listens. The store's own retries sleep for seconds and ignore Ctrl-C."""
+    deadline, pause = deadline or time.monotonic() + timeout, 0.002
+    while True:
+        try:
+            connection = socket.create_connection((address, port), timeout=min(timeout, 5))
+        except OSError as error:
+            problem = str(error)
+        else:
+            # Connecting to a free port on this host can, rarely, pick that very port and connect to itself.
+            if connection.getsockname() != connection.getpeername():
+                return connection
+            connection.close()
+            problem = "nothing listens there"
+        if time.monotonic() > deadline:
+            raise CollectiveTimeoutError(
+                f"rank 0 (node 0) did not answer at {address}:{port} within {timeout:g} s: {problem}. "
+                "Check that it was started, and that MASTER_ADDR and MASTER_PORT are the same everywhere.",
+                [0],
+            )
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.25)

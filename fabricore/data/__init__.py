@@ -1,0 +1,1 @@
+"""Dividing loaders among the ranks, resuming them, and gathering their rows. Users reach it through `Fabric`."""

@@ -1,0 +1,215 @@
+"""What a fresh rank takes over from the caller, as the caller is at the moment of the launch."""
+
+import contextlib
+import functools
+import importlib
+import linecache
+import operator
+import os
+import random
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from threadpoolctl import ThreadpoolController
+
+from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils.env import read_variable
+from fabricore.control.peers import usable_cores
+from fabricore.serialization.classes import find_in
+
+_BACKEND_FLAGS = (
+    "cudnn.enabled",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.allow_tf32",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "mkldnn.enabled",
+    "mkldnn.deterministic",
+    "fp32_precision",
+    "cuda.matmul.fp32_precision",
+    "cudnn.fp32_precision",
+    "cudnn.conv.fp32_precision",
+    "cudnn.rnn.fp32_precision",
+    "mkldnn.fp32_precision",
+    "mkldnn.matmul.fp32_precision",
+    "mkldnn.conv.fp32_precision",
+)
+
+
+def _set_flag(path: str, value: Any) -> None:
+    owner, _, name = f"backends.{path}".rpartition(".")
+    setattr(operator.attrgetter(owner)(torch), name, value)
+
+
+# name: (get, set), in the order in which they must be set.
+_TORCH_SETTINGS: dict[str, tuple[Any, Any]] = {
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "device": (torch.get_default_device, torch.set_default_device),
+    "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "deterministic": (
+        lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
+        lambda mode: torch.use_deterministic_algorithms(mode[0], warn_only=mode[1]),
+    ),
+    "anomaly": (
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda mode: torch.set_anomaly_enabled(*mode),
+    ),
+    "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
+    "warn_always": (torch.is_warn_always_enabled, torch.set_warn_always),
+    "printing": (_torch_private.print_options, lambda options: torch.set_printoptions(**options)),
+    "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
+    **{
+        kernel: (getattr(torch.backends.cuda, f"{kernel}_enabled"), getattr(torch.backends.cuda, f"enable_{kernel}"))
+        for kernel in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
+    },
+    **{
+        path: (functools.partial(operator.attrgetter(path), torch.backends), functools.partial(_set_flag, path))
+        for path in _BACKEND_FLAGS
+    },
+}
+
+
+def _read_setting(name: str) -> Any:
+    try:
+        return _TORCH_SETTINGS[name][0]()
+    except (AttributeError, RuntimeError):
+        # Older versions lack some, and newer ones refuse the old precision flags once the new ones are used.
+        return None
+
+
+def working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """Needed before any of the user's code is imported."""
+
+    environment: dict[str, str]
+    directory: str | None
+    path: list[str]
+    argv: list[str]
+    umask: int | None
+    affinity: set[int] | None
+    recursion_limit: int
+    dont_write_bytecode: bool
+    # The source of notebook cells, for tracebacks and `inspect`.
+    cells: dict[str, Any]
+
+    @classmethod
+    def capture(cls) -> "Surroundings":
+        cache = dict(linecache.cache)
+        return cls(
+            dict(os.environ),
+            working_directory(),
+            [entry for entry in sys.path if isinstance(entry, str)],
+            [str(argument) for argument in sys.argv],
+            _umask(),
+            os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
+            sys.getrecursionlimit(),
+            sys.dont_write_bytecode,
+            {name: entry for name, entry in cache.items() if len(entry) == 4 and _is_cell(name, entry[1])},
+        )
+
+    def apply(self) -> None:
+        for name in os.environ.keys() - self.environment.keys():
+            del os.environ[name]
+        os.environ.update({name: value for name, value in self.environment.items() if os.environ.get(name) != value})
+        if self.directory is not None:
+            os.chdir(self.directory)
+        if self.umask is not None:
+            os.umask(self.umask)
+        if self.affinity is not None:
+            os.sched_setaffinity(0, self.affinity)
+        sys.path[:], sys.argv = self.path, self.argv
+        sys.setrecursionlimit(self.recursion_limit)
+        sys.dont_write_bytecode = self.dont_write_bytecode
+        linecache.cache.update(self.cells)
+        # Files and folders may have appeared since the template looked.
+        sys.path_importer_cache.clear()
+        importlib.invalidate_caches()
+
+
+def _is_cell(name: str, modified: float | None) -> bool:
+    return modified is None and ("ipython-input" in name or "ipykernel" in name)
+
+
+def _umask() -> int | None:
+    """`os.umask` can only read by writing, which other threads would see."""
+    with contextlib.suppress(OSError), open("/proc/self/status") as status:
+        return next((int(line.split()[1], 8) for line in status if line.startswith("Umask:")), None)
+    return None
+
+
+@dataclass(frozen=True)
+class State:
+    """Applied after the user's modules are imported, so that nothing they do at import undoes it."""
+
+    python_rng: Any
+    numpy_rng: Any
+    torch_rng: bytes
+    cuda_rngs: list[bytes]
+    torch_settings: dict[str, Any]
+    warning_filters: list[tuple[Any, ...]]
+
+    @classmethod
+    def capture(cls) -> "State":
+        cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return cls(
+            random.getstate(),
+            np.random.get_state(),
+            torch.get_rng_state().numpy().tobytes(),
+            [state.numpy().tobytes() for state in cuda_states],
+            {name: _read_setting(name) for name in _TORCH_SETTINGS},
+            # By name, since unpickling a category would import its whole package.
+            [
+                (action, text, (kind.__module__, kind.__qualname__), *rest)
+                for action, text, kind, *rest in warnings.filters
+                if isinstance(kind, type)
+            ],
+        )
+
+    def apply(self) -> None:
+        random.setstate(self.python_rng)
+        np.random.set_state(self.numpy_rng)
+        torch.set_rng_state(_byte_tensor(self.torch_rng))
+        if torch.backends.cuda.is_built():
+            torch.cuda.manual_seed_all(torch.initial_seed())
+        for device, state in enumerate(self.cuda_rngs):
+            torch.cuda.set_rng_state(_byte_tensor(state), device)
+        for name, value in self.torch_settings.items():
+            if value is not None and value != _read_setting(name):
+                _TORCH_SETTINGS[name][1](value)
+        filters = [(action, text, find_in(*kind), *rest) for action, text, kind, *rest in self.warning_filters]
+        warnings.resetwarnings()
+        warnings.filters.extend(entry for entry in filters if entry[2] is not None)  # type: ignore[attr-defined]
+
+
+def _byte_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def threads_per_rank(ranks: int) -> int:
+    """The cores shared out, unless the user has chosen."""
+    chosen = (read_variable("OMP_NUM_THREADS") or "").partition(",")[0]
+    return int(chosen) if chosen.isdigit() and int(chosen) else max(1, usable_cores() // ranks)
+
+
+@functools.cache
+def blas_libraries() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def use_threads(count: int) -> None:
+    torch.set_num_threads(count)
+    # NumPy's BLAS sized its pool when it was imported, for the whole machine.
+    if not any(read_variable(name) for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")):
+        blas_libraries().limit(limits=count)

@@ -1,0 +1,225 @@
+"""Sending the job to fresh ranks, and results back."""
+
+import contextlib
+import importlib.abc
+import importlib.util
+import inspect
+import socket
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+
+from fabricore._utils.text import name_error
+from fabricore.errors import _UnpicklableArgumentError
+from fabricore.launch.forkserver import messages
+from fabricore.launch.job import Job
+from fabricore.serialization import classes
+from fabricore.serialization.buffers import CPU, Span, span_of
+from fabricore.serialization.pickler import Packed, Packer, allocate_leaves, from_bytes, unpack
+
+
+class Shipment:
+    """A packed object, ready to be written to any number of sockets."""
+
+    def __init__(self, packed: Packed) -> None:
+        self._head = (len(packed.stream), packed.specs)
+        self._spans = [span_of(packed.stream), *packed.spans()]
+
+    def send(self, connection: socket.socket) -> None:
+        messages.send(connection, self._head)
+        for span in self._spans:
+            if span.size:
+                connection.sendall(_view(span))
+
+
+def receive_shipment(connection: socket.socket) -> Callable[[torch.device], Any]:
+    """Read a shipment. Returns what unpickles it, which runs the user's code and may fail."""
+    length, specs = messages.receive(connection)
+    stream, leaves = bytearray(length), allocate_leaves(specs)
+    for span in (span_of(stream), *map(span_of, leaves)):
+        if span.size:
+            messages.receive_into(connection, _view(span))
+    return lambda device=CPU: unpack(stream, specs, leaves, device)  # type: ignore[misc]
+
+
+def _view(span: Span) -> memoryview:
+    return span.as_array().data
+
+
+class _JobPacker(Packer):
+    """Notes on the way what the ranks need in order to give the job's definitions a home."""
+
+    def __init__(self) -> None:
+        super().__init__(defining=True)
+        self.script: dict[str, Any] = {}
+        self.classes: list[type] = []
+        self.modules: set[str] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduction = super().reducer_override(obj)
+        if issubclass(type(obj), type | FunctionType):
+            if reduction is NotImplemented or getattr(obj, "__module__", None) == "builtins":
+                self.modules.add(obj.__module__)
+                return reduction
+            if isinstance(obj, type):
+                self.classes.append(obj)
+            if (name := classes.script_name(obj)) is not None and "." not in name:
+                self.script[name] = obj
+        elif type(obj) is ModuleType:
+            self.modules.add(obj.__name__)
+        return reduction
+
+
+class _Afterwards:
+    """Pickled last, when the packer has seen the whole job. What it lists is in the pickler's memo by then."""
+
+    def __init__(self, packer: _JobPacker) -> None:
+        self._packer = packer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ([dict(self._packer.script), list(self._packer.classes)],)
+
+
+@dataclass
+class Payload:
+    shipment: Shipment
+    # Where the job's modules are, for those that were loaded from a path that `import` would not search.
+    module_files: dict[str, tuple[str | None, list[str] | None]]
+    script_file: str | None
+    # Results name these by token, so they must live as long as the launch.
+    classes: list[type] = field(repr=False)
+
+
+def pack_job(job: Job) -> Payload:
+    try:
+        packer, packed = _pack(job)
+        # A module that was made in memory cannot be imported from anywhere, so its contents travel.
+        if homeless := [module for module in map(sys.modules.get, packer.modules) if _is_homeless(module)]:
+            with _by_value(homeless):
+                packer, packed = _pack(job)
+    except Exception as error:
+        raise _UnpicklableArgumentError(
+            f"{_culprit(job)} cannot be pickled, so it cannot reach the ranks ({name_error(error)}). Make it inside "
+            'the function, or use strategy="ddp_fork", which pickles nothing.'
+        ) from error
+    files = {}
+    for name in packer.modules:
+        while name and (module := sys.modules.get(name)) is not None and name != "__main__":
+            search = vars(module).get("__path__")
+            files[name] = (vars(module).get("__file__"), search and list(search))
+            name = name.rpartition(".")[0]
+    return Payload(Shipment(packed), files, getattr(sys.modules["__main__"], "__file__", None), packer.classes)
+
+
+def _pack(job: Job) -> tuple[_JobPacker, Packed]:
+    packer = _JobPacker()
+    return packer, packer.pack((job, _Afterwards(packer)))
+
+
+def _is_homeless(module: Any) -> bool:
+    if type(module) is not ModuleType or module.__name__ == "__main__" or "." in module.__name__:
+        return False
+    spec = module.__spec__
+    return "__file__" not in vars(module) and "__path__" not in vars(module) and (spec is None or spec.loader is None)
+
+
+@contextlib.contextmanager
+def _by_value(modules: Sequence[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def can_pickle(obj: Any) -> bool:
+    try:
+        Packer(defining=True).pack(obj)
+    except Exception:
+        return False
+    return True
+
+
+def _culprit(job: Job) -> str:
+    """Name the part of the job that cannot be pickled."""
+    name = getattr(job.function, "__qualname__", repr(job.function))
+    parameters: list[str] = []
+    with contextlib.suppress(TypeError, ValueError):
+        positional = inspect.signature(job.function).parameters.values()
+        parameters = [p.name for p in positional if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    suspects = []
+    for position, value in enumerate(job.args):
+        label = f"Argument {position} of {name}" if position else "The Fabric, with its callbacks and loggers,"
+        if position and position < len(parameters):
+            label += f", `{parameters[position]}`,"
+        suspects.append((label, value))
+    suspects += [(f"The argument `{key}` of {name}", value) for key, value in job.kwargs.items()]
+    if not can_pickle(job.function):
+        with contextlib.suppress(TypeError, ValueError):
+            used = inspect.getclosurevars(job.function)
+            suspects += [
+                (f"`{key}`, which {name} uses,", value) for key, value in {**used.nonlocals, **used.globals}.items()
+            ]
+    return next((label for label, value in suspects if not can_pickle(value)), f"The function {name}")
+
+
+class ModuleFinder(importlib.abc.MetaPathFinder):
+    """Finds modules at the very files that the caller has them from."""
+
+    def __init__(self, files: dict[str, tuple[str | None, list[str] | None]]) -> None:
+        self._files = files
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._files:
+            return None
+        file, search = self._files[name]
+        for finder in sys.meta_path:
+            spec = None if finder is self else finder.find_spec(name, path, target)
+            if spec is not None and (file is None or spec.origin == file):
+                return spec
+        if file is not None:
+            return importlib.util.spec_from_file_location(name, file, submodule_search_locations=search)
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = search or []
+        return spec
+
+
+def unpack_job(
+    load: Callable[[torch.device], Any], device: torch.device, script_file: str | None, one_node: bool
+) -> Job:
+    """Unpickle the job, and publish the script's definitions in `__main__`, where plain pickle looks for them."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    job, (script, its_classes) = load(device)
+    vars(main).update(script)
+    if script_file is not None:
+        main.__file__ = script_file
+    main.__spec__ = ModuleSpec(_MainName("__main__"), None)
+    if one_node:
+        classes.share(its_classes)
+    assert isinstance(job, Job)
+    return job
+
+
+class _MainName(str):
+    """multiprocessing sends a spawned child the name of the main module, to import it again. This name brings the
+    script's definitions along instead, so loader workers find them with no script and no `__main__` guard."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        script = {name: value for name, value in vars(sys.modules["__main__"]).items() if not name.startswith("__")}
+        return _publish, (list(sys.path), Packer(defining=True).pack(script).to_bytes())
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return self.__reduce__()
+
+
+def _publish(path: list[str], script: bytes) -> str:
+    sys.path[:] = path
+    vars(sys.modules["__main__"]).update(from_bytes(script))
+    return "__main__"

@@ -1,0 +1,1 @@
+"""Turning objects, tensors and exceptions into bytes that another process can rebuild."""

@@ -1,0 +1,200 @@
+"""Carrying an exception to another process, whatever it is."""
+
+import builtins
+import contextlib
+import socket
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from fabricore._utils.text import name_error, shorten
+from fabricore.control.peers import below_launcher, without_our_frames
+from fabricore.errors import FabricoreError, RemoteError
+from fabricore.serialization.pickler import from_bytes, pack
+
+_LONGEST_TEXT = 50_000
+_LONGEST_CHAIN = 50
+
+
+@dataclass(frozen=True)
+class _Link:
+    """One exception of a chain, with what pickle would lose."""
+
+    # Ways to rebuild it, best first.
+    recipes: tuple[bytes, ...]
+    text: str
+    is_cause: bool
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception as plain data, which any process can unpickle."""
+
+    rank: int
+    host: str
+    time: float
+    summary: str
+    traceback: str
+    # The exception, and then what led to it.
+    chain: tuple[_Link, ...]
+
+    @classmethod
+    def capture(cls, error: BaseException, rank: int, ambient: BaseException | None = None) -> "Failure":
+        """`ambient` was being handled before the rank's work began, and is no part of the chain."""
+        moment = time.time()
+        chain: list[_Link] = []
+        seen = {id(ambient), id(None)}
+        current, is_cause = error, False
+        while id(current) not in seen and len(chain) < _LONGEST_CHAIN:
+            seen.add(id(current))
+            chain.append(_Link(_recipes_for(current), _text_of(current), is_cause))
+            is_cause = current.__cause__ is not None
+            current = current.__cause__ if is_cause or current.__suppress_context__ else current.__context__  # type: ignore[assignment]
+        return cls(rank, socket.gethostname(), moment, _text_of(error), _format(error), tuple(chain))
+
+    def within(self, size: int) -> "Failure":
+        """Only types and texts, if the whole is larger than `size`."""
+        if sum(len(recipe) for link in self.chain for recipe in link.recipes) <= size:
+            return self
+        chain = tuple(_Link(link.recipes[-1:], link.text, link.is_cause) for link in self.chain[:5])
+        return Failure(self.rank, self.host, self.time, self.summary, self.traceback, chain)
+
+    @property
+    def origin(self) -> str:
+        return f"rank {self.rank} (host {self.host})"
+
+    def as_remote_error(self) -> RemoteError:
+        """What a rank gets that was waiting for the failed one."""
+        return RemoteError(f"{self.origin} raised {shorten(self.summary, 2000)}\n{self.traceback}", self.rank)
+
+    def rebuild(self) -> BaseException:
+        """The exception as its own type, or a `RemoteError`, with the rank and the traceback attached."""
+        errors = [_rebuild(link, self.rank) for link in self.chain]
+        for later, earlier, link in zip(errors, errors[1:], self.chain[1:], strict=False):
+            # Past `__setattr__`, which a frozen dataclass refuses.
+            BaseException.__setattr__(later, "__cause__" if link.is_cause else "__context__", earlier)
+        error = errors[0]
+        if type(error) is RemoteError and str(error) == self.summary:
+            error.args = self.as_remote_error().args
+        else:
+            add_note(error, f"Raised on {self.origin}:\n{self.traceback}")
+        vars(error).update(remote_rank=self.rank, remote_traceback=self.traceback)
+        return error
+
+
+def add_note(error: BaseException, note: str) -> None:
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+    if sys.version_info < (3, 11):
+        # Python 3.10 prints causes but not notes.
+        last = error
+        while (earlier := last.__cause__ or last.__context__) is not None:
+            last = earlier
+        BaseException.__setattr__(last, "__cause__", RemoteError(note))
+
+
+def _text_of(error: BaseException) -> str:
+    return shorten(name_error(error), _LONGEST_TEXT)
+
+
+def _format(error: BaseException) -> str:
+    report = traceback.TracebackException.from_exception(error)
+    frames = below_launcher(report.stack)
+    if isinstance(error, FabricoreError):
+        # How we found out is of no use to the reader.
+        frames = without_our_frames(frames)
+    report.stack = traceback.StackSummary.from_list(frames)
+    parts = [shorten(part, _LONGEST_TEXT // 5) for part in report.format()]
+    if isinstance(error, FabricoreError) and "\n" in str(error):
+        parts = [part.replace(str(error), str(error).partition("\n")[0] + " [...]") for part in parts]
+    return shorten("".join(parts), _LONGEST_TEXT).rstrip()
+
+
+def _dump(obj: Any) -> bytes | None:
+    try:
+        return pack(obj).to_bytes()
+    except Exception:
+        return None
+
+
+def _portable(value: Any) -> Any:
+    """The value if it survives pickling, else its `repr`."""
+    with contextlib.suppress(Exception):
+        from_bytes(pack(value).to_bytes())
+        return value
+    if isinstance(value, BaseException):
+        return _Parts(value)
+    if isinstance(value, list) and value and all(isinstance(item, BaseException) for item in value):
+        return [_portable(item) for item in value]
+    with contextlib.suppress(Exception):
+        return repr(value)
+    return object.__repr__(value)
+
+
+class _Parts:
+    """Pickles an exception without its constructor, whose signature need not match `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        slots = [name for cls in type(error).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"]
+        fields = [*slots, *_BUILTIN_FIELDS.get(_builtin_base(type(error)).__name__, ()), *vars(error)]
+        if isinstance(error, OSError):
+            fields += [name for name in ("errno", "strerror", "filename") if getattr(error, name) is not None]
+        values = {name: getattr(error, name) for name in fields if hasattr(error, name)}
+        state = {name: _portable(value) for name, value in values.items() if value is not error}
+        return _assemble, (type(error), tuple(map(_portable, error.args)), state)
+
+
+_BUILTIN_FIELDS = {"SystemExit": ("code",), "ImportError": ("name", "path"), "StopIteration": ("value",)}
+
+
+def _builtin_base(cls: type[BaseException]) -> type[BaseException]:
+    bases: tuple[type[BaseException], ...] = cls.__mro__
+    return next(filter(lambda base: getattr(builtins, base.__name__, None) is base, bases))
+
+
+def _assemble(cls: type[BaseException], arguments: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
+    error = _builtin_base(cls).__new__(cls, *arguments)
+    BaseException.__init__(error, *arguments)
+    for name, value in state.items():
+        object.__setattr__(error, name, value)
+    return error
+
+
+class _Bare:
+    """Pickles only an exception's type and text."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._arguments: tuple[Any, ...] = (type(error), (_text_of(error).partition(": ")[2],), {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assemble, self._arguments
+
+
+def _recipes_for(error: BaseException) -> tuple[bytes, ...]:
+    whole = _dump(error)
+    # Pickle calls the constructor with `args`, which garbles the text of many exceptions without failing.
+    if whole is None or not _is_faithful(whole, error):
+        whole = _dump(_Parts(error))
+    return tuple(recipe for recipe in (whole, _dump(_Bare(error))) if recipe is not None)
+
+
+def _is_faithful(recipe: bytes, error: BaseException) -> bool:
+    try:
+        copy = from_bytes(recipe)
+    except Exception:
+        return False
+    return type(copy) is type(error) and name_error(copy) == name_error(error)
+
+
+def _rebuild(link: _Link, rank: int) -> BaseException:
+    for recipe in link.recipes:
+        with contextlib.suppress(Exception):
+            error = from_bytes(recipe)
+            if isinstance(error, BaseException):
+                return error
+    return RemoteError(link.text, rank)

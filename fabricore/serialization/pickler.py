@@ -1,0 +1,242 @@
+"""The wire format of objects: a pickle, with the tensors and arrays kept out of it as raw bytes."""
+
+import dis
+import functools
+import inspect
+import io
+import marshal
+import operator
+import pickle
+import pkgutil
+import weakref
+from collections.abc import Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor
+
+from fabricore.serialization import classes
+from fabricore.serialization.buffers import CPU, Span, allocate, fill, span_of
+
+Leaf = Tensor | np.ndarray
+# (dtype, shape, strides, was on an accelerator) for a tensor, and (dtype, shape, order) for an array.
+Spec = tuple[Any, ...]
+
+_LARGEST_DEFINITION = 2**16
+# Below this `clone` is quicker than allocating and copying. Above it, huge pages are.
+_LARGE_LEAF = 2**20
+_definitions: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+
+
+class Packed:
+    """A pickled object. Its leaves are still the caller's own, so packing copies no tensor."""
+
+    __slots__ = ("body_size", "leaves", "specs", "stream")
+
+    def __init__(self, stream: bytes, leaves: list[Leaf]) -> None:
+        self.stream = stream
+        self.leaves = leaves
+        self.specs: list[Spec] = []
+        self.body_size = 0
+        # Equal specs become one object, which is pickled once.
+        known: dict[Spec, Spec] = {}
+        for leaf in leaves:
+            spec = _spec_of(leaf)
+            self.specs.append(known.setdefault(spec, spec) if len(spec) == 4 else spec)
+            self.body_size += leaf.nbytes
+
+    def copy_leaves(self) -> list[Leaf]:
+        return [_copy(leaf, spec) for leaf, spec in zip(self.leaves, self.specs, strict=True)]
+
+    def spans(self) -> list[Span]:
+        """The body. Only a leaf that has gaps or is not on the CPU is copied."""
+        pairs = zip(self.leaves, self.specs, strict=True)
+        return [span_of(leaf if _is_sendable(leaf, spec) else _copy(leaf, spec)) for leaf, spec in pairs]
+
+    def to_bytes(self) -> bytes:
+        """Everything in one piece, for small objects."""
+        return pickle.dumps((self.stream, self.specs, b"".join([span.read() for span in self.spans()])), 5)
+
+
+def pack(obj: Any) -> Packed:
+    return Packer().pack(obj)
+
+
+def unpack(stream: Any, specs: Sequence[Spec], leaves: Sequence[Leaf], device: torch.device = CPU) -> Any:
+    """Rebuild an object around filled leaves. Those that left an accelerator go to `device`."""
+    if device.type != "cpu":
+        pairs = zip(leaves, specs, strict=True)
+        leaves = [leaf.to(device) if isinstance(leaf, Tensor) and spec[3] else leaf for leaf, spec in pairs]
+    return pickle.loads(stream, buffers=[leaves])
+
+
+def from_bytes(data: bytes, device: torch.device = CPU) -> Any:
+    stream, specs, body = pickle.loads(data)
+    leaves = allocate_leaves(specs)
+    fill([span_of(leaf) for leaf in leaves], body)
+    return unpack(stream, specs, leaves, device)
+
+
+def allocate_leaves(specs: Sequence[Spec]) -> list[Leaf]:
+    leaves: list[Leaf] = []
+    previous: Spec | None = None
+    for spec in specs:
+        # Equal specs are one object, and often come in runs. `empty_like` has fewer arguments to parse.
+        last: Any = leaves[-1] if spec is previous else None
+        leaves.append(torch.empty_like(last) if type(last) is Tensor and last.nbytes < _LARGE_LEAF else _allocate(spec))
+        previous = spec
+    return leaves
+
+
+def _allocate(spec: Spec) -> Leaf:
+    if len(spec) == 3:
+        return np.empty(spec[1], spec[0], spec[2])
+    return allocate(spec[1], spec[0], spec[2])
+
+
+def _spec_of(leaf: Leaf) -> Spec:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype, leaf.shape, "F" if leaf.flags.fnc else "C"
+    strides = leaf.stride() if not leaf.is_contiguous() and _is_dense(leaf) else None
+    return leaf.dtype, leaf.shape, strides, not leaf.is_cpu
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor is a permutation of a contiguous one, as transposed and channels-last tensors are."""
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def _is_sendable(leaf: Leaf, spec: Spec) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.flags.forc
+    return leaf.is_cpu and (spec[2] is not None or leaf.is_contiguous()) and not leaf.is_conj() and not leaf.is_neg()
+
+
+def _copy(leaf: Leaf, spec: Spec) -> Leaf:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy(spec[2])
+    if leaf.nbytes < _LARGE_LEAF and spec[2] is None and not spec[3]:
+        return leaf.clone(memory_format=torch.contiguous_format)
+    return allocate(spec[1], spec[0], spec[2]).copy_(leaf)
+
+
+def _same(leaves: list[Leaf]) -> list[Leaf]:
+    return leaves
+
+
+class _Leaves:
+    """Stands in the stream for the list of leaves, which the unpickler is given as its one out-of-band buffer."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (_STAND_IN,)
+
+
+_LEAVES, _STAND_IN = _Leaves(), pickle.PickleBuffer(bytearray())
+# Other libraries' buffers do.
+_stays_in_stream = functools.partial(operator.is_not, _STAND_IN)
+
+
+def _restore_tensor(tensor: Tensor, cls: type[Tensor], requires_grad: bool) -> Tensor:
+    return (tensor if cls is Tensor else tensor.as_subclass(cls)).requires_grad_(requires_grad)
+
+
+def _restore_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether strided memory and attributes are all there is to the tensor. Torch's own pickling does the rest."""
+    cls = type(tensor)
+    if cls is not Tensor and (
+        cls.__reduce_ex__ is not Tensor.__reduce_ex__
+        or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        or cls.__setstate__ is not Tensor.__setstate__
+    ):
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Packs one object. With `defining`, classes that cannot be imported always travel with their definitions."""
+
+    def __init__(self, defining: bool = False) -> None:
+        self._file = io.BytesIO()
+        self._defining = defining
+        self._leaves: list[Leaf] = []
+        super().__init__(self._file, 5, _stays_in_stream)
+
+    def pack(self, obj: Any) -> Packed:
+        self.dump(obj)
+        return Packed(self._file.getvalue(), self._leaves)
+
+    def _take_out(self, leaf: Leaf) -> tuple[Any, ...]:
+        self._leaves.append(leaf)
+        return operator.getitem, (_LEAVES, len(self._leaves) - 1)
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if issubclass(cls, Tensor):
+            if not _is_plain(obj):
+                return NotImplemented
+            if cls is Tensor and not obj.requires_grad and not obj.__dict__:
+                return self._take_out(obj)
+            arguments = (Tensor.as_subclass(obj.detach(), Tensor), cls, obj.requires_grad)
+            return _restore_tensor, arguments, obj.__dict__ or None, None, None, _restore_attributes
+        if cls is np.ndarray:
+            return NotImplemented if obj.dtype.hasobject else self._take_out(obj)
+        if cls is CodeType:
+            # cloudpickle drops the file name, which tracebacks and our own messages need.
+            return marshal.loads, (marshal.dumps(obj),)
+        if cls is FunctionType:
+            return self._reduce_function(obj)
+        if issubclass(cls, type):
+            return self._reduce_class(obj)
+        if cls is not ModuleType and issubclass(cls, ModuleType):
+            # cloudpickle does not know `torch.ops`, `torch.classes` or `torch.backends.cudnn` for modules.
+            return pkgutil.resolve_name, (obj.__name__,)
+        return NotImplemented
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        reduction = super().reducer_override(function)
+        if reduction is not NotImplemented:
+            names = _read_by_class_bodies(function.__code__) & function.__globals__.keys()
+            reduction[2][1]["__globals__"].update((name, function.__globals__[name]) for name in names)
+        return reduction
+
+    def _reduce_class(self, cls: type) -> Any:
+        if not self._defining:
+            name = classes.script_name(cls)
+            if name is not None or id(cls) in classes.shared:
+                definition = None if id(cls) in classes.shared else _spare_definition(cls)
+                return classes.resolve, (classes.token_of(cls), name, cls.__qualname__, from_bytes, definition)
+        reduction = super().reducer_override(cls)
+        if reduction is NotImplemented or len(reduction) < 6:
+            return reduction
+        return classes.by_value(cls, reduction)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_by_class_bodies(code: CodeType) -> set[str]:
+    """The outside names that classes defined in a function read in their bodies. cloudpickle misses these."""
+    read, own = set(), {"__name__", "__annotations__"}
+    for instruction in () if code.co_flags & inspect.CO_OPTIMIZED else dis.get_instructions(code):
+        if instruction.opname == "STORE_NAME":
+            own.add(instruction.argval)
+        elif instruction.opname == "LOAD_NAME" and instruction.argval not in own:
+            read.add(instruction.argval)
+    return read.union(*(_read_by_class_bodies(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def _spare_definition(cls: type) -> bytes | None:
+    """For a receiver whose script has not defined the class. Not worth it if the class drags data along."""
+    if cls not in _definitions:
+        try:
+            packed = Packer(defining=True).pack(cls)
+            small = len(packed.stream) + packed.body_size <= _LARGEST_DEFINITION
+            _definitions[cls] = packed.to_bytes() if small else None
+        except Exception:
+            _definitions[cls] = None
+    return _definitions[cls]

@@ -1,0 +1,151 @@
+"""The arguments of `Fabric` that concern a strategy, read and checked once."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from fabricore._utils.env import DEFAULT_TIMEOUT, Timeout, read_integer, read_variable, to_seconds
+from fabricore.launch import cluster
+from fabricore.launch.cluster import Placement
+
+Devices = int | str | Sequence[int]
+
+MOST_LOCAL_RANKS = 256
+_ACCELERATORS = ("auto", "cpu", "cuda", "gpu", "mps")
+
+
+@dataclass(frozen=True)
+class Settings:
+    # One for each rank on this node, or all of the one rank's for a strategy that stays in one process.
+    devices: tuple[torch.device, ...]
+    devices_were_chosen: bool
+    num_nodes: int
+    node_rank: int
+    timeout: float
+    max_restarts: int
+    # The world that an outer launcher has made.
+    outer: Placement | None
+
+    @property
+    def world_size(self) -> int:
+        return self.outer.world_size if self.outer else len(self.devices) * self.num_nodes
+
+
+def find_outer_world() -> Placement | None:
+    """From a launcher's variables, or else from a default group that the user has made."""
+    placement = cluster.detect()
+    if placement is None and dist.is_initialized() and dist.get_world_size() > 1:
+        return Placement("torch.distributed", dist.get_rank(), dist.get_world_size())
+    return placement
+
+
+def resolve_settings(
+    accelerator: str = "auto",
+    devices: Devices = "auto",
+    num_nodes: int = 1,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    max_restarts: int = 0,
+    outer: Placement | None = None,
+) -> Settings:
+    num_nodes, max_restarts = _count("num_nodes", num_nodes, 1), _count("max_restarts", max_restarts, 0)
+    wanted = _read_devices(devices)
+    kind = _choose_accelerator(accelerator, wanted)
+    if outer is not None:
+        _check_against(outer, wanted, num_nodes)
+        num_nodes = outer.num_nodes or num_nodes
+        wanted = wanted or outer.local_world_size
+    node_rank = 0
+    if outer is None and num_nodes > 1:
+        node_rank = read_integer("NODE_RANK", read_variable("NODE_RANK") or 0, 0, num_nodes - 1)
+    chosen = _choose_devices(kind, wanted, in_outer_world=outer is not None)
+    return Settings(chosen, wanted is not None, num_nodes, node_rank, to_seconds(timeout), max_restarts, outer)
+
+
+def _count(name: str, value: int, lowest: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    return read_integer(name, operator.index(value), lowest)
+
+
+def _read_devices(devices: Devices) -> int | list[int] | None:
+    """A count, a list of indices, or `None` for all."""
+    problem = f'devices must be "auto", a count, or a list of GPU indices such as [0, 2] or "0,2", not {devices!r}.'
+    if isinstance(devices, str):
+        text = devices.strip().strip("'\"").strip().lower()
+        if text == "auto":
+            return None
+        try:
+            is_list = "," in text or text.startswith("[")
+            devices = [int(part) for part in text.strip("[]").split(",") if part.strip()] if is_list else int(text)
+        except ValueError:
+            raise ValueError(problem) from None
+    if hasattr(devices, "__index__") and not isinstance(devices, bool):
+        count = operator.index(devices)
+        if count < 1 and count != -1:
+            raise ValueError(f"devices must be at least 1, or -1 for all, not {count}.")
+        return None if count == -1 else count
+    if isinstance(devices, Sequence) and all(hasattr(index, "__index__") for index in devices):
+        indices = [int(index) for index in devices]
+        if not indices or min(indices) < 0 or len(set(indices)) != len(indices):
+            raise ValueError(f"devices={indices} must list at least one GPU index, each once.")
+        return indices
+    raise TypeError(problem)
+
+
+def _choose_accelerator(accelerator: str, wanted: int | list[int] | None) -> str:
+    name = accelerator.strip().lower() if isinstance(accelerator, str) else accelerator
+    if name not in _ACCELERATORS:
+        raise ValueError(f"accelerator={accelerator!r} is not known. Use one of: {', '.join(_ACCELERATORS)}.")
+    if name not in ("auto", "gpu"):
+        return name
+    # Counting goes through NVML, so unlike `is_available` it leaves the process fit to fork.
+    if torch.cuda.device_count():
+        return "cuda"
+    if torch.backends.mps.is_available() and (name == "gpu" or wanted in (None, 1, [0])):
+        return "mps"
+    return "cpu" if name == "auto" else "cuda"
+
+
+def _choose_devices(kind: str, wanted: int | list[int] | None, in_outer_world: bool) -> tuple[torch.device, ...]:
+    if kind == "cpu":
+        if isinstance(wanted, list):
+            raise ValueError(
+                f"devices={wanted} lists GPUs, but this runs on the CPU. Pass a count: devices={len(wanted)}."
+            )
+        if (wanted or 1) > MOST_LOCAL_RANKS and not in_outer_world:
+            raise ValueError(f"devices={wanted} is more than the {MOST_LOCAL_RANKS} ranks that one host may run.")
+        return (torch.device("cpu"),) * (wanted or 1)
+    available = torch.cuda.device_count() if kind == "cuda" else int(torch.backends.mps.is_available())
+    if in_outer_world and available == 1 and not isinstance(wanted, list):
+        # Schedulers can show each rank only its own GPU.
+        return (torch.device(kind, 0),) * (wanted or 1)
+    indices = wanted if isinstance(wanted, list) else list(range(wanted or max(available, 1)))
+    if max(indices) >= available:
+        raise ValueError(
+            f"devices={wanted or 'auto'} needs {max(indices) + 1} {kind.upper()} GPU(s), but {available} can be used "
+            'here. Ask for fewer, or pass accelerator="cpu".'
+        )
+    return tuple(torch.device(kind, index) for index in indices)
+
+
+def _check_against(outer: Placement, wanted: int | list[int] | None, num_nodes: int) -> None:
+    """`num_nodes=1` is the default, so it only contradicts the launcher together with `devices`."""
+    count = len(wanted) if isinstance(wanted, list) else wanted
+    fix = "Make them agree, leave the argument out, or set FABRICORE_CLUSTER=none to ignore the launcher."
+    started = f"the launcher ({outer.launcher}) started"
+    nodes = outer.num_nodes or (1 if outer.local_world_size == outer.world_size else None)
+    if num_nodes > 1 and (num_nodes != (nodes or num_nodes) or num_nodes > outer.world_size):
+        found = f"{nodes} node(s)" if nodes else f"{outer.world_size} rank(s)"
+        raise ValueError(f"num_nodes={num_nodes}, but {started} {found}. {fix}")
+    if count is None:
+        return
+    if outer.local_world_size is not None and count != outer.local_world_size:
+        raise ValueError(f"devices={count}, but {started} {outer.local_world_size} rank(s) on this node. {fix}")
+    if (outer.local_world_size is None or num_nodes > 1) and count * num_nodes != outer.world_size:
+        raise ValueError(
+            f"devices={count} with num_nodes={num_nodes} makes {count * num_nodes} rank(s), but {started} "
+            f"{outer.world_size}. {fix}"
+        )
