@@ -1,6 +1,8 @@
 """The errors of a distributed run. A bad argument is a plain `ValueError` or `TypeError` instead."""
 
+import copy
 from collections.abc import Iterable
+from typing import Any
 
 __all__ = [
     "CollectiveTimeoutError",
@@ -15,12 +17,19 @@ __all__ = [
 class FabricoreError(RuntimeError):
     """The base of all errors here. Raised itself for a call made in the wrong state, such as before `launch`."""
 
+    # Set by `mark_secondary`, and read by the launcher when it looks for the root cause among the ranks' errors.
+    _is_secondary: bool = False
+    _rank_exit: Any = None
+
 
 class RemoteError(FabricoreError):
     """Another rank raised an exception, which this one carries as text.
 
     Ranks that were waiting for the failed one get it. The caller of `launch` gets the exception itself, and a
     `RemoteError` only if that cannot be rebuilt. A rank that ended without an exception is a `RankDiedError`.
+
+    Attributes:
+        rank: The global rank that raised.
     """
 
     def __init__(self, message: str, rank: int | None = None) -> None:
@@ -31,7 +40,9 @@ class RemoteError(FabricoreError):
 class RankDiedError(FabricoreError):
     """A rank's process was killed or exited. One that lives but does not arrive is a `CollectiveTimeoutError`.
 
-    `exitcode` is negative for a signal, and `None` where only another launcher knows it.
+    Attributes:
+        rank: The global rank that died.
+        exitcode: Negative for a signal, and `None` where only another launcher knows it.
     """
 
     def __init__(self, message: str, rank: int | None = None, exitcode: int | None = None) -> None:
@@ -45,7 +56,11 @@ class DesyncError(FabricoreError):
 
 
 class CollectiveTimeoutError(FabricoreError):
-    """The global ranks in `missing_ranks` did not arrive in time. Unlike after a `DesyncError`, they might have."""
+    """Some ranks did not arrive in time. Unlike after a `DesyncError`, they might have done so later.
+
+    Attributes:
+        missing_ranks: Their global ranks, ascending.
+    """
 
     def __init__(self, message: str, missing_ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -56,9 +71,39 @@ class SerializationError(FabricoreError):
     """An object cannot be pickled or is over the size limit. Unlike the other errors, it leaves the group usable."""
 
 
-class _UsageError(FabricoreError, ValueError):
+# The names below are not public. Users catch these errors by their base classes.
+
+
+class UsageError(FabricoreError, ValueError):
     """A call that cannot work in this state or place. Like `io.UnsupportedOperation`, it is both kinds of error."""
 
 
-class _UnpicklableArgumentError(SerializationError, TypeError):
+class UnpicklableArgumentError(SerializationError, TypeError):
     """An argument of `launch` cannot be sent to the ranks."""
+
+
+def mark_secondary(error: FabricoreError, rank_exit: Any = None) -> FabricoreError:
+    """Record that `error` only follows from a fault on another rank, with that rank's `RankExit` if it has ended."""
+    error._is_secondary, error._rank_exit = True, rank_exit
+    return error
+
+
+def reported_exit(error: BaseException) -> Any:
+    """The `RankExit` that `mark_secondary` was given, or `None`."""
+    return error._rank_exit if isinstance(error, FabricoreError) else None
+
+
+def is_secondary(error: BaseException) -> bool:
+    """Whether `error` only follows from a fault on another rank of the same world."""
+    if isinstance(error, FabricoreError) and error._is_secondary:
+        return True
+    # Any exception that was rebuilt from another rank's has `remote_rank`. If `launch` raised it, it also has
+    # `other_failures`, and then that other rank belongs to a world that this process started.
+    return hasattr(error, "remote_rank") and not hasattr(error, "other_failures")
+
+
+def copy_error(error: FabricoreError, prefix: str = "") -> FabricoreError:
+    """The same error without a traceback, so that raising it again neither grows one nor keeps frames alive."""
+    duplicate = copy.copy(error)
+    duplicate.args = (f"{prefix}{error}",)
+    return duplicate

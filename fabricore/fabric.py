@@ -7,10 +7,10 @@ from typing import Any, TypeVar, overload
 import torch
 from typing_extensions import Self
 
-from fabricore._utils.env import DEFAULT_TIMEOUT, Timeout
+from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout
 from fabricore.collectives import Collective
 from fabricore.collectives.groups import Group
-from fabricore.errors import _UsageError
+from fabricore.errors import UsageError
 from fabricore.launch import flags
 from fabricore.session import FabricJob, launching
 from fabricore.strategies import Strategy
@@ -150,7 +150,7 @@ class Fabric(TrainingVerbs):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Override this in a subclass. Calling it then launches it, and returns the result of rank 0."""
-        raise _UsageError("Override `run` in a subclass of Fabric, or call `launch(fn)`.")
+        raise UsageError("Override `run` in a subclass of Fabric, or call `launch(fn)`.")
 
     def teardown(self) -> None:
         """Leave the world. After `launch()`, rank 0 waits here for the other ranks and raises if one failed."""

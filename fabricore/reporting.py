@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from fabricore._utils.tree import map_leaves
-from fabricore.errors import _UsageError
+from fabricore.errors import UsageError
 from fabricore.strategies import Strategy
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ class Reporting:
     def logger(self) -> Any:
         """The first logger."""
         if not self._loggers:
-            raise _UsageError('This Fabric has no logger. Pass one, as in `Fabric(loggers=CSVLogger("logs"))`.')
+            raise UsageError('This Fabric has no logger. Pass one, as in `Fabric(loggers=CSVLogger("logs"))`.')
         return self._loggers[0]
 
     def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
 from fabricore._utils.tree import Stateful, move_to
 from fabricore.checkpoint.state import Filter
 from fabricore.checkpoint.storage import StrPath
@@ -57,7 +57,7 @@ class TrainingVerbs(Reporting):
             module = module.module
         if not isinstance(module, nn.Module):
             raise TypeError(f"setup needs a torch.nn.Module first, not {type(module).__name__}.")
-        if isinstance(_torch_private.uncompiled(module), FabricModule):
+        if isinstance(torch_compat.uncompiled(module), FabricModule):
             raise ValueError("This module is set up already. Set up each module only once.")
         return self._strategy._prepare_module(module, move_to_device)
 
@@ -133,7 +133,7 @@ class TrainingVerbs(Reporting):
             raise ValueError(f"Gradients cannot be clipped to {limits[0]}. Pass a limit that is not negative.")
         if type(optimizer) is FabricOptimizer:  # type: ignore[comparison-overlap]
             optimizer = optimizer.optimizer
-        if isinstance(_torch_private.uncompiled(module), FabricModule):
+        if isinstance(torch_compat.uncompiled(module), FabricModule):
             module = _runner_of(module, "clip_gradients")
         precision = self._strategy.precision
         precision.unscale(optimizer, self._strategy.collective)
@@ -235,8 +235,8 @@ def _check_optimizers(optimizers: tuple[Any, ...]) -> None:
 
 def _runner_of(module: nn.Module, verb: str) -> nn.Module:
     """What the strategy's `setup_module` returned."""
-    prepared = _torch_private.uncompiled(module)
+    prepared = torch_compat.uncompiled(module)
     if not isinstance(prepared, FabricModule):
         raise TypeError(f"{verb} needs the module that `fabric.setup` returned, not a plain {type(module).__name__}.")
-    runner: nn.Module = _torch_private.uncompiled(prepared._runner)
+    runner: nn.Module = torch_compat.uncompiled(prepared._runner)
     return runner

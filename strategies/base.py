@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
 from fabricore._utils.tree import Stateful
 from fabricore.checkpoint import io as checkpoint
 from fabricore.checkpoint.state import Filter
@@ -119,7 +119,7 @@ class Strategy(Loading):
 
     def _prepare_module(self, module: nn.Module, move_to_device: bool) -> FabricModule:
         """All of `fabric.setup_module`. `module` may be compiled."""
-        plain, self._has_set_up = _torch_private.uncompiled(module), True
+        plain, self._has_set_up = torch_compat.uncompiled(module), True
         before = dict(plain.named_parameters(remove_duplicate=False))
         self.precision.convert_module(plain)
         if move_to_device:
@@ -137,4 +137,4 @@ class Strategy(Loading):
 
 
 def _compiled_like(compiled: nn.Module | None, runner: nn.Module) -> nn.Module:
-    return runner if compiled is None else _torch_private.compile_like(compiled, runner)
+    return runner if compiled is None else torch_compat.compile_like(compiled, runner)

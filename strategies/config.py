@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from fabricore._utils.env import DEFAULT_TIMEOUT, Timeout, read_integer, read_variable, to_seconds
+from fabricore._utils.env import read_integer, read_variable
+from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout, to_seconds
 from fabricore.launch import cluster
-from fabricore.launch.cluster import Placement
+from fabricore.launch.cluster import ClusterEnvironment
 
 Devices = int | str | Sequence[int]
 
@@ -27,18 +28,18 @@ class Settings:
     timeout: float
     max_restarts: int
     # The world that an outer launcher has made.
-    outer: Placement | None
+    outer: ClusterEnvironment | None
 
     @property
     def world_size(self) -> int:
         return self.outer.world_size if self.outer else len(self.devices) * self.num_nodes
 
 
-def find_outer_world() -> Placement | None:
+def find_outer_world() -> ClusterEnvironment | None:
     """From a launcher's variables, or else from a default group that the user has made."""
     placement = cluster.detect()
     if placement is None and dist.is_initialized() and dist.get_world_size() > 1:
-        return Placement("torch.distributed", dist.get_rank(), dist.get_world_size())
+        return ClusterEnvironment("torch.distributed", dist.get_rank(), dist.get_world_size())
     return placement
 
 
@@ -48,7 +49,7 @@ def resolve_settings(
     num_nodes: int = 1,
     timeout: Timeout = DEFAULT_TIMEOUT,
     max_restarts: int = 0,
-    outer: Placement | None = None,
+    outer: ClusterEnvironment | None = None,
 ) -> Settings:
     num_nodes, max_restarts = _count("num_nodes", num_nodes, 1), _count("max_restarts", max_restarts, 0)
     wanted = _read_devices(devices)
@@ -131,7 +132,7 @@ def _choose_devices(kind: str, wanted: int | list[int] | None, in_outer_world: b
     return tuple(torch.device(kind, index) for index in indices)
 
 
-def _check_against(outer: Placement, wanted: int | list[int] | None, num_nodes: int) -> None:
+def _check_against(outer: ClusterEnvironment, wanted: int | list[int] | None, num_nodes: int) -> None:
     """`num_nodes=1` is the default, so it only contradicts the launcher together with `devices`."""
     count = len(wanted) if isinstance(wanted, list) else wanted
     fix = "Make them agree, leave the argument out, or set FABRICORE_CLUSTER=none to ignore the launcher."

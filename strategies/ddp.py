@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from fabricore._utils.env import Timeout
+from fabricore._utils.stack import warn_once_for_job
+from fabricore._utils.timeouts import Timeout
 from fabricore.collectives.c10d import CheckedProcessGroup
 from fabricore.strategies.base import Strategy
 from fabricore.training.ddp import Replicated
 from fabricore.training.init import copy_from_first_rank
 from fabricore.training.module import FabricModule, plain_module
-from fabricore.training.notices import warn_once_for_job
 
 
 class DDPStrategy(Strategy):

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fabricore._utils.env import Timeout
+from fabricore._utils.timeouts import Timeout
 from fabricore.strategies.config import Settings
-from fabricore.strategies.mesh import Sharding
+from fabricore.strategies.mesh import MeshStrategy
 from fabricore.training import policies
 from fabricore.training.fsdp import check_units, require_fsdp
 from fabricore.training.init import materialize, without_initializer
@@ -32,7 +32,7 @@ def _can_find_unused() -> bool:
     return hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
-class FSDPStrategy(Sharding):
+class FSDPStrategy(MeshStrategy):
     """torch's `fully_shard` on chosen layers and on the whole. Each such unit is gathered only while it runs.
 
     Args:

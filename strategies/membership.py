@@ -8,17 +8,16 @@ from typing import Any, ClassVar
 
 import torch
 
-from fabricore._utils.env import Timeout, to_seconds
-from fabricore.collectives import Collective, SingleDeviceCollective, TorchCollective
-from fabricore.collectives import groups as current
+from fabricore._utils.timeouts import Timeout, to_seconds
+from fabricore.collectives import Collective, SingleDeviceCollective, TorchCollective, groups
 from fabricore.collectives.collective import channel_of
 from fabricore.collectives.torch_collective import leave_world
 from fabricore.collectives.world import World
-from fabricore.errors import _UsageError
+from fabricore.errors import UsageError
 from fabricore.launch import script
-from fabricore.launch.cluster import Placement
-from fabricore.launch.config import Plan
-from fabricore.launch.function import launch_fresh
+from fabricore.launch.cluster import ClusterEnvironment
+from fabricore.launch.config import LaunchConfig
+from fabricore.launch.function import launch_function
 from fabricore.launch.job import Job, explain
 from fabricore.launch.store import RANK_PROCESS
 from fabricore.strategies.communication import Communication
@@ -36,7 +35,7 @@ class Membership(Communication):
     _configured: Settings | None = None
     _collective: Collective | None = None
     # Set between `setup_environment` and `teardown`.
-    _joined: Placement | None = None
+    _joined: ClusterEnvironment | None = None
     _made_the_world = False
     _subgroups: tuple[Collective, ...] = ()
 
@@ -64,12 +63,14 @@ class Membership(Communication):
         return self._configured
 
     @property
-    def _placement(self) -> Placement:
+    def _placement(self) -> ClusterEnvironment:
         settings = self._settings
         if self._one_process:
-            return Placement("none", 0, 1, 0, 1, 0, 1)
+            return ClusterEnvironment("none", 0, 1, 0, 1, 0, 1)
         count = len(settings.devices)
-        before_launch = Placement("none", settings.node_rank * count, settings.world_size, 0, count, settings.node_rank)
+        before_launch = ClusterEnvironment(
+            "none", settings.node_rank * count, settings.world_size, 0, count, settings.node_rank
+        )
         return self._joined or settings.outer or before_launch
 
     @property
@@ -88,7 +89,7 @@ class Membership(Communication):
         """The device that this rank computes on."""
         return self._device_of(self._placement)
 
-    def _device_of(self, placement: Placement) -> torch.device:
+    def _device_of(self, placement: ClusterEnvironment) -> torch.device:
         devices = self._settings.devices
         return devices[(placement.rank if placement.local_rank is None else placement.local_rank) % len(devices)]
 
@@ -135,35 +136,37 @@ class Membership(Communication):
         self._made_the_world = is_new
         if is_new:
             os.environ[RANK_PROCESS] = str(os.getpid())
-        channel = channel_of(self.collective)
-        channel.device, channel.timeout = device, self._settings.timeout
+        communicator = channel_of(self.collective)
+        communicator.device, communicator.timeout = device, self._settings.timeout
         if not self._one_process and (world := World.current()) is not None:
             world.device = device
         # What the launcher did not say follows from where the ranks turned out to be.
-        hosts = [process.network for process in channel.processes.values()]
-        here = hosts[channel.index]
+        hosts = [process.network for process in communicator.processes.values()]
+        here = hosts[communicator.index]
         self._joined = replace(
             placement,
-            local_rank=hosts[: channel.index].count(here) if placement.local_rank is None else placement.local_rank,
+            local_rank=hosts[: communicator.index].count(here)
+            if placement.local_rank is None
+            else placement.local_rank,
             node_rank=list(dict.fromkeys(hosts)).index(here) if placement.node_rank is None else placement.node_rank,
         )
-        current.running.append(self.collective)
+        groups.running.append(self.collective)
         script.on_join()
 
-    def _find_world(self) -> Placement:
+    def _find_world(self) -> ClusterEnvironment:
         placement = find_outer_world()
         if placement is not None:
             return placement
         if self._settings.world_size > 1:
-            raise _UsageError("No launcher has started the other ranks. Call `fabric.launch`, or use torchrun.")
-        return Placement("none", 0, 1, 0, 1, 0, 1, "127.0.0.1", 0)
+            raise UsageError("No launcher has started the other ranks. Call `fabric.launch`, or use torchrun.")
+        return ClusterEnvironment("none", 0, 1, 0, 1, 0, 1, "127.0.0.1", 0)
 
     def teardown(self) -> None:
         """Leave the world, with every group made in it. May be repeated."""
         made_the_world, self._made_the_world, self._joined = self._made_the_world, False, None
         subgroups, self._subgroups = self._subgroups, ()
         with contextlib.suppress(ValueError):
-            current.running.remove(self.collective)
+            groups.running.remove(self.collective)
         if made_the_world:
             os.environ.pop(RANK_PROCESS, None)
         try:
@@ -184,15 +187,17 @@ class Membership(Communication):
 
     def _joined_collective(self) -> Collective:
         if self._joined is None and not self._one_process:
-            raise _UsageError(
+            raise UsageError(
                 "The ranks are not running. Make this call inside the function that you pass to `fabric.launch(fn)`, "
                 "or after `fabric.launch()`."
             )
         return self.collective
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> LaunchConfig:
         settings = self._settings
-        return Plan(settings.devices, settings.num_nodes, settings.node_rank, settings.timeout, settings.max_restarts)
+        return LaunchConfig(
+            settings.devices, settings.num_nodes, settings.node_rank, settings.timeout, settings.max_restarts
+        )
 
     def _launch_script(self) -> None:
         """Make this process a rank until `teardown`."""
@@ -212,4 +217,4 @@ class Membership(Communication):
             return [job.call()] if self._one_process else job.share(job.call())
         if self._one_process or find_outer_world() is not None:
             return job.run_here(self._one_process)
-        return launch_fresh(job, self._plan(), self._forks_caller)
+        return launch_function(job, self._plan(), self._forks_caller)

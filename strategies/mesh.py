@@ -10,20 +10,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
 from fabricore.strategies.base import Strategy
 from fabricore.strategies.config import Settings
 from fabricore.training.ddp import share_statistics
 from fabricore.training.fsdp import check_each_pass
 from fabricore.training.init import copy_from_first_rank
 from fabricore.training.module import FabricModule
-from fabricore.training.skeleton import Blueprint
+from fabricore.training.skeleton import MetaSkeleton
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class Sharding(Strategy):
+class MeshStrategy(Strategy):
     _mesh: "DeviceMesh | None" = None
     # The layers that keep running statistics, in an order that is the same on every rank. Not weak, since ranks
     # collect garbage at different times.
@@ -83,13 +83,13 @@ class Sharding(Strategy):
 
     def _wrap_module(self, plain: nn.Module, compiled: nn.Module | None) -> FabricModule:
         copy_from_first_rank(plain, self.collective)
-        blueprint = Blueprint(plain)
+        blueprint = MetaSkeleton(plain)
         runner = self.setup_module(plain)
-        sharded = _torch_private.uncompiled(runner)
+        sharded = torch_compat.uncompiled(runner)
         check_each_pass(sharded, self.collective)
         self._norms += tuple(m for m in sharded.modules() if getattr(m, "track_running_stats", False))
         if compiled is not None and runner is sharded:
-            runner = _torch_private.compile_like(compiled, sharded)
+            runner = torch_compat.compile_like(compiled, sharded)
 
         def gather(copies: dict[int, Any]) -> nn.Module:
             for unit in _fsdp_units(sharded):

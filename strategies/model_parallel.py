@@ -5,18 +5,18 @@ from typing import Any, Literal
 
 from torch import nn
 
-from fabricore._utils import torch_compat as _torch_private
-from fabricore._utils.env import Timeout
-from fabricore.strategies.mesh import Sharding
+from fabricore._utils import torch_compat
+from fabricore._utils.stack import warn_once_for_job
+from fabricore._utils.timeouts import Timeout
+from fabricore.strategies.mesh import MeshStrategy
 from fabricore.training.dtensor import is_sharded
 from fabricore.training.fsdp import check_units
 from fabricore.training.init import materialize, without_initializer
-from fabricore.training.notices import warn_once_for_job
 
 Size = int | Literal["auto"]
 
 
-class ModelParallelStrategy(Sharding):
+class ModelParallelStrategy(MeshStrategy):
     """A mesh with the dimensions `"data_parallel"` and `"tensor_parallel"`. Ranks along the latter share a batch.
 
     Args:
@@ -72,7 +72,7 @@ class ModelParallelStrategy(Sharding):
         result = self._parallelize(module, self.device_mesh)
         if not isinstance(result, nn.Module):
             raise TypeError(f"parallelize_fn must return the module, not {type(result).__name__}.")
-        module = _torch_private.uncompiled(result)
+        module = torch_compat.uncompiled(result)
         if any(isinstance(m, FullyShardedDataParallel | nn.parallel.DistributedDataParallel) for m in module.modules()):
             raise TypeError("parallelize_fn must not wrap modules in FSDP's or DDP's classes. Use `fully_shard`.")
         replicas = self.device_mesh["data_parallel"]

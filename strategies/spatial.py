@@ -3,18 +3,17 @@
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fabricore import spatial
-from fabricore._utils.env import Timeout
+from fabricore._utils.rng import RngState
+from fabricore._utils.timeouts import Timeout
 from fabricore._utils.tree import find_leaves, map_leaves
 from fabricore.collectives import Collective
 from fabricore.strategies.config import Settings
 from fabricore.strategies.ddp import DDPStrategy
 from fabricore.training.module import FabricModule
-from fabricore.training.seed import cpu_state, set_cpu_state
 
 
 class SpatialStrategy(DDPStrategy):
@@ -121,10 +120,5 @@ class SpatialStrategy(DDPStrategy):
 
     def _share_random_state(self) -> None:
         """Every rank repeats the layers after global pooling. With other dropout masks their weights would drift."""
-        device = self.root_device
-        backend = None if device.type == "cpu" else torch.get_device_module(device)
-        mine = cpu_state(), backend and backend.get_rng_state(device)
-        on_cpu, on_device = self.broadcast(mine, group=self.spatial_group)
-        set_cpu_state(on_cpu)
-        if backend is not None:
-            backend.set_rng_state(on_device, device)
+        state = self.broadcast(RngState.capture([self.root_device]).to_dict(), group=self.spatial_group)
+        RngState.from_dict(state, self.root_device).restore()

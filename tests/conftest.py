@@ -41,10 +41,10 @@ def gpus(request, monkeypatch):
     count = torch.cuda.device_count()
     if count == 0:
         pytest.skip("needs a GPU")
-    from fabricore.launch.store import Venue
+    from fabricore.launch.store import LaunchStore
     from fabricore.strategies import config as settings
 
-    choose_devices, variables = settings._choose_devices, Venue.variables
+    choose_devices, variables = settings._choose_devices, LaunchStore.variables
 
     def choose_shared_devices(kind, wanted, in_outer_world):
         if kind == "cuda" and isinstance(wanted, int):
@@ -56,7 +56,7 @@ def gpus(request, monkeypatch):
         return variables(self, rank, *args) | host_id
 
     monkeypatch.setattr(settings, "_choose_devices", choose_shared_devices)
-    monkeypatch.setattr(Venue, "variables", variables_with_host_id)
+    monkeypatch.setattr(LaunchStore, "variables", variables_with_host_id)
 
 
 @pytest.fixture(params=["shm", "torch"])

@@ -16,7 +16,7 @@ from pathlib import Path
 from checked_calls import COLLECTIVES
 from fabricore import Fabric
 from fabricore.errors import CollectiveTimeoutError, RankDiedError
-from fabricore.launch.forkserver.client import idle_template_pid
+from fabricore.launch.forkserver.client import idle_server_pid
 from fabricore.testing import assert_no_leaks
 
 HANG = 60
@@ -94,7 +94,7 @@ def soak(launches, collectives):
     faults = Counter(dict.fromkeys(names.split(","), 0))
     for seed in range(-5, 0):
         one_launch(seed, faults)
-    watched = ["self", idle_template_pid()]
+    watched = ["self", idle_server_pid()]
     time.sleep(0.5)  # The template closes its end of a launch just after the caller has gone on.
     before, segments = {pid: (resident(pid), descriptors(pid)) for pid in watched}, segment_bytes()
     for seed in range(launches):

@@ -1,34 +1,12 @@
-"""Time-outs, and the environment variables that steer collectives."""
+"""Reading and setting environment variables."""
 
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Mapping
-from datetime import timedelta
-from numbers import Real
-
-Timeout = float | timedelta
-
-DEFAULT_TIMEOUT = 1800.0
-# Stands for "no deadline" where torch wants a finite one.
-FOREVER = timedelta(days=3650)
+from collections.abc import Iterator, Mapping
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
-
-
-def to_seconds(timeout: Timeout) -> float:
-    if isinstance(timeout, timedelta):
-        timeout = timeout.total_seconds()
-    if isinstance(timeout, bool) or not isinstance(timeout, Real):
-        raise TypeError(f"timeout must be seconds or a datetime.timedelta, not {timeout!r}.")
-    if not float(timeout) > 0:
-        raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}.")
-    return min(float(timeout), FOREVER.total_seconds())
-
-
-def torch_timeout(seconds: float) -> timedelta:
-    """The deadline for torch's own groups. Ours must pass first, because only it says who is late."""
-    return timedelta(seconds=seconds + 5)
 
 
 def read_variable(name: str, environment: Mapping[str, str] = os.environ) -> str | None:
@@ -37,6 +15,7 @@ def read_variable(name: str, environment: Mapping[str, str] = os.environ) -> str
 
 
 def read_integer(name: str, value: object, lowest: int, highest: int = sys.maxsize) -> int:
+    """`value` as a whole number within the bounds. `name` is what an error calls it."""
     try:
         number = int(str(value))
     except ValueError:
@@ -56,6 +35,7 @@ def read_choice(name: str, *choices: str, environment: Mapping[str, str] = os.en
 
 
 def wants_shared_memory() -> bool:
+    """Whether FABRICORE_TRANSPORT lets ranks on one host use shared memory."""
     return read_choice("FABRICORE_TRANSPORT", "auto", "shm", "torch") != "torch"
 
 
@@ -66,3 +46,22 @@ def object_limit() -> int:
     if match is None:
         raise ValueError(f"FABRICORE_MAX_OBJECT_BYTES={value!r} is not a size. Write bytes, or a size such as 32GiB.")
     return int(float(match[1].replace("_", "")) * _UNITS[match[2]])
+
+
+@contextlib.contextmanager
+def variables_set(values: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for a block, and put back what they were."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+
+def where_unset(values: Mapping[str, str | None]) -> dict[str, str]:
+    """The values for those variables that are unset or empty."""
+    return {name: value for name, value in values.items() if value is not None and read_variable(name) is None}

@@ -4,6 +4,8 @@ import signal
 from collections.abc import Iterable
 from itertools import groupby
 
+import torch
+
 
 def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
     """`rank 2`, or `ranks 0-3, 7`."""
@@ -14,6 +16,7 @@ def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
 
 
 def name_bytes(count: int) -> str:
+    """`1.5 MiB`."""
     for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= size:
             return f"{count / size:.4g} {unit}"
@@ -45,6 +48,18 @@ def name_error(error: BaseException) -> str:
 
 
 def shorten(text: str, limit: int) -> str:
+    """Keep about `limit` characters, from the start and the end."""
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]} [... {len(text) - limit} characters ...] {text[-(limit // 2) :]}"
+
+
+def name_tensor(dtype: torch.dtype, shape: tuple[int, ...], device_type: str = "cpu") -> str:
+    """`float32 (2, 3)`."""
+    place = "" if device_type == "cpu" else f" on {device_type}"
+    return f"{str(dtype).removeprefix('torch.')} {tuple(shape)}{place}"
+
+
+def spec_of(tensor: torch.Tensor) -> str:
+    """What two ranks' tensors must have in common, such as `float32 (2, 3) on cuda`."""
+    return name_tensor(tensor.dtype, tensor.shape, "cpu" if tensor.is_cpu else tensor.device.type)

@@ -1,16 +1,35 @@
 """Every private torch name that fabricore uses, each with the reason. Look here first after a torch upgrade."""
 
 import copy
+import functools
 import importlib
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_compiling
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Whether a profiler is on. Opening a `record_function` regardless would cost more than a whole barrier.
 is_profiling = torch._C._autograd._profiler_enabled
+
+
+def no_compile(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep `torch.compile` out of code that works on raw memory.
+
+    `torch.compiler.disable` does the same, but imports the compiler, which takes seconds, even where it is not used.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        chosen: Callable[P, T] = torch.compiler.disable(function) if is_compiling() else function
+        return chosen(*args, **kwargs)
+
+    return call
 
 
 def process_groups() -> list[dist.ProcessGroup]:

@@ -53,7 +53,7 @@ def trace_path() -> str | None:
     return path
 
 
-class Timeline:
+class TraceFile:
     def __init__(self, path: str, run: str, launch: str) -> None:
         self._path = path
         self._launch = launch

@@ -1,60 +1,128 @@
-"""Replacing the leaves of nested data."""
+"""The one walker of nested data. Mappings, lists, tuples and dataclasses are containers, and the rest are leaves.
 
+`children_of` and `with_children` define what a container is and how one is rebuilt. Every other function that walks
+nested data is built on these two. None of them changes its input.
+
+Compiled modules run `map_leaves`, and torch 2.6 can compile neither a lookup in a set nor a union of types. So the
+functions on that path use tuples for both.
+"""
+
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from argparse import Namespace
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-# Compiled modules run `map_leaves`, and torch 2.6 can compile neither a look into a set nor a union of types.
+# The containers above a leaf, outermost first, each with the key, position or field name that leads further in.
+Path = tuple[tuple[Any, Any], ...]
+
 _SCALARS = (type(None), bool, int, float, str, bytes)
+# What a user's mapping may keep its items in.
+_STORAGE_TYPES = (MutableMapping, list, tuple, SimpleNamespace, Namespace)
 
 
-def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply `function` to each instance of `kind` in mappings, lists, tuples and dataclasses.
+def children_of(node: Any) -> tuple[Sequence[Any], list[Any]] | None:
+    """A container's keys, positions or field names, and what it holds under them. `None` for a leaf."""
+    if isinstance(node, (dict, Mapping)):
+        return tuple(node), list(node.values())
+    if isinstance(node, (list, tuple)):
+        return range(len(node)), list(node)
+    if hasattr(type(node), "__dataclass_fields__"):
+        names = tuple([field.name for field in dataclasses.fields(node) if hasattr(node, field.name)])
+        return names, [getattr(node, name) for name in names]
+    return None
 
-    Unlike with `apply_to_collection`, a container in which nothing changes stays the very same object, and one in
-    which something does keeps its attributes, such as the versions that a `state_dict` carries.
+
+def with_children(node: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    """A container of the same type and with the same attributes as `node`, which holds `children` under `keys`."""
+    if type(node) is dict:
+        return dict(zip(keys, children, strict=True))
+    if type(node) is list:
+        return children
+    if isinstance(node, Mapping):
+        return _mapping_like(node, dict(zip(keys, children, strict=True)))
+    if isinstance(node, tuple):
+        # A `torch.Size` can hold nothing but integers.
+        kind: Any = tuple if isinstance(node, torch.Size) else type(node)
+        return getattr(kind, "_make", kind)(children)
+    result = copy.copy(node)
+    if isinstance(node, list):
+        result[:] = children
+    else:
+        for name, child in zip(keys, children, strict=True):
+            # This works on a frozen dataclass, and does not run `__init__`, which may validate or derive fields.
+            object.__setattr__(result, name, child)
+    return result
+
+
+def _mapping_like(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """`items` in a copy of `original`, or as they are if no copy can be written to without changing `original`."""
+    if not isinstance(original, MutableMapping):
+        return items
+    if type(original) is OrderedDict or (isinstance(original, dict) and torch.compiler.is_compiling()):
+        result = copy.copy(original)
+    else:
+        result = _copy_storage(original, {id(value) for value in original.values()}, set())
+    if result is None:
+        return items
+    for key, value in items.items():
+        if not _is_same(value, original[key]):
+            result[key] = value
+    return result
+
+
+def _copy_storage(holder: Any, values: set[int], visited: set[int]) -> Any:
+    """Copy `holder`, and each container between it and the objects whose ids are in `values`.
+
+    A shallow copy of a mapping that wraps a dict shares that dict, so writing to the copy would change the original.
+    Returns `None` if `holder` does not hold any of the objects, as with a mapping that keeps its items on disk.
     """
-    if type(data) in _SCALARS:
-        return data
-    if isinstance(data, kind):
-        return function(data)
-    if isinstance(data, (list, tuple)):
-        items = [map_leaves(item, kind, function) for item in data]
-        if all(_is_same(new, old) for new, old in zip(items, data, strict=True)):
-            return data
-        if isinstance(data, tuple):
-            return getattr(type(data), "_make", type(data))(items)
-        if type(data) is list:
-            return items
-        sequence = copy.copy(data)
-        sequence[:] = items
-        return sequence
-    if isinstance(data, Mapping):
-        mapped = [(key, old, map_leaves(old, kind, function)) for key, old in data.items()]
-        values = {key: new for key, old, new in mapped if not _is_same(new, old)}
-        if not values:
-            return data
-        if type(data) is dict or not isinstance(data, MutableMapping):
-            return {**data, **values}
-        mapping = copy.copy(data)
-        for key, value in values.items():
-            mapping[key] = value
-        return mapping
-    if hasattr(type(data), "__dataclass_fields__"):
-        fields = {field.name: getattr(data, field.name, None) for field in dataclasses.fields(data)}
-        changed = map_leaves(fields, kind, function)
-        if _is_same(changed, fields):
-            return data
-        record = copy.copy(data)
-        for name, value in changed.items():
-            # Past `frozen`, and without running `__init__` again.
-            object.__setattr__(record, name, value)
-        return record
-    return data
+    visited.add(id(holder))
+    attributes = _attributes_of(holder)
+    items = dict(dict.items(holder) if isinstance(holder, dict) else ())
+    if isinstance(holder, list | tuple):
+        items = dict(enumerate(holder))
+
+    def copies_among(parts: dict[Any, Any]) -> dict[Any, Any]:
+        copies = {
+            key: _copy_storage(part, values, visited)
+            for key, part in parts.items()
+            if isinstance(part, _STORAGE_TYPES) and id(part) not in values and id(part) not in visited
+        }
+        return {key: part for key, part in copies.items() if part is not None}
+
+    new_attributes, new_items = copies_among(attributes), copies_among(items)
+    holds_values = not values.isdisjoint(map(id, [*attributes.values(), *items.values()]))
+    if not (holds_values or new_attributes or new_items):
+        return None
+    if isinstance(holder, tuple):
+        return with_children(holder, range(len(holder)), list({**items, **new_items}.values()))
+    result = copy.copy(holder)
+    if getattr(holder, "__dict__", None) is holder:
+        # The common recipe for attribute access to a dict. The attributes must follow the items of the copy.
+        new_attributes = {"__dict__": result}
+    for name, part in new_attributes.items():
+        object.__setattr__(result, name, part)
+    for key, part in new_items.items():
+        result[key] = part
+    return result
+
+
+def _attributes_of(obj: Any) -> dict[str, Any]:
+    """Instance attributes, those in slots included."""
+    attributes = dict(getattr(obj, "__dict__", {}))
+    for cls in type(obj).__mro__:
+        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(member, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    attributes[name] = member.__get__(obj)
+    return attributes
 
 
 def _is_same(new: Any, old: Any) -> bool:
@@ -62,19 +130,56 @@ def _is_same(new: Any, old: Any) -> bool:
     return not torch.compiler.is_compiling() and new is old
 
 
+def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
+    """Replace each instance of `kind` in `data` by what `function` makes of it.
+
+    A container in which nothing changes stays the very same object. One in which something does keeps its type and
+    its attributes, such as the versions that a `state_dict` carries.
+    """
+    if type(data) in _SCALARS:
+        return data
+    if isinstance(data, kind):
+        return function(data)
+    return _map_children(data, lambda _, child: map_leaves(child, kind, function))
+
+
+def map_with_paths(data: Any, is_leaf: Callable[[Any], bool], function: Callable[[Path, Any], Any]) -> Any:
+    """Replace every leaf by `function(path, leaf)`. A container for which `is_leaf` is true counts as a leaf."""
+
+    def visit(path: Path, node: Any) -> Any:
+        if is_leaf(node) or children_of(node) is None:
+            return function(path, node)
+        return _map_children(node, lambda key, child: visit((*path, (node, key)), child))
+
+    return visit((), data)
+
+
+def _map_children(node: Any, function: Callable[[Any, Any], Any]) -> Any:
+    found = children_of(node)
+    if found is None:
+        return node
+    keys, old = found
+    new = [function(key, child) for key, child in zip(keys, old, strict=True)]
+    if all(_is_same(after, before) for after, before in zip(new, old, strict=True)):
+        return node
+    return with_children(node, keys, new)
+
+
+def name_path(path: Path) -> str:
+    """As it would be written in code, such as `['scores'][0].mean`."""
+    return "".join(f"[{key!r}]" if isinstance(node, Mapping | list | tuple) else f".{key}" for node, key in path)
+
+
 def find_leaves(data: Any, kind: Any) -> list[Any]:
+    """Each instance of `kind` in `data`, in order."""
     found = []
 
-    def note(leaf: Any) -> Any:
+    def collect(leaf: Any) -> Any:
         found.append(leaf)
         return leaf
 
-    map_leaves(data, kind, note)
+    map_leaves(data, kind, collect)
     return found
-
-
-def cast_floats(data: Any, dtype: torch.dtype) -> Any:
-    return map_leaves(data, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
 def duck_type(name: str, test: Callable[[Any], bool]) -> Any:
@@ -92,7 +197,13 @@ Stateful = duck_type("Stateful", lambda value: _has_methods(value, "state_dict",
 _Movable = duck_type("Movable", lambda value: _has_methods(value, "to"))
 
 
+def cast_floats(data: Any, dtype: torch.dtype) -> Any:
+    """Convert each floating-point tensor in `data`."""
+    return map_leaves(data, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
 def move_to(data: Any, device: torch.device) -> Any:
+    """Move each tensor in `data`, and each other object that has a `to` method."""
     # An asynchronous copy is safe only towards CUDA, where later kernels queue behind it.
     non_blocking = device.type == "cuda"
 

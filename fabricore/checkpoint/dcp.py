@@ -13,22 +13,22 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, Def
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from fabricore._utils import torch_compat as _torch_private
-from fabricore.checkpoint.state import Unread
-from fabricore.checkpoint.storage import Place
+from fabricore._utils import torch_compat
+from fabricore.checkpoint.state import LazyTensor
+from fabricore.checkpoint.storage import StoragePath
 from fabricore.errors import FabricoreError
 
 METADATA = ".metadata"
 
 
 class ShardWriter:
-    def __init__(self, folder: Place, tensors: dict[str, Tensor], rank: int) -> None:
+    def __init__(self, folder: StoragePath, tensors: dict[str, Tensor], rank: int) -> None:
         self._folder, self._tensors, self._rank = folder, tensors, rank
         self._planner = DefaultSavePlanner(flatten_state_dict=False)
 
     def local_plan(self) -> Any:
         path = self._folder.path
-        self._storage = FileSystemWriter(path) if self._folder.is_local else _torch_private.url_writer(path)
+        self._storage = FileSystemWriter(path) if self._folder.is_local else torch_compat.url_writer(path)
         self._planner.set_up_planner(self._tensors, is_coordinator=self._rank == 0)
         self._storage.set_up_storage_writer(self._rank == 0)
         return self._storage.prepare_local_plan(self._planner.create_local_plan())
@@ -56,7 +56,7 @@ class ShardWriter:
         self._folder.sync()
 
 
-def _can_be_opened(file: Place) -> bool:
+def _can_be_opened(file: StoragePath) -> bool:
     """Unlike a listing, opening is not answered from the cache of a network filesystem."""
     try:
         file.open().close()
@@ -71,7 +71,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         is_path = module in ("pathlib", "pathlib._local") and name in ("Path", "PosixPath")
-        if is_dtype or is_path or name in _torch_private.CHECKPOINT_METADATA_NAMES.get(module, ()):
+        if is_dtype or is_path or name in torch_compat.CHECKPOINT_METADATA_NAMES.get(module, ()):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"GLOBAL {module}.{name} is not allowed")
 
@@ -88,17 +88,17 @@ class _Planner(DefaultLoadPlanner):
 class ShardReader:
     """Each rank reads what it needs by itself."""
 
-    def __init__(self, folder: Place, weights_only: bool) -> None:
+    def __init__(self, folder: StoragePath, weights_only: bool) -> None:
         with (folder / METADATA).open() as file:
             self._metadata: Metadata = (_MetadataUnpickler if weights_only else pickle.Unpickler)(file).load()
-        self._storage = FileSystemReader(folder.path) if folder.is_local else _torch_private.url_reader(folder.path)
+        self._storage = FileSystemReader(folder.path) if folder.is_local else torch_compat.url_reader(folder.path)
         self._storage.set_up_storage_reader(self._metadata, False)
         self._weights_only = weights_only
 
     def unread(self, key: str) -> Any:
         """A stand-in for a tensor. Anything else is small, and is read at once."""
         entry = self._metadata.state_dict_metadata[key]
-        return Unread(key, entry.size) if isinstance(entry, TensorStorageMetadata) else self._load(key, None)
+        return LazyTensor(key, entry.size) if isinstance(entry, TensorStorageMetadata) else self._load(key, None)
 
     def read(self, key: str, like: Tensor | None) -> Tensor:
         entry = self._metadata.state_dict_metadata[key]

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.text import name_error, shorten
-from fabricore.checkpoint.storage import Place
+from fabricore.checkpoint.storage import StoragePath
 from fabricore.errors import FabricoreError
-from fabricore.training.notices import warn_once_for_job
 
 VERSION = 1
 # An attribute of the dict, as torch keeps a `state_dict`'s versions, so that the keys are only the user's.
@@ -30,7 +30,7 @@ def header_of(content: Any) -> Mapping[str, Any]:
 
 
 @contextlib.contextmanager
-def writing(place: Place) -> Iterator[None]:
+def writing(place: StoragePath) -> Iterator[None]:
     """Errors say which checkpoint they are about. torch's writer hides that of the disk behind one of its own."""
     try:
         yield
@@ -45,7 +45,7 @@ def writing(place: Place) -> Iterator[None]:
         raise OSError(cause.errno, f"Cannot write the checkpoint {place}: {cause.strerror}") from error
 
 
-def write_file(place: Place, content: Mapping[str, Any], **header: Any) -> list[str]:
+def write_file(place: StoragePath, content: Mapping[str, Any], **header: Any) -> list[str]:
     """Replace the checkpoint at `place`. Returns the types in it that `weights_only=True` refuses."""
     if place.is_folder() and (names := place.names()):
         is_ours = INDEX in names and all(n == INDEX or SHARDS.fullmatch(n) or n.startswith(f".{INDEX}.") for n in names)
@@ -63,7 +63,7 @@ def write_file(place: Place, content: Mapping[str, Any], **header: Any) -> list[
     return []
 
 
-def warn_of_unsafe(place: Place, names: list[str]) -> None:
+def warn_of_unsafe(place: StoragePath, names: list[str]) -> None:
     if names:
         warn_once_for_job(
             0,
@@ -73,7 +73,7 @@ def warn_of_unsafe(place: Place, names: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def reading(place: Place) -> Iterator[None]:
+def reading(place: StoragePath) -> Iterator[None]:
     """Errors name the file and what is wrong with it."""
     try:
         yield
@@ -98,7 +98,7 @@ def reading(place: Place) -> Iterator[None]:
         ) from error
 
 
-def read_file(place: Place, weights_only: bool, mapped: bool = False) -> Any:
+def read_file(place: StoragePath, weights_only: bool, mapped: bool = False) -> Any:
     """With `mapped`, tensors are views of the file where that can be had, and must be copied to be kept."""
     with reading(place):
         if mapped and place.is_local and zipfile.is_zipfile(place.path):

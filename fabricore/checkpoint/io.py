@@ -8,15 +8,15 @@ from torch import Tensor
 
 from fabricore._utils.tree import Stateful, find_leaves
 from fabricore.checkpoint import format as file_format
-from fabricore.checkpoint.sharded import Opened, write_sharded
-from fabricore.checkpoint.state import Filter, Restoration, capture, check_arguments, has_shards, map_in_key_order
-from fabricore.checkpoint.storage import StrPath, place_of
+from fabricore.checkpoint.sharded import CheckpointReader, write_sharded
+from fabricore.checkpoint.state import Filter, LoadPlan, capture, check_arguments, has_shards, map_in_key_order
+from fabricore.checkpoint.storage import StrPath, storage_path
 from fabricore.collectives import Collective, objects
 from fabricore.collectives.collective import channel_of, named_barrier
-from fabricore.collectives.sync import together
+from fabricore.collectives.sync import run_or_raise_on_all
 from fabricore.control.fingerprint import Call, describe
 from fabricore.training.dtensor import Sharded, gather_whole
-from fabricore.training.per_rank import PerRank
+from fabricore.training.per_rank import RankStates
 
 _SAME_PATH = "Every rank must pass the same path. To use that of rank 0, pass `fabric.broadcast(path)`."
 _SAME_STATE = "Every rank must have the same loaders, random state and sharded tensors in its state."
@@ -36,9 +36,9 @@ def save(
 
     def prepare() -> Any:
         check_arguments(state, filter)
-        return place_of(path), capture(state, filter)
+        return storage_path(path), capture(state, filter)
 
-    place, content = together(collective, call, prepare)
+    place, content = run_or_raise_on_all(collective, call, prepare)
     content = _merge_rank_states(collective, content)
     if sharded:
         unsafe = write_sharded(collective, call, place, content)
@@ -51,13 +51,13 @@ def save(
 
         content = map_in_key_order(content, Sharded, whole)
         write = file_format.writing(place)(lambda: file_format.write_file(place, content) if writes else [])
-        unsafe = together(collective, call, write)
+        unsafe = run_or_raise_on_all(collective, call, write)
     file_format.warn_of_unsafe(place, unsafe)
 
 
 def _merge_rank_states(collective: Collective, content: dict[str, Any]) -> dict[str, Any]:
     ordered = [content[key] for key in sorted(content, key=repr)]
-    mine, shapes = find_leaves(ordered, PerRank), [tuple(tensor.shape) for tensor in find_leaves(ordered, Sharded)]
+    mine, shapes = find_leaves(ordered, RankStates), [tuple(tensor.shape) for tensor in find_leaves(ordered, Sharded)]
     call = describe("save", f"{len(mine)} loaders and random states, sharded tensors {shapes}", _SAME_STATE)
     by_rank = objects.gather(channel_of(collective), call, mine, 0)
     if by_rank is None:
@@ -67,7 +67,7 @@ def _merge_rank_states(collective: Collective, content: dict[str, Any]) -> dict[
     def merged(first: dict[str, Any]) -> dict[str, Any]:
         return {**first, "by_rank": {rank: state for part in next(parts) for rank, state in part["by_rank"].items()}}
 
-    return map_in_key_order(content, PerRank, merged)
+    return map_in_key_order(content, RankStates, merged)
 
 
 def load(collective: Collective, path: StrPath, state: Any, strict: bool, weights_only: bool) -> Any:
@@ -75,14 +75,14 @@ def load(collective: Collective, path: StrPath, state: Any, strict: bool, weight
     call = _call("load", path)
     named_barrier(collective, call)
 
-    def read() -> tuple[Restoration, Any]:
+    def read() -> tuple[LoadPlan, Any]:
         is_single = isinstance(state, Stateful)
         if not is_single and state is not None:
             check_arguments(state, None)
-        place, is_sharded = place_of(path), has_shards(state)
+        place, is_sharded = storage_path(path), has_shards(state)
         # A rank with a part of the model has no room for the whole file.
-        opened = Opened(place, weights_only, mapped=is_sharded)
-        restoration = Restoration(opened.fetch, strict, f"the checkpoint {place}", is_sharded)
+        opened = CheckpointReader(place, weights_only, mapped=is_sharded)
+        restoration = LoadPlan(opened.fetch, strict, f"the checkpoint {place}", is_sharded)
         if is_single:
             restoration.add_object(state, opened.content, f"the {state.__class__.__name__}")
             return restoration, {}
@@ -93,6 +93,6 @@ def load(collective: Collective, path: StrPath, state: Any, strict: bool, weight
             rest = {key: value for key, value in rest.items() if key not in (state or ())}
         return restoration, restoration.read(rest)
 
-    restoration, rest = together(collective, call, read)
-    together(collective, call, restoration.apply)
+    restoration, rest = run_or_raise_on_all(collective, call, read)
+    run_or_raise_on_all(collective, call, restoration.apply)
     return rest

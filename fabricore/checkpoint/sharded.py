@@ -11,21 +11,21 @@ from torch import Tensor
 
 from fabricore._utils.tree import duck_type, map_leaves
 from fabricore.checkpoint import format as file_format
-from fabricore.checkpoint.state import Unread, map_in_key_order
-from fabricore.checkpoint.storage import Place, StrPath, new_token, place_of
+from fabricore.checkpoint.state import LazyTensor, map_in_key_order
+from fabricore.checkpoint.storage import StoragePath, StrPath, new_token, storage_path
 from fabricore.collectives import Collective, objects
 from fabricore.collectives.collective import channel_of
-from fabricore.collectives.sync import together
+from fabricore.collectives.sync import run_or_raise_on_all
 from fabricore.control.fingerprint import Call
 from fabricore.training.dtensor import Sharded, shard_like
 
 _Reference = duck_type("Reference", lambda value: type(value) is dict and value.keys() == {"sharded_tensor"})
 
 
-class Opened:
-    """A checkpoint file or folder. The tensors in `content` may be `Unread` or mapped, until they are fetched."""
+class CheckpointReader:
+    """A checkpoint file or folder. The tensors in `content` may be `LazyTensor` or mapped, until they are fetched."""
 
-    def __init__(self, place: Place, weights_only: bool, mapped: bool = False) -> None:
+    def __init__(self, place: StoragePath, weights_only: bool, mapped: bool = False) -> None:
         self._place, self._mapped = place, mapped
         if not place.is_folder():
             self.content = file_format.read_file(place, weights_only, mapped)
@@ -45,8 +45,8 @@ class Opened:
         if (place / "meta.pt").exists():
             self.content.update(file_format.read_file(place / "meta.pt", weights_only))
 
-    def fetch(self, saved: Tensor | Unread, like: Tensor | None = None) -> Tensor:
-        if isinstance(saved, Unread):
+    def fetch(self, saved: Tensor | LazyTensor, like: Tensor | None = None) -> Tensor:
+        if isinstance(saved, LazyTensor):
             with file_format.reading(self._place):
                 return self._reader.read(saved.key, like)
         if like is not None:
@@ -56,37 +56,37 @@ class Opened:
 
 def consolidate(source: StrPath, destination: StrPath, *, weights_only: bool = True) -> None:
     """Write the sharded checkpoint `source` as one plain file. Needs no ranks, but memory for the whole of it."""
-    target = place_of(destination)
-    opened = Opened(place_of(source), weights_only)
+    target = storage_path(destination)
+    opened = CheckpointReader(storage_path(source), weights_only)
     if not isinstance(opened.content, Mapping):
         raise ValueError(f"{source} holds a {type(opened.content).__name__}, and a checkpoint holds a dict.")
-    content = map_leaves(opened.content, Unread, opened.fetch)
+    content = map_leaves(opened.content, LazyTensor, opened.fetch)
     with file_format.writing(target):
         file_format.write_file(target, content)
 
 
-def write_sharded(collective: Collective, call: Call, place: Place, content: dict[str, Any]) -> list[str]:
+def write_sharded(collective: Collective, call: Call, place: StoragePath, content: dict[str, Any]) -> list[str]:
     """Every rank calls this. Returns on rank 0 what `file_format.write_file` does."""
     from fabricore.checkpoint.dcp import ShardWriter
 
-    channel = channel_of(collective)
+    communicator = channel_of(collective)
 
     def on_all(work: Callable[[], Any]) -> Any:
-        return together(collective, call, file_format.writing(place)(work))
+        return run_or_raise_on_all(collective, call, file_format.writing(place)(work))
 
     def on_first(work: Callable[[], Any]) -> Any:
-        return on_all(work if channel.index == 0 else lambda: None)
+        return on_all(work if communicator.index == 0 else lambda: None)
 
     index, tensors = _take_out_shards(content)
-    draft: _Draft = objects.broadcast(channel, call, on_first(lambda: _Draft(place)), 0)
+    draft: _Draft = objects.broadcast(communicator, call, on_first(lambda: _Draft(place)), 0)
     try:
-        writer = ShardWriter(draft.shards, tensors, channel.index)
-        plans = objects.gather(channel, call, on_all(writer.local_plan), 0)
-        plan = objects.scatter(channel, call, on_first(lambda: writer.divide(plans)), 0)
-        results = objects.gather(channel, call, on_all(lambda: writer.write(plan)), 0)
+        writer = ShardWriter(draft.shards, tensors, communicator.index)
+        plans = objects.gather(communicator, call, on_all(writer.local_plan), 0)
+        plan = objects.scatter(communicator, call, on_first(lambda: writer.divide(plans)), 0)
+        results = objects.gather(communicator, call, on_all(lambda: writer.write(plan)), 0)
         on_first(lambda: writer.finish(results))
     except BaseException:
-        if channel.index == 0:
+        if communicator.index == 0:
             draft.abandon()
         raise
     return on_first(lambda: draft.commit(index)) or []
@@ -105,7 +105,7 @@ def _take_out_shards(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
 class _Draft:
     """Where a save puts its files until they are complete."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: StoragePath) -> None:
         self._place, self._name = place, f"shards-{new_token()}"
         # A first checkpoint is built under another name, so that no folder without an index ever has this one.
         self._is_beside = not place.is_folder() and (place.is_local or place.exists())
@@ -132,7 +132,7 @@ class _Draft:
                 (self._place / name).discard()
         return unsafe
 
-    def _is_named_in(self, file: Place) -> bool:
+    def _is_named_in(self, file: StoragePath) -> bool:
         try:
             return (
                 file.exists()

@@ -19,7 +19,7 @@ Filter = Mapping[str, Callable[[str, Any], bool]]
 Fetch = Callable[[Any, Any], Tensor]
 
 
-class Unread:
+class LazyTensor:
     """A tensor that is still on disk."""
 
     def __init__(self, key: str, shape: tuple[int, ...]) -> None:
@@ -92,7 +92,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-class Restoration:
+class LoadPlan:
     """Reads and checks all that is to be loaded, and changes nothing before `apply`."""
 
     def __init__(self, fetch: Fetch, strict: bool, source: str, in_parts: bool) -> None:
@@ -142,13 +142,13 @@ class Restoration:
 
     def read(self, saved: Any, like: Any = None) -> Any:
         """`saved` with its tensors made real, in parts where those of `like` are."""
-        if isinstance(saved, Tensor | Unread):
+        if isinstance(saved, Tensor | LazyTensor):
             return self._fetch(saved, like if is_sharded(like) and like.shape == saved.shape else None)
         if type(saved) in (dict, OrderedDict) and isinstance(like, Mapping):
             return _with_items(saved, {key: self.read(value, like.get(key)) for key, value in saved.items()})
         if type(saved) is list and isinstance(like, list) and len(saved) == len(like):
             return [self.read(*pair) for pair in zip(saved, like, strict=True)]
-        return map_leaves(saved, Tensor | Unread, self.read)
+        return map_leaves(saved, Tensor | LazyTensor, self.read)
 
     def _module_state(self, module: nn.Module, saved: Any, path: str) -> dict[str, Any]:
         if not isinstance(saved, Mapping):
@@ -186,4 +186,6 @@ class Restoration:
         if not is_sharded(parameter) or not isinstance(saved, Mapping):
             return self.read(saved)
         spread = functools.partial(self.read, like=parameter)
-        return {k: self.read(v) if k == "step" else map_leaves(v, Tensor | Unread, spread) for k, v in saved.items()}
+        return {
+            k: self.read(v) if k == "step" else map_leaves(v, Tensor | LazyTensor, spread) for k, v in saved.items()
+        }

@@ -21,20 +21,20 @@ def new_token() -> str:
     return secrets.token_hex(8)
 
 
-def place_of(path: StrPath) -> "Place":
+def storage_path(path: StrPath) -> "StoragePath":
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise TypeError(f"The path must be a string that is not empty, or a Path, not {path!r}.")
     text = os.fsdecode(path)
     if "://" not in text:
-        return Place(os.path.expanduser(text))
+        return StoragePath(os.path.expanduser(text))
     from fsspec.core import url_to_fs
     from fsspec.implementations.local import LocalFileSystem
 
     filesystem, inner = url_to_fs(text)
-    return Place(inner) if isinstance(filesystem, LocalFileSystem) else RemotePlace(text.rstrip("/"))
+    return StoragePath(inner) if isinstance(filesystem, LocalFileSystem) else RemoteStoragePath(text.rstrip("/"))
 
 
-class Place:
+class StoragePath:
     """A local path."""
 
     is_local = True
@@ -45,7 +45,7 @@ class Place:
     def __str__(self) -> str:
         return self.path
 
-    def __truediv__(self, name: str) -> "Place":
+    def __truediv__(self, name: str) -> "StoragePath":
         return type(self)(posixpath.join(self.path, name))
 
     def exists(self) -> bool:
@@ -80,12 +80,12 @@ class Place:
             with contextlib.suppress(OSError):
                 os.unlink(self.path)
 
-    def _split(self) -> tuple["Place", str]:
+    def _split(self) -> tuple["StoragePath", str]:
         """The folder and name. A link is followed, so that saving through it changes its target."""
         folder, name = os.path.split(os.path.realpath(self.path))
-        return Place(folder), name
+        return StoragePath(folder), name
 
-    def new_draft(self) -> "Place":
+    def new_draft(self) -> "StoragePath":
         """An unused name beside this one, after removing the drafts that killed writers left there."""
         folder, name = self._split()
         folder.make_folder()
@@ -101,7 +101,7 @@ class Place:
             if _lock(descriptor):
                 self.discard()
 
-    def replace_with(self, draft: "Place") -> None:
+    def replace_with(self, draft: "StoragePath") -> None:
         """Either may be a file or a folder."""
         folder, name = self._split()
         target = folder / name
@@ -142,7 +142,7 @@ class Place:
             raise
 
 
-class RemotePlace(Place):
+class RemoteStoragePath(StoragePath):
     """An fsspec URL. It is written beside its place and then moved, which is as atomic as the store makes it."""
 
     is_local = False
@@ -184,14 +184,14 @@ class RemotePlace(Place):
         with contextlib.suppress(Exception):
             self._ask("rm", recursive=True)
 
-    def new_draft(self) -> Place:
+    def new_draft(self) -> StoragePath:
         filesystem, path = self._resolved
         if (folder := posixpath.dirname(path)).strip("/"):
             filesystem.makedirs(folder, exist_ok=True)
-        return RemotePlace(f"{self.path}.{new_token()}.tmp")
+        return RemoteStoragePath(f"{self.path}.{new_token()}.tmp")
 
-    def replace_with(self, draft: Place) -> None:
-        assert isinstance(draft, RemotePlace)
+    def replace_with(self, draft: StoragePath) -> None:
+        assert isinstance(draft, RemoteStoragePath)
         if self.is_folder() or draft.is_folder():
             self.discard()
         draft._ask("mv", self._resolved[1], recursive=draft.is_folder())

@@ -101,7 +101,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _export_rendezvous(options: argparse.Namespace) -> None:
-    from fabricore.control.network import where_unset
+    from fabricore._utils.env import where_unset
 
     flags = {"NODE_RANK": options.node_rank, "MASTER_ADDR": options.main_address, "MASTER_PORT": options.main_port}
     os.environ.update({name: str(value) for name, value in flags.items() if value is not None})

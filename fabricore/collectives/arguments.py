@@ -8,24 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabricore._utils.text import name_ranks
-from fabricore.collectives.communicator import Channel
-from fabricore.collectives.tensors import spec_of
-from fabricore.control.fingerprint import SAME_ARGUMENTS, Call, describe, name_tensor
+from fabricore._utils.text import name_ranks, name_tensor, spec_of
+from fabricore.collectives.communicator import Communicator
+from fabricore.control.fingerprint import SAME_ARGUMENTS, Call, describe
 
 UNEVEN_GATHER = f"{SAME_ARGUMENTS} For shapes that differ, use `gather_all_tensors`."
 
 
-def index_of(channel: Channel, rank: Any, name: str) -> int:
+def index_of(communicator: Communicator, rank: Any, name: str) -> int:
     """The position of a global rank in the group. `None` is the first member."""
     if rank is None:
         return 0
     try:
-        return channel.ranks.index(operator.index(rank))
+        return communicator.ranks.index(operator.index(rank))
     except TypeError:
         raise TypeError(f"{name} must be a global rank, an integer, not {rank!r}.") from None
     except ValueError:
-        raise ValueError(f"{name}={rank} is not in this group. It has global {name_ranks(channel.ranks)}.") from None
+        raise ValueError(
+            f"{name}={rank} is not in this group. It has global {name_ranks(communicator.ranks)}."
+        ) from None
 
 
 def tensor_objection(tensor: Any) -> TypeError | None:
@@ -41,9 +42,9 @@ def tensor_objection(tensor: Any) -> TypeError | None:
     return None
 
 
-def list_objection(channel: Channel, name: str, items: Any, like: Tensor | None = None) -> Exception | None:
+def list_objection(communicator: Communicator, name: str, items: Any, like: Tensor | None = None) -> Exception | None:
     """Why `items` is not a list with a tensor for each member, each like `like`."""
-    if (objection := length_objection(channel, name, items)) is not None:
+    if (objection := length_objection(communicator, name, items)) is not None:
         return objection
     for item in items:
         if (objection := tensor_objection(item)) is not None:
@@ -53,17 +54,21 @@ def list_objection(channel: Channel, name: str, items: Any, like: Tensor | None 
     return None
 
 
-def length_objection(channel: Channel, name: str, items: Any) -> Exception | None:
-    if not isinstance(items, Sequence) or len(items) != channel.size:
+def length_objection(communicator: Communicator, name: str, items: Any) -> Exception | None:
+    if not isinstance(items, Sequence) or len(items) != communicator.size:
         found = len(items) if isinstance(items, Sequence) else type(items).__name__
-        return ValueError(f"{name} must be a list with one item for each of the {channel.size} ranks, not {found}.")
+        return ValueError(
+            f"{name} must be a list with one item for each of the {communicator.size} ranks, not {found}."
+        )
     return None
 
 
-def tensor_call(channel: Channel, op: str, tensor: Tensor, options: str = "", hint: str = SAME_ARGUMENTS) -> Call:
+def tensor_call(
+    communicator: Communicator, op: str, tensor: Tensor, options: str = "", hint: str = SAME_ARGUMENTS
+) -> Call:
     """Describe a call on one tensor, or make every member raise if this one's is no good."""
     if (objection := tensor_objection(tensor)) is not None:
-        channel.refuse(describe(op), objection, described=False)
+        communicator.refuse(describe(op), objection, described=False)
     return _tensor_call(op, tensor.dtype, tensor.shape, "cpu" if tensor.is_cpu else tensor.device.type, options, hint)
 
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
+from fabricore._utils.text import spec_of
 from fabricore.collectives import tensors
 from fabricore.collectives.collective import Collective, channel_of
-from fabricore.collectives.tensors import spec_of
 from fabricore.control.fingerprint import Call, describe
 from fabricore.transport.reduce import resolve_op
 
@@ -27,7 +27,7 @@ _SUM = dist.ReduceOp.SUM
 def _done(result: Any) -> dist.Work:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
-    return _torch_private.work_from_future(future)
+    return torch_compat.work_from_future(future)
 
 
 class CheckedProcessGroup(dist.ProcessGroup):
@@ -35,9 +35,9 @@ class CheckedProcessGroup(dist.ProcessGroup):
     real group then works in the background, so that buckets still overlap the rest of the backward pass."""
 
     def __init__(self, collective: Collective, label: str) -> None:
-        channel = channel_of(collective)
-        super().__init__(channel.index, channel.size)  # type: ignore[call-arg]
-        self._collective, self._channel = collective, channel
+        communicator = channel_of(collective)
+        super().__init__(communicator.index, communicator.size)  # type: ignore[call-arg]
+        self._collective, self._channel = collective, communicator
         self._label = label
         self._backend_name = str(dist.get_backend(collective.group))
 
@@ -51,12 +51,12 @@ class CheckedProcessGroup(dist.ProcessGroup):
 
     def _native_for(self, tensor: Tensor) -> Any:
         """The real group, if it should carry this tensor."""
-        channel = self._channel
-        if tensor.device.type in channel.native_devices:
-            return channel.native and channel.native()
-        large = channel.transport.name == "torch" and tensor.nbytes > channel.note_limit
+        communicator = self._channel
+        if tensor.device.type in communicator.native_devices:
+            return communicator.native and communicator.native()
+        large = communicator.transport.name == "torch" and tensor.nbytes > communicator.inline_limit
         if large and "gloo" in self._backend_name and tensor.dtype in (torch.float32, torch.float64):
-            return channel.native and channel.native()
+            return communicator.native and communicator.native()
         return None
 
     def _run(self, call: Call, result: Any, work: Callable[..., None], *args: Any) -> dist.Work:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from fabricore._utils.env import Timeout, to_seconds
-from fabricore.collectives import objects, tensors
-from fabricore.collectives import p2p as pairs
+from fabricore._utils.text import spec_of
+from fabricore._utils.timeouts import Timeout, to_seconds
+from fabricore._utils.torch_compat import no_compile
+from fabricore.collectives import objects, p2p, tensors
 from fabricore.collectives.arguments import (
     UNEVEN_GATHER,
     index_of,
@@ -20,10 +21,8 @@ from fabricore.collectives.arguments import (
     tensor_call,
     tensor_objection,
 )
-from fabricore.collectives.communicator import Channel
-from fabricore.collectives.eager import eager
+from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.small import is_plain_and_raw, workbench
-from fabricore.collectives.tensors import spec_of
 from fabricore.control.fingerprint import Call, describe
 from fabricore.transport.reduce import objection_to, resolve_op
 
@@ -103,190 +102,200 @@ class Collective(ABC):
         return self._channel().transport.name
 
     @abstractmethod
-    def _channel_if_member(self) -> Channel | None:
+    def _channel_if_member(self) -> Communicator | None:
         """The group's channel, or `None` outside the group."""
 
-    def _channel(self) -> Channel:
-        channel = self._channel_if_member()
-        if channel is None:
+    def _channel(self) -> Communicator:
+        communicator = self._channel_if_member()
+        if communicator is None:
             raise ValueError(
                 f"This rank is not in the group of ranks {list(self.ranks)}. Only members may make calls in it: "
                 "guard them with `if group.rank >= 0`."
             )
-        return channel
+        return communicator
 
-    @eager
+    @no_compile
     def broadcast(self, tensor: Tensor, src: int | None = None) -> Tensor:
         """Fill `tensor` with that of `src`."""
-        channel = self._channel()
-        root = index_of(channel, src, "src")
-        call = tensor_call(channel, "broadcast", tensor, f"src={channel.ranks[root]}")
-        channel.run(call, tensors.broadcast, tensor, root)
+        communicator = self._channel()
+        root = index_of(communicator, src, "src")
+        call = tensor_call(communicator, "broadcast", tensor, f"src={communicator.ranks[root]}")
+        communicator.run(call, tensors.broadcast, tensor, root)
         return tensor
 
-    @eager
+    @no_compile
     def all_reduce(self, tensor: Tensor, op: Any = "sum") -> Tensor:
         """Reduce `tensor` over the members. `op` is a `ReduceOp` or its name."""
-        channel, op = self._channel(), resolve_op(op)
+        communicator, op = self._channel(), resolve_op(op)
         key = (op, tensor.dtype, tensor.shape) if is_plain_and_raw(tensor) else None
-        if key is not None and (known := channel.cache.get(key)) is not None:
-            channel.run(known[0], known[1], tensor.data_ptr())
+        if key is not None and (known := communicator.cache.get(key)) is not None:
+            communicator.run(known[0], known[1], tensor.data_ptr())
             return tensor
-        call = tensor_call(channel, "all_reduce", tensor, op)
-        _insist(channel, call, objection_to(op, tensor.dtype))
-        channel.run(call, tensors.all_reduce, ((tensor, tensor, op),))
-        if key is not None and 0 < tensor.nbytes <= channel.note_limit and "cpu" not in channel.native_devices:
-            channel.cache[key] = call, workbench(channel, tensor.dtype, tensor.nbytes, op).reduce_in_place
+        call = tensor_call(communicator, "all_reduce", tensor, op)
+        _insist(communicator, call, objection_to(op, tensor.dtype))
+        communicator.run(call, tensors.all_reduce, ((tensor, tensor, op),))
+        if (
+            key is not None
+            and 0 < tensor.nbytes <= communicator.inline_limit
+            and "cpu" not in communicator.native_devices
+        ):
+            communicator.cache[key] = call, workbench(communicator, tensor.dtype, tensor.nbytes, op).reduce_in_place
         return tensor
 
-    @eager
+    @no_compile
     def reduce(self, tensor: Tensor, dst: int | None = None, op: Any = "sum") -> Tensor:
         """Reduce into `tensor` on `dst`. The others' tensors stay as they were."""
-        channel, op = self._channel(), resolve_op(op)
-        root = index_of(channel, dst, "dst")
-        call = tensor_call(channel, "reduce", tensor, f"{op}, dst={channel.ranks[root]}")
-        _insist(channel, call, objection_to(op, tensor.dtype))
-        target = tensor if channel.index == root else torch.empty_like(tensor, memory_format=torch.contiguous_format)
-        channel.run(call, tensors.all_reduce, ((tensor, target, op),))
+        communicator, op = self._channel(), resolve_op(op)
+        root = index_of(communicator, dst, "dst")
+        call = tensor_call(communicator, "reduce", tensor, f"{op}, dst={communicator.ranks[root]}")
+        _insist(communicator, call, objection_to(op, tensor.dtype))
+        target = (
+            tensor if communicator.index == root else torch.empty_like(tensor, memory_format=torch.contiguous_format)
+        )
+        communicator.run(call, tensors.all_reduce, ((tensor, target, op),))
         return tensor
 
-    @eager
+    @no_compile
     def all_gather(self, tensor_list: list[Tensor], tensor: Tensor) -> list[Tensor]:
         """Fill `tensor_list` with every member's `tensor`."""
-        channel = self._channel()
-        call = tensor_call(channel, "all_gather", tensor, hint=UNEVEN_GATHER)
-        _insist(channel, call, list_objection(channel, "tensor_list", tensor_list, tensor))
-        channel.run(call, tensors.all_gather, tensor_list, tensor)
+        communicator = self._channel()
+        call = tensor_call(communicator, "all_gather", tensor, hint=UNEVEN_GATHER)
+        _insist(communicator, call, list_objection(communicator, "tensor_list", tensor_list, tensor))
+        communicator.run(call, tensors.all_gather, tensor_list, tensor)
         return tensor_list
 
-    @eager
+    @no_compile
     def gather(self, tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int | None = None) -> list[Tensor]:
         """Fill `gather_list` on `dst` with every member's `tensor`. Elsewhere the list is not needed or touched."""
-        channel = self._channel()
-        root = index_of(channel, dst, "dst")
-        call = tensor_call(channel, "gather", tensor, f"dst={channel.ranks[root]}", UNEVEN_GATHER)
+        communicator = self._channel()
+        root = index_of(communicator, dst, "dst")
+        call = tensor_call(communicator, "gather", tensor, f"dst={communicator.ranks[root]}", UNEVEN_GATHER)
         recvs: dict[int, Tensor] = {}
-        if channel.index == root:
-            _insist(channel, call, list_objection(channel, "gather_list", gather_list, tensor))
+        if communicator.index == root:
+            _insist(communicator, call, list_objection(communicator, "gather_list", gather_list, tensor))
             recvs.update(enumerate(gather_list or ()))
-        channel.run(call, tensors.agree_and_deliver, {root: tensor}, recvs)
+        communicator.run(call, tensors.agree_and_deliver, {root: tensor}, recvs)
         return [] if gather_list is None else gather_list
 
-    @eager
+    @no_compile
     def scatter(self, tensor: Tensor, scatter_list: list[Tensor] | None = None, src: int | None = None) -> Tensor:
         """Fill `tensor` with this member's item of the `scatter_list` of `src`."""
-        channel = self._channel()
-        root = index_of(channel, src, "src")
-        call = tensor_call(channel, "scatter", tensor, f"src={channel.ranks[root]}")
+        communicator = self._channel()
+        root = index_of(communicator, src, "src")
+        call = tensor_call(communicator, "scatter", tensor, f"src={communicator.ranks[root]}")
         sends: dict[int, Tensor] = {}
-        if channel.index == root:
-            _insist(channel, call, list_objection(channel, "scatter_list", scatter_list, tensor))
+        if communicator.index == root:
+            _insist(communicator, call, list_objection(communicator, "scatter_list", scatter_list, tensor))
             sends.update(enumerate(scatter_list or ()))
-        channel.run(call, tensors.agree_and_deliver, sends, {root: tensor})
+        communicator.run(call, tensors.agree_and_deliver, sends, {root: tensor})
         return tensor
 
-    @eager
+    @no_compile
     def reduce_scatter(self, output: Tensor, input_list: list[Tensor], op: Any = "sum") -> Tensor:
         """Fill `output` with the reduction of every member's item for this one."""
-        channel, op = self._channel(), resolve_op(op)
-        objection = tensor_objection(output) or list_objection(channel, "input_list", input_list)
-        _insist(channel, describe("reduce_scatter"), objection, described=False)
+        communicator, op = self._channel(), resolve_op(op)
+        objection = tensor_objection(output) or list_objection(communicator, "input_list", input_list)
+        _insist(communicator, describe("reduce_scatter"), objection, described=False)
         call = describe("reduce_scatter", f"[{', '.join(map(spec_of, input_list))}], {op}")
-        if spec_of(output) != (mine := spec_of(input_list[channel.index])):
-            channel.refuse(call, ValueError(f"output must be {mine} like this rank's item, not {spec_of(output)}."))
+        if spec_of(output) != (mine := spec_of(input_list[communicator.index])):
+            communicator.refuse(
+                call, ValueError(f"output must be {mine} like this rank's item, not {spec_of(output)}.")
+            )
         for item in input_list:
-            _insist(channel, call, objection_to(op, item.dtype))
-        channel.run(call, tensors.reduce_scatter, output, input_list, op)
+            _insist(communicator, call, objection_to(op, item.dtype))
+        communicator.run(call, tensors.reduce_scatter, output, input_list, op)
         return output
 
-    @eager
+    @no_compile
     def all_to_all(self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]) -> list[Tensor]:
         """Send the i-th input to the i-th member, and fill the i-th output from it. Pairs may differ in shape."""
-        channel, call = self._channel(), describe("all_to_all")
-        _insist(channel, call, list_objection(channel, "output_tensor_list", output_tensor_list))
-        _insist(channel, call, list_objection(channel, "input_tensor_list", input_tensor_list))
-        channel.run(call, tensors.all_to_all, output_tensor_list, input_tensor_list)
+        communicator, call = self._channel(), describe("all_to_all")
+        _insist(communicator, call, list_objection(communicator, "output_tensor_list", output_tensor_list))
+        _insist(communicator, call, list_objection(communicator, "input_tensor_list", input_tensor_list))
+        communicator.run(call, tensors.all_to_all, output_tensor_list, input_tensor_list)
         return output_tensor_list
 
-    @eager
+    @no_compile
     def send(self, tensor: Tensor, dst: int, tag: int = 0) -> None:
         """Send to `dst`, and wait until it has called `recv`."""
         self._pair("send", {dst: tensor}, {}, tag)
 
-    @eager
+    @no_compile
     def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0) -> Tensor:
         """Fill `tensor` from `src`, or from whichever member sends with this tag."""
         if src is not None:
             self._pair("recv", {}, {src: tensor}, tag)
             return tensor
-        channel = self._channel()
+        communicator = self._channel()
         if (objection := tensor_objection(tensor)) is not None:
             raise objection
-        if channel.size == 1:
+        if communicator.size == 1:
             raise ValueError("recv needs another rank to send, and this group has only one.")
         call = describe("recv", f"{spec_of(tensor)} from any, tag={tag}")
-        channel.run(call, pairs.receive_from_any, tensor, operator.index(tag), paired=True)
+        communicator.run(call, p2p.receive_from_any, tensor, operator.index(tag), paired=True)
         return tensor
 
-    @eager
+    @no_compile
     def exchange(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
         """Send and receive at once, with `{global rank: tensor}` each way. Only the ranks named need to take part."""
         self._pair("exchange", sends, recvs, 0)
         return recvs
 
     def _pair(self, op: str, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> None:
-        channel = self._channel()
+        communicator = self._channel()
         for tensor in (*sends.values(), *recvs.values()):
             if (objection := tensor_objection(tensor)) is not None:
                 raise objection
         if None in sends or None in recvs:
             raise TypeError(f"{op} needs a global rank, not None.")
-        outward = {index_of(channel, rank, "dst"): tensor for rank, tensor in sends.items()}
-        inward = {index_of(channel, rank, "src"): tensor for rank, tensor in recvs.items()}
-        to_self, from_self = outward.get(channel.index), inward.get(channel.index)
+        outward = {index_of(communicator, rank, "dst"): tensor for rank, tensor in sends.items()}
+        inward = {index_of(communicator, rank, "src"): tensor for rank, tensor in recvs.items()}
+        to_self, from_self = outward.get(communicator.index), inward.get(communicator.index)
         if (to_self is not None and spec_of(to_self)) != (from_self is not None and spec_of(from_self)):
             raise ValueError(
-                f"rank {channel.rank} can only reach itself in an `exchange` that sends and receives the same dtype "
+                f"rank {communicator.rank} can only reach itself in an `exchange` that sends and receives the same dtype "
                 "and shape."
             )
         parts = [f"{word} {sorted(ranks)}" for word, ranks in (("to", sends), ("from", recvs)) if ranks]
-        channel.run(describe(op, ", ".join(parts)), pairs.exchange, outward, inward, operator.index(tag), paired=True)
+        communicator.run(
+            describe(op, ", ".join(parts)), p2p.exchange, outward, inward, operator.index(tag), paired=True
+        )
 
-    @eager
+    @no_compile
     def all_gather_object(self, object_list: list[Any], obj: Any) -> list[Any]:
         """Fill `object_list` with a copy of every member's `obj`."""
-        channel, call = self._channel(), describe("all_gather_object")
-        _insist(channel, call, length_objection(channel, "object_list", object_list))
-        object_list[:] = objects.all_gather(channel, call, obj)
+        communicator, call = self._channel(), describe("all_gather_object")
+        _insist(communicator, call, length_objection(communicator, "object_list", object_list))
+        object_list[:] = objects.all_gather(communicator, call, obj)
         return object_list
 
-    @eager
+    @no_compile
     def broadcast_object_list(
         self, object_list: list[Any], src: int | None = None, device: torch.device | None = None
     ) -> list[Any]:
         """Fill `object_list` with the items of `src`. `device` is not needed: objects always take the CPU path."""
-        channel = self._channel()
-        root = index_of(channel, src, "src")
-        call = describe("broadcast_object_list", f"{len(object_list)} objects, src={channel.ranks[root]}")
-        received = objects.broadcast(channel, call, list(object_list), root)
-        if channel.index != root:
+        communicator = self._channel()
+        root = index_of(communicator, src, "src")
+        call = describe("broadcast_object_list", f"{len(object_list)} objects, src={communicator.ranks[root]}")
+        received = objects.broadcast(communicator, call, list(object_list), root)
+        if communicator.index != root:
             object_list[:] = received
         return object_list
 
-    @eager
+    @no_compile
     def gather_object(self, obj: Any, object_gather_list: list[Any] | None = None, dst: int | None = None) -> list[Any]:
         """Fill `object_gather_list` on `dst`. Elsewhere the list is not needed or touched."""
-        channel = self._channel()
-        root = index_of(channel, dst, "dst")
-        call = describe("gather_object", f"dst={channel.ranks[root]}")
-        if channel.index == root:
-            _insist(channel, call, length_objection(channel, "object_gather_list", object_gather_list))
-        gathered = objects.gather(channel, call, obj, root)
+        communicator = self._channel()
+        root = index_of(communicator, dst, "dst")
+        call = describe("gather_object", f"dst={communicator.ranks[root]}")
+        if communicator.index == root:
+            _insist(communicator, call, length_objection(communicator, "object_gather_list", object_gather_list))
+        gathered = objects.gather(communicator, call, obj, root)
         if gathered is not None and object_gather_list is not None:
             object_gather_list[:] = gathered
         return [] if object_gather_list is None else object_gather_list
 
-    @eager
+    @no_compile
     def scatter_object_list(
         self,
         scatter_object_output_list: list[Any],
@@ -294,39 +303,39 @@ class Collective(ABC):
         src: int | None = None,
     ) -> list[Any]:
         """Put this member's item of the input list of `src` first in the output list."""
-        channel = self._channel()
-        root = index_of(channel, src, "src")
-        call = describe("scatter_object", f"src={channel.ranks[root]}")
+        communicator = self._channel()
+        root = index_of(communicator, src, "src")
+        call = describe("scatter_object", f"src={communicator.ranks[root]}")
         if not isinstance(scatter_object_output_list, list) or not scatter_object_output_list:
-            channel.refuse(call, ValueError("scatter_object_output_list must be a list with room for one item."))
-        scatter_object_output_list[0] = objects.scatter(channel, call, scatter_object_input_list, root)
+            communicator.refuse(call, ValueError("scatter_object_output_list must be a list with room for one item."))
+        scatter_object_output_list[0] = objects.scatter(communicator, call, scatter_object_input_list, root)
         return scatter_object_output_list
 
-    @eager
+    @no_compile
     def barrier(self, device_ids: list[int] | None = None) -> None:
         """Wait for every member. `device_ids` is not needed: the barrier takes the CPU path."""
-        if (channel := self._channel_if_member()) is not None:
-            channel.run(_BARRIER, tensors.barrier)
+        if (communicator := self._channel_if_member()) is not None:
+            communicator.run(_BARRIER, tensors.barrier)
 
-    @eager
+    @no_compile
     def monitored_barrier(self, timeout: Timeout | None = None, wait_all_ranks: bool = False) -> None:
         """A barrier with its own deadline. Every waiting rank learns of all absent ones, whatever `wait_all_ranks`."""
         seconds = None if timeout is None else to_seconds(timeout)
-        if (channel := self._channel_if_member()) is not None:
-            channel.run(describe("monitored_barrier"), tensors.barrier, timeout=seconds)
+        if (communicator := self._channel_if_member()) is not None:
+            communicator.run(describe("monitored_barrier"), tensors.barrier, timeout=seconds)
 
 
-def _insist(channel: Channel, call: Call, objection: Exception | None, described: bool = True) -> None:
+def _insist(communicator: Communicator, call: Call, objection: Exception | None, described: bool = True) -> None:
     if objection is not None:
-        channel.refuse(call, objection, described)
+        communicator.refuse(call, objection, described)
 
 
-def channel_of(collective: Collective) -> Channel:
+def channel_of(collective: Collective) -> Communicator:
     """For the layers above, which describe their own calls."""
     return collective._channel()
 
 
 def named_barrier(collective: Collective, call: Call, timeout: float | None = None) -> None:
     """A barrier that the agreement check and messages know as `call`. Does nothing outside the group."""
-    if (channel := collective._channel_if_member()) is not None:
-        channel.run(call, tensors.barrier, timeout=timeout)
+    if (communicator := collective._channel_if_member()) is not None:
+        communicator.run(call, tensors.barrier, timeout=timeout)

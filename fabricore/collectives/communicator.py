@@ -13,22 +13,23 @@ import torch
 import torch.distributed as dist
 from torch.profiler import record_function
 
+from fabricore._utils.stack import call_site
 from fabricore._utils.text import name_error, name_ranks
 from fabricore._utils.torch_compat import is_profiling
-from fabricore.collectives.tracing import Meter, Recorder
-from fabricore.control.events import EVERYONE, Ledger, Verdict
-from fabricore.control.fingerprint import DIGEST_SIZE, Call, Report, call_site, describe, explain_disagreement
+from fabricore.collectives.tracing import Recorder, TracingTransport
+from fabricore.control.events import EVERYONE, AbortEvent, SequenceNumbers, root_cause
+from fabricore.control.fingerprint import FINGERPRINT_SIZE, Call, Report, describe, explain_disagreement
 from fabricore.control.monitor import Monitor
 from fabricore.control.peers import Process
-from fabricore.control.watchdog import Situation, Wait, fresh_copy, root_cause
-from fabricore.errors import DesyncError, FabricoreError
-from fabricore.serialization.buffers import CPU, span_of
+from fabricore.control.watchdog import PendingOp, Watchdog
+from fabricore.errors import DesyncError, FabricoreError, copy_error, mark_secondary
+from fabricore.serialization.buffers import CPU, buffer_of
 from fabricore.transport.base import Transport
 
 T = TypeVar("T")
 
-_OBJECTION = bytes(DIGEST_SIZE)
-_channels: weakref.WeakSet["Channel"] = weakref.WeakSet()
+_OBJECTION = bytes(FINGERPRINT_SIZE)
+_channels: weakref.WeakSet["Communicator"] = weakref.WeakSet()
 
 
 class Refusal(Exception):
@@ -38,7 +39,7 @@ class Refusal(Exception):
         self.error = error
 
 
-class Channel:
+class Communicator:
     """`rank` and `ranks` are global. `index` is the position in the group, which transports and lists go by."""
 
     # Set in the process that called `launch()` and became rank 0: it gets other ranks' exceptions as they were.
@@ -62,13 +63,13 @@ class Channel:
         self.object_limit = object_limit
         self.token = token
         # The most bytes that `agree` can carry.
-        self.note_limit = transport.frame_limit - DIGEST_SIZE
+        self.inline_limit = transport.frame_limit - FINGERPRINT_SIZE
         # Where received accelerator tensors land.
         self.device: torch.device = CPU
         # The torch group, and the device types whose tensors it carries.
         self.native: weakref.ref[dist.ProcessGroup] | None = None
         self.native_devices: frozenset[str] = frozenset()
-        self.ledger: Ledger = {EVERYONE: 0}
+        self.ledger: SequenceNumbers = {EVERYONE: 0}
         self.recorder: Recorder | None = None
         self.fault: FabricoreError | None = None
         # The state of the call under way.
@@ -90,7 +91,7 @@ class Channel:
     def run(
         self, call: Call, work: Callable[..., T], *args: Any, timeout: float | None = None, paired: bool = False
     ) -> T:
-        """Make a call: `work(channel, *args)`, which starts with `agree` or `object` unless it is `paired`."""
+        """Make a call: `work(communicator, *args)`, which starts with `agree` or `object` unless it is `paired`."""
         if not self._lock.acquire(False):
             raise FabricoreError(
                 f"{call} was entered while {self.call} is under way in the same group, from another thread or a "
@@ -118,7 +119,7 @@ class Channel:
 
     def _observed(self, make_call: Callable[[], T]) -> T:
         with record_function(f"fabricore::{self.call.op}") if is_profiling() else contextlib.nullcontext():
-            if self.recorder is not None and isinstance(self.transport, Meter):
+            if self.recorder is not None and isinstance(self.transport, TracingTransport):
                 return self.recorder.record(self.call, self.transport, make_call)
             return make_call()
 
@@ -126,10 +127,10 @@ class Channel:
         """Check that every member is in the same call. Returns their notes, which ride along for free."""
         digest = self.call.digest
         notes = []
-        for frame in self.transport.swap(digest + note):
+        for frame in self.transport.all_gather_inline(digest + note):
             if not frame.startswith(digest):
                 self.disagree()
-            notes.append(frame[DIGEST_SIZE:])
+            notes.append(frame[FINGERPRINT_SIZE:])
         return notes
 
     def refuse(self, call: Call, error: Exception, described: bool = True) -> NoReturn:
@@ -137,11 +138,11 @@ class Channel:
 
         `described` is false if the error kept this rank from working out the call's arguments.
         """
-        self.run(call, Channel._object, error, described)
+        self.run(call, Communicator._object, error, described)
         raise AssertionError("unreachable")
 
     def _object(self, error: Exception, described: bool) -> NoReturn:
-        self.transport.swap(_OBJECTION)
+        self.transport.all_gather_inline(_OBJECTION)
         self.disagree(objection=error, described=described)
 
     def disagree(
@@ -165,15 +166,15 @@ class Channel:
 
     def _gather(self, value: object) -> list[Any]:
         data = pickle.dumps(value)
-        buffers = [bytearray(int(length)) for length in self.transport.swap(b"%d" % len(data))]
-        recvs = {peer: [span_of(buffers[peer])] for peer in self.transport.peers}
-        self.transport.spread([span_of(data)], recvs, max(map(len, buffers)))
+        buffers = [bytearray(int(length)) for length in self.transport.all_gather_inline(b"%d" % len(data))]
+        recvs = {peer: [buffer_of(buffers[peer])] for peer in self.transport.peers}
+        self.transport.all_gather_v([buffer_of(data)], recvs, max(map(len, buffers)))
         buffers[self.index][:] = data
         return [pickle.loads(buffer) for buffer in buffers]
 
-    def _watch(self) -> Wait:
+    def _watch(self) -> Watchdog:
         assert self._monitor is not None
-        situation = Situation(
+        situation = PendingOp(
             self.token,
             self.rank,
             self.processes,
@@ -184,7 +185,7 @@ class Channel:
             self.partners is not None and self.any_partner,
             self._absent,
         )
-        return Wait(self._monitor, situation)
+        return Watchdog(self._monitor, situation)
 
     def _absent(self) -> list[int] | None:
         absent = self.transport.absent()
@@ -195,20 +196,20 @@ class Channel:
         if self._monitor is None:
             return
         if isinstance(error, FabricoreError):
-            self.fault = fresh_copy(error)
+            self.fault = copy_error(error)
         else:
             self.fault = FabricoreError(f"rank {self.rank} was interrupted in {self.call} by {name_error(error)}")
-            vars(self.fault)["_is_echo"] = True
+            mark_secondary(self.fault)
         if self.token not in self._verdicts:
-            self._monitor.post(Verdict(self.token, self.fault))
+            self._monitor.post(AbortEvent(self.token, self.fault))
         self.transport.abort()
 
     def _raise_fault(self) -> NoReturn:
         if self.fault is not None:
-            raise fresh_copy(self.fault, "" if self._closed else "the group is broken by an earlier error: ")
+            raise copy_error(self.fault, "" if self._closed else "the group is broken by an earlier error: ")
         self.fault = self._verdicts[self.token]
         self.transport.abort()
-        error = fresh_copy(self.fault)
+        error = copy_error(self.fault)
         raise root_cause(error) if self.raises_root_causes else error
 
     @property
@@ -234,15 +235,19 @@ class Channel:
         self.fault = FabricoreError(reason)
 
 
-def open_channels() -> list[Channel]:
-    return [channel for channel in _channels if not channel.is_closed and channel.token]
+def open_communicators() -> list[Communicator]:
+    return [communicator for communicator in _channels if not communicator.is_closed and communicator.token]
+
+
+def any_communicator_aborted() -> bool:
+    return any(communicator.fault for communicator in open_communicators())
 
 
 def _disown() -> None:
-    for channel in open_channels():
-        channel._lock = threading.Lock()
-        channel._retire(
-            f"This process is a fork of rank {channel.rank}, such as a DataLoader worker, and cannot use that rank's "
+    for communicator in open_communicators():
+        communicator._lock = threading.Lock()
+        communicator._retire(
+            f"This process is a fork of rank {communicator.rank}, such as a DataLoader worker, and cannot use that rank's "
             "collectives. Make the call in the rank itself."
         )
 

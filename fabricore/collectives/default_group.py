@@ -6,12 +6,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fabricore._utils.env import read_integer, read_variable, torch_timeout
-from fabricore.collectives.communicator import Channel
+from fabricore._utils.env import read_integer, read_variable
+from fabricore._utils.timeouts import torch_timeout
+from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.world import World
 from fabricore.control import store as link
 from fabricore.control.rendezvous import StoreClosedError
-from fabricore.control.store import Link
+from fabricore.control.store import StoreConnection
 
 
 def _required(variable: str, argument: str) -> str:
@@ -21,7 +22,7 @@ def _required(variable: str, argument: str) -> str:
     return value
 
 
-def join_world(init_group: Callable[..., None], timeout: float, options: dict[str, Any]) -> Channel:
+def join_world(init_group: Callable[..., None], timeout: float, options: dict[str, Any]) -> Communicator:
     """Make the default group through `init_group`. On failure nothing is left."""
     store, init_method = options.pop("store", None), options.pop("init_method", None) or "env://"
     rank, size = options.pop("rank", -1), options.pop("world_size", -1)
@@ -46,20 +47,20 @@ def join_world(init_group: Callable[..., None], timeout: float, options: dict[st
 
     retries = 2 if address and rank != 0 else 0
     while True:
-        world = store_link = None
+        world = connection = None
         try:
             if address is None:
-                store_link = Link(dist.PrefixStore(link.DEFAULT_PREFIX, store), serves=rank == 0)
+                connection = StoreConnection(dist.PrefixStore(link.DEFAULT_PREFIX, store), serves=rank == 0)
             else:
-                store_link = link.connect(address, port, rank, timeout)
-            world = World(store_link, rank, size, timeout)
+                connection = link.connect(address, port, rank, timeout)
+            world = World(connection, rank, size, timeout)
             return world.make_default_group(init)
         except BaseException as error:
             was_made = dist.is_initialized()
             if world is not None:
                 world.close()
-            elif store_link is not None:
-                store_link.close()
+            elif connection is not None:
+                connection.close()
             if was_made:
                 dist.destroy_process_group()
             # A rank that is ahead reaches the server of the last set-up, just before rank 0 closes it.

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fabricore._utils.text import name_bytes, name_error
-from fabricore.collectives.communicator import Channel, Refusal
+from fabricore.collectives.communicator import Communicator, Refusal
 from fabricore.control.fingerprint import Call
 from fabricore.errors import SerializationError
-from fabricore.serialization.buffers import Span, span_of
+from fabricore.serialization.buffers import Buffer, buffer_of
 from fabricore.serialization.pickler import Leaf, Packed, Spec, allocate_leaves, from_bytes, pack, unpack
-from fabricore.transport.base import Parcels
+from fabricore.transport.base import BuffersByPeer
 
 # A note is a pickle (which starts with its protocol byte), a whole small object, or the sizes of a large one.
 _PICKLE, _WHOLE, _LARGE = 0x80, b"w", b"l"
@@ -39,7 +39,7 @@ class _Outgoing:
     def __init__(self, packed: Packed) -> None:
         self.packed = packed
         specs = pickle.dumps(packed.specs, 5)
-        self.head = [span_of(specs), span_of(packed.stream)]
+        self.head = [buffer_of(specs), buffer_of(packed.stream)]
         self.note = _SIZES.pack(_LARGE, len(specs), len(packed.stream), packed.body_size)
 
 
@@ -48,45 +48,45 @@ class _Incoming:
 
     def __init__(self, sizes: _Sizes) -> None:
         self._specs, self._stream = np.empty(sizes.specs, np.uint8), np.empty(sizes.stream, np.uint8)
-        self.head = [span_of(self._specs), span_of(self._stream)]
+        self.head = [buffer_of(self._specs), buffer_of(self._stream)]
 
-    def allocate_body(self) -> list[Span]:
+    def allocate_body(self) -> list[Buffer]:
         self.specs: list[Spec] = pickle.loads(self._specs)  # type: ignore[arg-type]
         self.leaves = allocate_leaves(self.specs)
-        return [span_of(leaf) for leaf in self.leaves]
+        return [buffer_of(leaf) for leaf in self.leaves]
 
-    def builder(self, channel: Channel) -> _Build:
-        return _builder(channel, self._stream, self.specs, self.leaves)
-
-
-def all_gather(channel: Channel, call: Call, obj: Any) -> list[Any]:
-    return _build(channel, channel.run(call, _share, _pack(channel, call, obj), None))
+    def builder(self, communicator: Communicator) -> _Build:
+        return _builder(communicator, self._stream, self.specs, self.leaves)
 
 
-def gather(channel: Channel, call: Call, obj: Any, root: int) -> list[Any] | None:
-    parts = channel.run(call, _share, _pack(channel, call, obj), root)
-    return _build(channel, parts) if channel.index == root else None
+def all_gather(communicator: Communicator, call: Call, obj: Any) -> list[Any]:
+    return _build(communicator, communicator.run(call, _share, _pack(communicator, call, obj), None))
 
 
-def broadcast(channel: Channel, call: Call, obj: Any, root: int) -> Any:
-    packed = _pack(channel, call, obj) if channel.index == root else None
-    return _build(channel, [channel.run(call, _share, packed, None)[root]])[0]
+def gather(communicator: Communicator, call: Call, obj: Any, root: int) -> list[Any] | None:
+    parts = communicator.run(call, _share, _pack(communicator, call, obj), root)
+    return _build(communicator, parts) if communicator.index == root else None
 
 
-def scatter(channel: Channel, call: Call, objs: Sequence[Any] | None, root: int) -> Any:
+def broadcast(communicator: Communicator, call: Call, obj: Any, root: int) -> Any:
+    packed = _pack(communicator, call, obj) if communicator.index == root else None
+    return _build(communicator, [communicator.run(call, _share, packed, None)[root]])[0]
+
+
+def scatter(communicator: Communicator, call: Call, objs: Sequence[Any] | None, root: int) -> Any:
     packs = []
-    if channel.index == root:
+    if communicator.index == root:
         if not isinstance(objs, Sequence) or isinstance(objs, str | bytes):
             problem = f"the source must pass a list with one object for each rank, not {type(objs).__name__}."
-            channel.refuse(call, (ValueError if objs is None else TypeError)(problem))
-        if len(objs) != channel.size:
-            problem = f"the source must pass one object for each of the {channel.size} ranks, not {len(objs)}."
-            channel.refuse(call, ValueError(problem))
-        packs = [_pack(channel, call, obj) for obj in objs]
-    return _build(channel, [channel.run(call, _scatter, packs, root)])[0]
+            communicator.refuse(call, (ValueError if objs is None else TypeError)(problem))
+        if len(objs) != communicator.size:
+            problem = f"the source must pass one object for each of the {communicator.size} ranks, not {len(objs)}."
+            communicator.refuse(call, ValueError(problem))
+        packs = [_pack(communicator, call, obj) for obj in objs]
+    return _build(communicator, [communicator.run(call, _scatter, packs, root)])[0]
 
 
-def _pack(channel: Channel, call: Call, obj: Any) -> Packed:
+def _pack(communicator: Communicator, call: Call, obj: Any) -> Packed:
     try:
         return pack(obj)
     except Exception as cause:
@@ -94,10 +94,10 @@ def _pack(channel: Channel, call: Call, obj: Any) -> Packed:
         reason = "it is nested too deeply. Flatten it" if too_deep else f"{name_error(cause)}. Leave that part out"
         error = SerializationError(f"the {type(obj).__name__} cannot be pickled: {reason}.")
         error.__cause__ = None if too_deep else cause
-    channel.refuse(call, error)
+    communicator.refuse(call, error)
 
 
-def _build(channel: Channel, parts: Sequence[bytes | _Build]) -> list[Any]:
+def _build(communicator: Communicator, parts: Sequence[bytes | _Build]) -> list[Any]:
     """Unpickling runs the user's code, so it waits until the call is over."""
     try:
         return [
@@ -105,17 +105,17 @@ def _build(channel: Channel, parts: Sequence[bytes | _Build]) -> list[Any]:
             if not isinstance(part, bytes)
             else pickle.loads(part)
             if part[0] == _PICKLE
-            else from_bytes(part[1:], channel.device)
+            else from_bytes(part[1:], communicator.device)
             for part in parts
         ]
     except Exception as cause:
         raise SerializationError(
-            f"rank {channel.rank} cannot unpickle what it received: {name_error(cause)}"
+            f"rank {communicator.rank} cannot unpickle what it received: {name_error(cause)}"
         ) from cause
 
 
-def _builder(channel: Channel, stream: Any, specs: Sequence[Spec], leaves: Sequence[Leaf]) -> _Build:
-    return lambda: unpack(stream, specs, leaves, channel.device)
+def _builder(communicator: Communicator, stream: Any, specs: Sequence[Spec], leaves: Sequence[Leaf]) -> _Build:
+    return lambda: unpack(stream, specs, leaves, communicator.device)
 
 
 def _small_note(packed: Packed, limit: int) -> bytes | None:
@@ -125,25 +125,25 @@ def _small_note(packed: Packed, limit: int) -> bytes | None:
     return note if len(note) <= limit else None
 
 
-def _check_limit(channel: Channel, total: int) -> None:
-    if total > channel.object_limit:
+def _check_limit(communicator: Communicator, total: int) -> None:
+    if total > communicator.object_limit:
         raise Refusal(
             SerializationError(
-                f"{channel.call.op} would carry {name_bytes(total)}, over the limit of "
-                f"{name_bytes(channel.object_limit)}. Send less at a time, or raise FABRICORE_MAX_OBJECT_BYTES."
+                f"{communicator.call.op} would carry {name_bytes(total)}, over the limit of "
+                f"{name_bytes(communicator.object_limit)}. Send less at a time, or raise FABRICORE_MAX_OBJECT_BYTES."
             )
         )
 
 
-def _share(channel: Channel, packed: Packed | None, reader: int | None) -> list[Any]:
+def _share(communicator: Communicator, packed: Packed | None, reader: int | None) -> list[Any]:
     """Give each member's object, if it has one, to `reader` or to all."""
-    note = b"" if packed is None else _small_note(packed, channel.note_limit)
+    note = b"" if packed is None else _small_note(packed, communicator.inline_limit)
     outgoing = None
     if note is None:
         assert packed is not None
         outgoing = _Outgoing(packed)
         note = outgoing.note
-    parts: list[Any] = channel.agree(note)
+    parts: list[Any] = communicator.agree(note)
     large, total = {}, 0
     for member, part in enumerate(parts):
         if part.startswith(_LARGE):
@@ -151,18 +151,18 @@ def _share(channel: Channel, packed: Packed | None, reader: int | None) -> list[
             total += sum(large[member])
         else:
             total += len(part)
-    _check_limit(channel, total)
+    _check_limit(communicator, total)
     if not large:
         return parts
 
-    me, transport = channel.index, channel.transport
+    me, transport = communicator.index, communicator.transport
     reads = reader is None or reader == me
 
-    def carry(mine: list[Span], recvs: Parcels, longest: int) -> None:
+    def carry(mine: list[Buffer], recvs: BuffersByPeer, longest: int) -> None:
         if reader is None:
-            transport.spread(mine, recvs, longest)
+            transport.all_gather_v(mine, recvs, longest)
         else:
-            transport.move({} if reads else {reader: mine}, recvs)
+            transport.send_recv({} if reads else {reader: mine}, recvs)
 
     incoming = {member: _Incoming(sizes) for member, sizes in large.items() if reads and member != me}
     heads = {member: parcel.head for member, parcel in incoming.items()}
@@ -172,32 +172,32 @@ def _share(channel: Channel, packed: Packed | None, reader: int | None) -> list[
     if outgoing is not None and reads:
         # This member's own result doubles as the dense copy to send from.
         own = outgoing.packed.copy_leaves()
-        parts[me] = _builder(channel, outgoing.packed.stream, outgoing.packed.specs, own)
-        body = [span_of(leaf) for leaf in own]
+        parts[me] = _builder(communicator, outgoing.packed.stream, outgoing.packed.specs, own)
+        body = [buffer_of(leaf) for leaf in own]
     elif outgoing is not None:
         body = outgoing.packed.spans()
     bodies = {member: parcel.allocate_body() for member, parcel in incoming.items()}
     carry(body, bodies, max(sizes.body for sizes in large.values()))
     for member, parcel in incoming.items():
-        parts[member] = parcel.builder(channel)
+        parts[member] = parcel.builder(communicator)
     return parts
 
 
-def _scatter(channel: Channel, packs: list[Packed], root: int) -> _Build:
+def _scatter(communicator: Communicator, packs: list[Packed], root: int) -> _Build:
     total = sum(len(packed.stream) + packed.body_size for packed in packs)
-    _check_limit(channel, int(channel.agree(b"%d" % total)[root]))
-    transport = channel.transport
-    if channel.index == root:
+    _check_limit(communicator, int(communicator.agree(b"%d" % total)[root]))
+    transport = communicator.transport
+    if communicator.index == root:
         outgoing: Mapping[int, _Outgoing] = {peer: _Outgoing(packs[peer]) for peer in transport.peers}
-        transport.move({peer: [span_of(parcel.note)] for peer, parcel in outgoing.items()}, {})
-        transport.move({peer: parcel.head for peer, parcel in outgoing.items()}, {})
+        transport.send_recv({peer: [buffer_of(parcel.note)] for peer, parcel in outgoing.items()}, {})
+        transport.send_recv({peer: parcel.head for peer, parcel in outgoing.items()}, {})
         for peer, parcel in outgoing.items():
             # One at a time, so that at most one object's views are copied at once.
-            transport.move({peer: parcel.packed.spans()}, {})
-        return _builder(channel, packs[root].stream, packs[root].specs, packs[root].copy_leaves())
+            transport.send_recv({peer: parcel.packed.spans()}, {})
+        return _builder(communicator, packs[root].stream, packs[root].specs, packs[root].copy_leaves())
     note = bytearray(_SIZES.size)
-    transport.move({}, {root: [span_of(note)]})
+    transport.send_recv({}, {root: [buffer_of(note)]})
     incoming = _Incoming(_Sizes(*_SIZES.unpack(note)[1:]))
-    transport.move({}, {root: incoming.head})
-    transport.move({}, {root: incoming.allocate_body()})
-    return incoming.builder(channel)
+    transport.send_recv({}, {root: incoming.head})
+    transport.send_recv({}, {root: incoming.allocate_body()})
+    return incoming.builder(communicator)

@@ -4,9 +4,10 @@ from typing import Any
 
 from typing_extensions import Self
 
-from fabricore._utils.env import DEFAULT_TIMEOUT, object_limit
+from fabricore._utils.env import object_limit
+from fabricore._utils.timeouts import DEFAULT_TIMEOUT
 from fabricore.collectives.collective import Collective
-from fabricore.collectives.communicator import Channel
+from fabricore.collectives.communicator import Communicator
 from fabricore.control.peers import Process
 from fabricore.transport.base import SoloTransport
 
@@ -15,7 +16,7 @@ class SingleDeviceCollective(Collective):
     """A world of one, with no torch group. It checks, fills and copies exactly as the others do."""
 
     def __init__(self) -> None:
-        self._solo: Channel | None = None
+        self._solo: Communicator | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_solo": None}
@@ -66,7 +67,7 @@ class SingleDeviceCollective(Collective):
     def rank(self) -> int:
         return 0
 
-    def _channel_if_member(self) -> Channel:
+    def _channel_if_member(self) -> Communicator:
         if self._solo is None:
-            self._solo = Channel(SoloTransport(), {0: Process("", "", 0)}, DEFAULT_TIMEOUT, object_limit())
+            self._solo = Communicator(SoloTransport(), {0: Process("", "", 0)}, DEFAULT_TIMEOUT, object_limit())
         return self._solo

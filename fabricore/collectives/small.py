@@ -5,14 +5,14 @@ import ctypes
 import torch
 from torch import Tensor
 
-from fabricore.collectives.communicator import Channel
-from fabricore.serialization.buffers import allocate, span_of
-from fabricore.transport.reduce import fold
+from fabricore.collectives.communicator import Communicator
+from fabricore.serialization.buffers import allocate, buffer_of
+from fabricore.transport.reduce import reduce_local
 
 _MOST_KEPT = 128
 
 
-class Workbench:
+class ReduceScratch:
     """Memory for every member's note, with its views as tensors. Making views takes longer than adding them."""
 
     __slots__ = ("_address", "_is_one_sum", "_memory", "_op", "_parts", "_size", "result")
@@ -22,7 +22,7 @@ class Workbench:
             rows = allocate((members, size), torch.uint8)
             self._parts = rows.view(dtype).unbind()
             self.result = self._parts[0]
-        self._memory, self._address, self._size, self._op = span_of(rows).as_array().data, rows.data_ptr(), size, op
+        self._memory, self._address, self._size, self._op = buffer_of(rows).as_array().data, rows.data_ptr(), size, op
         self._is_one_sum = op == "sum" and members == 2 and dtype in (torch.float32, torch.float64, torch.int64)
 
     def reduce(self, notes: list[bytes], address: int | None) -> None:
@@ -31,21 +31,21 @@ class Workbench:
         if self._is_one_sum:
             self.result.add_(self._parts[1])
         else:
-            fold(self._parts, self._op, self.result)
+            reduce_local(self._parts, self._op, self.result)
         if address is not None:
             ctypes.memmove(address, self._address, self._size)
 
-    def reduce_in_place(self, channel: Channel, address: int) -> None:
-        """A whole call, as work for `Channel.run`."""
-        self.reduce(channel.agree(ctypes.string_at(address, self._size)), address)
+    def reduce_in_place(self, communicator: Communicator, address: int) -> None:
+        """A whole call, as work for `Communicator.run`."""
+        self.reduce(communicator.agree(ctypes.string_at(address, self._size)), address)
 
 
-def workbench(channel: Channel, dtype: torch.dtype, size: int, op: str) -> Workbench:
-    if len(channel.cache) >= _MOST_KEPT:
-        channel.cache.clear()
-    bench: Workbench | None = channel.cache.get((dtype, size, op))
+def workbench(communicator: Communicator, dtype: torch.dtype, size: int, op: str) -> ReduceScratch:
+    if len(communicator.cache) >= _MOST_KEPT:
+        communicator.cache.clear()
+    bench: ReduceScratch | None = communicator.cache.get((dtype, size, op))
     if bench is None:
-        bench = channel.cache[dtype, size, op] = Workbench(channel.size, dtype, size, op)
+        bench = communicator.cache[dtype, size, op] = ReduceScratch(communicator.size, dtype, size, op)
     return bench
 
 

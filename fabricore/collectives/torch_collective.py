@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from typing_extensions import Self
 
-from fabricore._utils import torch_compat as _torch_private
-from fabricore._utils.env import DEFAULT_TIMEOUT, Timeout, to_seconds, torch_timeout
+from fabricore._utils import torch_compat
+from fabricore._utils.env import variables_set, where_unset
+from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout, to_seconds, torch_timeout
 from fabricore.collectives.collective import Collective
-from fabricore.collectives.communicator import Channel
+from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.default_group import join_world
 from fabricore.collectives.tensors import barrier
 from fabricore.collectives.world import World
 from fabricore.control.fingerprint import describe
-from fabricore.control.network import variables_set, where_unset
 from fabricore.errors import FabricoreError
 
 _NEW_GROUP_HINT = "Every rank of the world must make every group, with the same ranks, even if it is not a member."
@@ -39,7 +39,7 @@ class TorchCollective(Collective):
 
     def _forget(self) -> None:
         self._world: World | None = None
-        self._open: Channel | None = None
+        self._open: Communicator | None = None
         # Set when this works on a subgroup. Outside the group there are ranks but no group.
         self._ranks: tuple[int, ...] | None = None
         self._group: weakref.ref[dist.ProcessGroup] | None = None
@@ -69,7 +69,7 @@ class TorchCollective(Collective):
 
     @classmethod
     def destroy_group(cls, group: Any) -> None:
-        if group in _torch_private.process_groups():
+        if group in torch_compat.process_groups():
             dist.destroy_process_group(group)
 
     def setup(self, main_address: str | None = None, main_port: str | int | None = None, **kwargs: Any) -> Self:
@@ -82,10 +82,10 @@ class TorchCollective(Collective):
             kwargs["backend"] = "gloo"
         port = None if main_port is None else str(main_port)
         with variables_set(where_unset({"MASTER_ADDR": main_address, "MASTER_PORT": port})):
-            channel = join_world(self.init_group, self._timeout or DEFAULT_TIMEOUT, kwargs)
+            communicator = join_world(self.init_group, self._timeout or DEFAULT_TIMEOUT, kwargs)
         TorchCollective.manages_default_group = True
-        self._use(World.of_default_group(channel.timeout))
-        self._open, self._holds_world = channel, True
+        self._use(World.of_default_group(communicator.timeout))
+        self._open, self._holds_world = communicator, True
         return self
 
     def create_group(self, **kwargs: Any) -> Self:
@@ -98,14 +98,14 @@ class TorchCollective(Collective):
         seconds = self._timeout or world.timeout
         if not kwargs.get("use_local_synchronization"):
             # Late ranks and different lists are then errors, where torch would hang.
-            everyone = world.channel_for(_default_group(), world.timeout)
+            everyone = world.communicator_for(_default_group(), world.timeout)
             everyone.run(describe("new_group", str(list(ranks)), _NEW_GROUP_HINT, _NEW_GROUP_HINT), barrier)
         with variables_set(world.interfaces):
             group = self.new_group(ranks=list(ranks), timeout=torch_timeout(seconds), **kwargs)
             self._ranks, self._open, self._holds_world = ranks, None, True
             if world.rank in ranks:
                 self._group, self._owns_group = weakref.ref(group), True
-                self._open = world.channel_for(group, seconds)
+                self._open = world.communicator_for(group, seconds)
         return self
 
     def teardown(self) -> Self:
@@ -116,7 +116,7 @@ class TorchCollective(Collective):
                 self.destroy_group(self._group())
             world.users.discard(self)
             is_held = any(user._holds_world or not world.is_ours for user in world.users)
-            if not is_held and (not world.is_ours or len(_torch_private.process_groups()) == 1):
+            if not is_held and (not world.is_ours or len(torch_compat.process_groups()) == 1):
                 world.end("left", sys.exc_info()[1])
         self._forget()
         if not self.is_initialized():
@@ -154,12 +154,12 @@ class TorchCollective(Collective):
         assert self._world is not None
         return self._world
 
-    def _channel_if_member(self) -> Channel | None:
+    def _channel_if_member(self) -> Communicator | None:
         if self._open is None or (self._open.is_closed and self._ranks is None and self.is_initialized()):
             if self._ranks is not None and self._group is None:
                 return None
             world = self._join()
-            self._open = world.channel_for(self.group, self._timeout or world.timeout)
+            self._open = world.communicator_for(self.group, self._timeout or world.timeout)
         return self._open
 
 
@@ -171,7 +171,7 @@ def collective_around(group: dist.ProcessGroup) -> TorchCollective:
         wrapper = world.wrappers[group.group_name] = TorchCollective()
         wrapper._world = world
         wrapper._ranks, wrapper._group = tuple(dist.get_process_group_ranks(group)), weakref.ref(group)
-        wrapper._open = world.channel_for(group, world.timeout)
+        wrapper._open = world.communicator_for(group, world.timeout)
     return wrapper
 
 

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from fabricore._utils.env import read_variable
+from fabricore._utils.stack import call_site
 from fabricore._utils.text import shorten
-from fabricore._utils.trace_file import RUN, Timeline, Totals, trace_path
-from fabricore.control.fingerprint import DIGEST_SIZE, Call, call_site
-from fabricore.serialization.buffers import Span, total_size
-from fabricore.transport.base import Parcels, Transport
+from fabricore._utils.trace_file import RUN, Totals, TraceFile, trace_path
+from fabricore.control.fingerprint import FINGERPRINT_SIZE, Call
+from fabricore.serialization.buffers import Buffer, total_size
+from fabricore.transport.base import BuffersByPeer, Transport
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ MOST_EVENTS = 100_000
 _MOST_SITES = 1000
 
 
-class Meter(Transport):
+class TracingTransport(Transport):
     """Stands in front of a transport. A call's first step cannot end before the others arrive, so it is the wait."""
 
     def __init__(self, inner: Transport) -> None:
@@ -38,20 +39,20 @@ class Meter(Transport):
             self.arrived_at = time.time()
         return result
 
-    def swap(self, frame: bytes) -> list[bytes]:
-        frames = self._inner.swap(frame)
-        return self._step(max(0, max(map(len, frames)) - DIGEST_SIZE), frames)
+    def all_gather_inline(self, frame: bytes) -> list[bytes]:
+        frames = self._inner.all_gather_inline(frame)
+        return self._step(max(0, max(map(len, frames)) - FINGERPRINT_SIZE), frames)
 
-    def move(self, sends: Parcels, recvs: Parcels) -> None:
+    def send_recv(self, sends: BuffersByPeer, recvs: BuffersByPeer) -> None:
         size = 0 if self.arrived_at is None else max(_size(sends), _size(recvs))
-        self._inner.move(sends, recvs)
+        self._inner.send_recv(sends, recvs)
         self._step(size, None)
 
-    def receive_any(self, span: Span) -> int:
+    def receive_any(self, span: Buffer) -> int:
         return self._step(0, self._inner.receive_any(span))
 
-    def spread(self, mine: Sequence[Span], recvs: Parcels, longest: int) -> None:
-        self._inner.spread(mine, recvs, longest)
+    def all_gather_v(self, mine: Sequence[Buffer], recvs: BuffersByPeer, longest: int) -> None:
+        self._inner.all_gather_v(mine, recvs, longest)
         self._step(total_size(mine) or _size(recvs), None)
 
     def reduce(self, source: Tensor, target: Tensor, op: str) -> None:
@@ -69,14 +70,14 @@ class Meter(Transport):
         del self._inner.watch
 
 
-def _size(parcels: Parcels) -> int:
+def _size(parcels: BuffersByPeer) -> int:
     return sum(map(total_size, parcels.values()))
 
 
 class Recorder:
     """One rank's calls. The monitor flushes them as it polls, so a killed rank loses only its last moment."""
 
-    def __init__(self, timeline: Timeline, rank: int, host: str, summarises: bool) -> None:
+    def __init__(self, timeline: TraceFile, rank: int, host: str, summarises: bool) -> None:
         self._timeline = timeline
         self._summarises = summarises
         self._rank = rank
@@ -85,7 +86,7 @@ class Recorder:
         self._pending: deque[tuple[Any, ...]] = deque()
         timeline.add([{"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank} ({host})"}}])
 
-    def record(self, call: Call, meter: Meter, make_call: Callable[[], T]) -> T:
+    def record(self, call: Call, meter: TracingTransport, make_call: Callable[[], T]) -> T:
         meter.arrived_at, meter.bytes = None, 0
         site, began, error = call_site(), time.time(), None
         try:
@@ -141,4 +142,4 @@ def start_recording(rank: int, host: str, token: str) -> Recorder | None:
     # A launcher of ours names the run, and prints the summary whichever ranks survive.
     from_launcher = read_variable(RUN)
     run, launch = from_launcher.split(":") if from_launcher else (_first_token, token)
-    return Recorder(Timeline(path, run, launch), rank, host, summarises=from_launcher is None)
+    return Recorder(TraceFile(path, run, launch), rank, host, summarises=from_launcher is None)

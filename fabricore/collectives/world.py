@@ -13,20 +13,21 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from fabricore._utils import torch_compat as _torch_private
-from fabricore.collectives.communicator import Channel
-from fabricore.collectives.tracing import Meter, Recorder, start_recording
+from fabricore._utils import torch_compat
+from fabricore._utils.env import variables_set
+from fabricore._utils.python_compat import uncaught_exception
+from fabricore.collectives.communicator import Communicator
+from fabricore.collectives.tracing import Recorder, TracingTransport, start_recording
 from fabricore.control import store as link
-from fabricore.control.events import Ended, cause_of
+from fabricore.control.events import RankExit, rank_exit_of
 from fabricore.control.monitor import Monitor
-from fabricore.control.network import variables_set
 from fabricore.control.peers import StackDump, this_process
-from fabricore.control.rendezvous import Meeting
-from fabricore.control.store import Link
+from fabricore.control.rendezvous import Rendezvous
+from fabricore.control.store import StoreConnection
 from fabricore.errors import FabricoreError
 from fabricore.serialization.buffers import CPU
-from fabricore.serialization.exceptions import Failure
-from fabricore.transport.select import SHORTEST_LOCAL_JOIN, Members
+from fabricore.serialization.exceptions import ExceptionInfo
+from fabricore.transport.select import SHORTEST_LOCAL_JOIN, Topology
 
 _LINGER = 2.0
 
@@ -34,8 +35,8 @@ _LINGER = 2.0
 class World:
     _current: "World | None" = None
 
-    def __init__(self, store_link: Link, rank: int, size: int, timeout: float) -> None:
-        self.link = store_link
+    def __init__(self, connection: StoreConnection, rank: int, size: int, timeout: float) -> None:
+        self.link = connection
         # What groups inherit. torch's own subgroups do not.
         self.timeout = timeout
         self.device = CPU
@@ -50,13 +51,14 @@ class World:
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         # Collectives that stand for the user's own torch groups, by the group's name.
         self.wrappers: dict[str, Any] = {}
-        self._channels: dict[str, Channel] = {}
+        self._channels: dict[str, Communicator] = {}
         self._group: weakref.ref[dist.ProcessGroup] | None = None
         self._ranks_on_host = 0
+        self._raises_root_causes = False
         self._warned_of_room = self._said_last_word = False
         self._closing = threading.Lock()
         self._pid = os.getpid()
-        self.monitor = Monitor(store_link, rank, size, self._tick)
+        self.monitor = Monitor(connection, rank, size, self._tick)
         self._stack_dump = StackDump()
         self.process = this_process(self._stack_dump.descriptor)
         World._current = self
@@ -75,15 +77,15 @@ class World:
         if world is None:
             group = dist.group.WORLD
             assert group is not None
-            world = cls(link.adopt(_torch_private.default_store(), timeout), group.rank(), group.size(), timeout)
+            world = cls(link.adopt(torch_compat.default_store(), timeout), group.rank(), group.size(), timeout)
             world._group = weakref.ref(group)
         return world
 
-    def make_default_group(self, init_group: Callable[[dist.Store], None]) -> Channel:
+    def make_default_group(self, init_group: Callable[[dist.Store], None]) -> Communicator:
         """Meet the others before torch does, because its wait cannot say who is missing and cannot be interrupted."""
         patience = max(self.timeout, SHORTEST_LOCAL_JOIN) if self.link.supervised else self.timeout
-        meeting = Meeting(self.link, self.monitor, range(self.size), self.rank, patience)
-        members = Members(meeting, self.process)
+        meeting = Rendezvous(self.link, self.monitor, range(self.size), self.rank, patience)
+        members = Topology(meeting, self.process)
         self.interfaces = members.interfaces
         with variables_set(self.interfaces):
             # torch's group names start again after a destroy, so each set-up needs its own prefix.
@@ -93,88 +95,102 @@ class World:
         self.is_ours, self._group = True, weakref.ref(group)
         return self._open(group, members, self.timeout)
 
-    def channel_for(self, group: dist.ProcessGroup, timeout: float) -> Channel:
+    def communicator_for(self, group: dist.ProcessGroup, timeout: float) -> Communicator:
         """The group's one channel. Opening it is a collective call of the group."""
-        channel = self._channels.get(group.group_name)
-        if channel is None or channel.native is None or channel.native() is not group:
+        communicator = self._channels.get(group.group_name)
+        if communicator is None or communicator.native is None or communicator.native() is not group:
             if self._pid != os.getpid():
                 raise FabricoreError(
                     "A fork of a rank cannot use that rank's groups. Make the call in the rank itself."
                 )
-            self.leave(channel)
-            meeting = Meeting(self.link, self.monitor, dist.get_process_group_ranks(group), self.rank, timeout)
-            channel = self._open(group, Members(meeting, self.process), timeout)
-        return channel
+            self.leave(communicator)
+            meeting = Rendezvous(self.link, self.monitor, dist.get_process_group_ranks(group), self.rank, timeout)
+            communicator = self._open(group, Topology(meeting, self.process), timeout)
+        return communicator
 
-    def _open(self, group: dist.ProcessGroup, members: Members, timeout: float) -> Channel:
+    def _open(self, group: dist.ProcessGroup, members: Topology, timeout: float) -> Communicator:
         token = members.meeting.token
         self._ranks_on_host = max(self._ranks_on_host, members.on_this_host)
         self._recorder = self._recorder or start_recording(self.rank, self.process.host, token)
         transport = members.open_transport(self._ranks_on_host, warn_of_room=not self._warned_of_room)
         self._warned_of_room |= members.found_no_room
         if self._recorder is not None:
-            transport = Meter(transport)
-        channel = Channel(transport, members.processes, timeout, members.object_limit, self.monitor, token)
-        channel.recorder = self._recorder
-        channel.native, channel.device = weakref.ref(group), self.device
+            transport = TracingTransport(transport)
+        communicator = Communicator(transport, members.processes, timeout, members.object_limit, self.monitor, token)
+        communicator.recorder = self._recorder
+        communicator.raises_root_causes = self._raises_root_causes
+        communicator.native, communicator.device = weakref.ref(group), self.device
         if "nccl" in dist.get_backend(group):
-            channel.native_devices = frozenset({"cuda"})
-            channel.device = torch.device("cuda", torch.cuda.current_device())
-        self.monitor.ledgers[token] = channel.ledger
-        self._channels[group.group_name] = channel
-        return channel
+            communicator.native_devices = frozenset({"cuda"})
+            communicator.device = torch.device("cuda", torch.cuda.current_device())
+        self.monitor.sequence_numbers[token] = communicator.ledger
+        self._channels[group.group_name] = communicator
+        return communicator
+
+    def raise_root_causes(self) -> None:
+        self._raises_root_causes = True
+        for communicator in self._channels.values():
+            communicator.raises_root_causes = True
 
     def announce(
         self,
         how: Literal["finished", "exiting", "left"],
         error: BaseException | None = None,
-        channels: list[Channel] | None = None,
+        channels: list[Communicator] | None = None,
     ) -> None:
         """Tell the others that this rank makes no more calls on `channels`, or on any, and why."""
         final = self.link.supervised and how != "left" and channels is None
         chosen = list(self._channels.values()) if channels is None else channels
-        if self._said_last_word or not (final or any(channel.size > 1 for channel in chosen)):
+        if self._said_last_word or not (final or any(communicator.size > 1 for communicator in chosen)):
             return
         if error is None or isinstance(error, SystemExit | GeneratorExit):
-            ended = Ended(self.rank, self.process.host, how)
-        elif (cause := cause_of(error)) is not None:
+            ended = RankExit(self.rank, self.process.host, how)
+        elif (cause := rank_exit_of(error, self.monitor.exits[:])) is not None:
             ended = cause
         else:
-            ended = Ended(self.rank, self.process.host, "raised", failure=Failure.capture(error, self.rank))
+            ended = RankExit(self.rank, self.process.host, "raised", failure=ExceptionInfo.capture(error, self.rank))
         self._post(ended, chosen, final)
 
-    def announce_failure(self, ended: Ended) -> None:
+    def announce_failure(self, ended: RankExit) -> None:
         self._post(ended, list(self._channels.values()), self.link.supervised)
 
-    def announce_subgroups_finished(self, everyone: Channel) -> None:
+    def announce_subgroups_finished(self, everyone: Communicator) -> None:
         self.announce("finished", channels=[other for other in self._channels.values() if other is not everyone])
 
-    def _post(self, ended: Ended, channels: list[Channel], final: bool) -> None:
+    def _post(self, ended: RankExit, channels: list[Communicator], final: bool) -> None:
         # If another rank's failure ended this one, pass on that root cause and not its echo.
-        culprit = ended.rank if ended.culprit is None and ended.rank != self.rank else ended.culprit
-        ledgers = {channel.token: channel.ledger.copy() for channel in channels}
-        self.monitor.post(replace(ended.for_the_news(), rank=self.rank, ledgers=ledgers, final=final, culprit=culprit))
+        root_rank = ended.rank if ended.root_rank is None and ended.rank != self.rank else ended.root_rank
+        sequence_numbers = {communicator.token: communicator.ledger.copy() for communicator in channels}
+        self.monitor.post(
+            replace(
+                ended.for_the_event_log(),
+                rank=self.rank,
+                sequence_numbers=sequence_numbers,
+                final=final,
+                root_rank=root_rank,
+            )
+        )
         self._said_last_word = final
 
     def recent_failure(self) -> FabricoreError | None:
         """Why a plain torch call lost its connection, if the news tells within a moment."""
-        tokens = {channel.token for channel in self._channels.values()}
+        tokens = {communicator.token for communicator in self._channels.values()}
         deadline = time.monotonic() + 0.5
         while time.monotonic() < deadline:
-            for ended in self.monitor.ended[:]:
-                if ended.is_failure and (ended.final or tokens & ended.ledgers.keys()):
+            for ended in self.monitor.exits[:]:
+                if ended.is_failure and (ended.final or tokens & ended.sequence_numbers.keys()):
                     return ended.as_error()
             self.monitor.nudge()
             time.sleep(0.01)
         return None
 
-    def leave(self, channel: Channel | None) -> None:
+    def leave(self, communicator: Communicator | None) -> None:
         """Close one channel."""
-        if channel is not None and not channel.is_closed:
-            self.announce("left", sys.exc_info()[1], [channel])
-            self._channels = {name: other for name, other in self._channels.items() if other is not channel}
-            self.monitor.ledgers.pop(channel.token, None)
-            channel.close()
+        if communicator is not None and not communicator.is_closed:
+            self.announce("left", sys.exc_info()[1], [communicator])
+            self._channels = {name: other for name, other in self._channels.items() if other is not communicator}
+            self.monitor.sequence_numbers.pop(communicator.token, None)
+            communicator.close()
 
     def close(self, how: Literal["exiting", "left"] = "left", error: BaseException | None = None) -> None:
         if self._pid != os.getpid():
@@ -189,8 +205,8 @@ class World:
                 if self.link.serves:
                     self._linger()
             finally:
-                for channel in self._channels.values():
-                    channel.close()
+                for communicator in self._channels.values():
+                    communicator.close()
                 self._channels.clear()
                 self.wrappers.clear()
                 self.monitor.stop()
@@ -206,10 +222,10 @@ class World:
     def _linger(self) -> None:
         """Keep the store up until the others have left or had time to read that this rank has."""
         deadline = time.monotonic() + _LINGER
-        for channel in self._channels.values():
+        for communicator in self._channels.values():
             while time.monotonic() < deadline:
-                left = {ended.rank for ended in self.monitor.ended[:] if channel.token in ended.ledgers}
-                if all(rank in left or process.state() == "gone" for rank, process in channel.processes.items()):
+                left = {ended.rank for ended in self.monitor.exits[:] if communicator.token in ended.sequence_numbers}
+                if all(rank in left or process.state() == "gone" for rank, process in communicator.processes.items()):
                     break
                 self.monitor.nudge()
                 time.sleep(0.002)
@@ -230,18 +246,13 @@ class World:
 
     def end(self, how: Literal["exiting", "left"], error: BaseException | None) -> None:
         """Close, and destroy the default group if a collective made it."""
-        is_troubled = error is not None or any(channel.fault for channel in self._channels.values())
-        on_nccl = any(channel.native_devices for channel in self._channels.values())
+        is_troubled = error is not None or any(communicator.fault for communicator in self._channels.values())
+        on_nccl = any(communicator.native_devices for communicator in self._channels.values())
         try:
             self.close(how, error)
         finally:
             if self.is_ours and dist.is_initialized():
                 if is_troubled and on_nccl:
-                    _torch_private.abort_process_groups()
+                    torch_compat.abort_process_groups()
                 else:
                     dist.destroy_process_group()
-
-
-def uncaught_exception() -> BaseException | None:
-    """What ends the interpreter, for `atexit` functions. At a prompt, the last exception ended nothing."""
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

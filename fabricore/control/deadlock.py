@@ -8,25 +8,28 @@ import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fabricore.control.events import Ledger
+from fabricore.control.events import SequenceNumbers
 from fabricore.control.fingerprint import Report
 
 # Threads that are known to make no collective calls.
 _BYSTANDERS = ("fabricore-", "QueueFeederThread", "_pin_memory_loop", "tqdm_monitor")
 
 
-class Stall(NamedTuple):
+class WaitForEdge(NamedTuple):
     """A rank's long wait."""
 
-    channel: str
+    communicator: str
     # For each rank that must come: the entry of its ledger, and the count that it must reach.
     needs: dict[int, tuple[int, int]]
-    ledgers: dict[str, Ledger]
+    sequence_numbers: dict[str, SequenceNumbers]
     report: Report
 
-    def is_held_by(self, rank: int, theirs: "Stall") -> bool:
+    def is_held_by(self, rank: int, theirs: "WaitForEdge") -> bool:
         entry, count = self.needs[rank]
-        return self.channel in theirs.ledgers and theirs.ledgers[self.channel].get(entry, 0) < count
+        return (
+            self.communicator in theirs.sequence_numbers
+            and theirs.sequence_numbers[self.communicator].get(entry, 0) < count
+        )
 
 
 def is_only_caller() -> bool:
@@ -35,7 +38,7 @@ def is_only_caller() -> bool:
     return all(any(name in thread.name for name in _BYSTANDERS) for thread in others)
 
 
-def ring_through(start: int, stalls: Mapping[int, Stall]) -> list[int]:
+def cycle_through(start: int, stalls: Mapping[int, WaitForEdge]) -> list[int]:
     """The shortest ring of ranks, each waiting for the next, that includes `start`. Empty if there is none."""
     paths = [[start]] if start in stalls else []
     seen = {start}

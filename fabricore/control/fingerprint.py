@@ -3,28 +3,15 @@
 import functools
 import hashlib
 import itertools
-import os
-import sys
-import sysconfig
 from collections.abc import Mapping
-from types import FrameType
 from typing import NamedTuple
 
-import torch
-
 from fabricore._utils.text import name_ranks, shorten
-from fabricore.control.peers import PACKAGE
 
-DIGEST_SIZE = 16
+FINGERPRINT_SIZE = 16
 
 SAME_ORDER = "Every rank must make the same calls in the same order. Is one inside `if fabric.is_global_zero`?"
 SAME_ARGUMENTS = "Every rank must pass the same op, root, name and keys, and tensors of the same dtype and shape."
-
-_LIBRARIES = (
-    PACKAGE,
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.join(sysconfig.get_path("stdlib"), "contextlib.py"),
-)
 
 
 class Call(NamedTuple):
@@ -49,29 +36,13 @@ class Report(NamedTuple):
     host: str = ""
 
 
-def digest_of(text: str) -> bytes:
-    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=DIGEST_SIZE).digest()
+def fingerprint_of(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=FINGERPRINT_SIZE).digest()
 
 
 @functools.lru_cache(maxsize=1024)
 def describe(op: str, arguments: str = "", argument_hint: str = SAME_ARGUMENTS, order_hint: str = SAME_ORDER) -> Call:
-    return Call(op, arguments, digest_of(f"{op}({arguments})"), argument_hint, order_hint)
-
-
-def name_tensor(dtype: torch.dtype, shape: tuple[int, ...], device_type: str = "cpu") -> str:
-    """`float32 (2, 3)`."""
-    place = "" if device_type == "cpu" else f" on {device_type}"
-    return f"{str(dtype).removeprefix('torch.')} {tuple(shape)}{place}"
-
-
-def call_site() -> str:
-    """The user's line that led here. Only messages need it, so ranks look it up after they have disagreed."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    if frame is None:
-        return "(inside torch)"
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return Call(op, arguments, fingerprint_of(f"{op}({arguments})"), argument_hint, order_hint)
 
 
 def explain_disagreement(where: str, reports: Mapping[int, Report]) -> str:

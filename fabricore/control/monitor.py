@@ -10,21 +10,21 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from fabricore.control.deadlock import Stall
-from fabricore.control.events import Answer, Ended, Ledger, Log, RollCall, Verdict
-from fabricore.control.peers import main_stack
-from fabricore.control.store import Link
+from fabricore._utils.stack import main_stack
+from fabricore.control.deadlock import WaitForEdge
+from fabricore.control.events import AbortEvent, EventLog, RankExit, RankStatus, SequenceNumbers, StatusRequest
+from fabricore.control.store import StoreConnection
 from fabricore.errors import FabricoreError
 
 _IDLE_POLL = 0.2
 
 
-class Roll:
+class StatusReplies:
     """The answers to one roll call, as they come in."""
 
     def __init__(self, world_size: int) -> None:
         self.token = f"roll/{os.urandom(8).hex()}"
-        self.answers: dict[int, Answer] = {}
+        self.answers: dict[int, RankStatus] = {}
         self._closes = time.monotonic() + 1.0 + 0.005 * world_size
 
     def is_over(self, ranks: list[int]) -> bool:
@@ -32,27 +32,29 @@ class Roll:
 
 
 class Monitor:
-    def __init__(self, link: Link, rank: int | None, world_size: int, tick: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, link: StoreConnection, rank: int | None, world_size: int, tick: Callable[[], None] | None = None
+    ) -> None:
         """`rank` is `None` for a launcher, which listens but is no rank. `tick` is called at every poll."""
         self.rank = rank
         self.world_size = world_size
-        self.ended: list[Ended] = []
+        self.exits: list[RankExit] = []
         self.verdicts: dict[str, FabricoreError] = {}
-        self.ledgers: dict[str, Ledger] = {}
+        self.sequence_numbers: dict[str, SequenceNumbers] = {}
         self.store_is_lost = False
         # Every rank's last long wait, as of the last `survey`.
-        self.stalls: dict[int, Stall] = {}
-        self._own_stall: Stall | None = None
+        self.stalls: dict[int, WaitForEdge] = {}
+        self._own_stall: WaitForEdge | None = None
         self._wants_survey = False
         # The store serves every rank, so the more there are, the less often each may ask.
         self.poll_interval = world_size / 2000
         self._link = link
         self._tick = tick
         self._outbox: deque[tuple[object, threading.Event]] = deque()
-        self._rolls: dict[Roll, Log | None] = {}
+        self._rolls: dict[StatusReplies, EventLog | None] = {}
         self._wake = threading.Event()
         self._stopping = False
-        self._news = Log(link.store, "news")
+        self._news = EventLog(link.store, "news")
         self._thread = threading.Thread(target=self._run, name="fabricore-monitor", daemon=True)
         self._thread.start()
 
@@ -70,7 +72,7 @@ class Monitor:
             self.nudge()
             done.wait(patience)
 
-    def publish_stall(self, stall: Stall) -> None:
+    def publish_stall(self, stall: WaitForEdge) -> None:
         self._own_stall = stall
 
     def survey(self) -> None:
@@ -79,13 +81,13 @@ class Monitor:
     def is_this_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def call_roll(self) -> Roll:
-        roll = Roll(self.world_size)
+    def request_status(self) -> StatusReplies:
+        roll = StatusReplies(self.world_size)
         self._rolls = {**self._rolls, roll: None}
-        self.post(RollCall(roll.token), patience=0)
+        self.post(StatusRequest(roll.token), patience=0)
         return roll
 
-    def end_roll(self, roll: Roll) -> None:
+    def end_status_request(self, roll: StatusReplies) -> None:
         self._rolls = {other: log for other, log in self._rolls.items() if other is not roll}
 
     def stop(self) -> None:
@@ -124,17 +126,17 @@ class Monitor:
             stalls = self._swap_stalls()
             self._take(self._news.read())
             # A stall may have ended in an error since. Its verdict is in the news, so that is read afterwards.
-            self.stalls = {rank: stall for rank, stall in stalls.items() if stall.channel not in self.verdicts}
+            self.stalls = {rank: stall for rank, stall in stalls.items() if stall.communicator not in self.verdicts}
             rolls = self._rolls
             for roll, log in rolls.items():
-                rolls[roll] = log = log or Log(self._link.store, roll.token)
+                rolls[roll] = log = log or EventLog(self._link.store, roll.token)
                 roll.answers.update((answer.rank, answer) for answer in log.read())
         except (RuntimeError, OSError, ValueError):
             self.store_is_lost = True
         for _, done in posts:
             done.set()
 
-    def _swap_stalls(self) -> dict[int, Stall]:
+    def _swap_stalls(self) -> dict[int, WaitForEdge]:
         store, own, self._own_stall = self._link.store, self._own_stall, None
         if own is not None:
             store.set(f"stall/{self.rank}", pickle.dumps(own))  # type: ignore[arg-type]
@@ -146,12 +148,14 @@ class Monitor:
 
     def _take(self, entries: list[object]) -> None:
         for entry in entries:
-            if isinstance(entry, Ended):
-                self.ended.append(entry)
-            elif isinstance(entry, Verdict):
-                self.verdicts.setdefault(entry.channel, entry.error)
-            elif isinstance(entry, RollCall) and self.rank is not None:
-                Log(self._link.store, entry.token).add(Answer(self.rank, self.copy_ledgers(), main_stack()))
+            if isinstance(entry, RankExit):
+                self.exits.append(entry)
+            elif isinstance(entry, AbortEvent):
+                self.verdicts.setdefault(entry.communicator, entry.error)
+            elif isinstance(entry, StatusRequest) and self.rank is not None:
+                EventLog(self._link.store, entry.token).add(
+                    RankStatus(self.rank, self.copy_sequence_numbers(), main_stack())
+                )
 
-    def copy_ledgers(self) -> dict[str, Ledger]:
-        return {channel: ledger.copy() for channel, ledger in self.ledgers.copy().items()}
+    def copy_sequence_numbers(self) -> dict[str, SequenceNumbers]:
+        return {communicator: ledger.copy() for communicator, ledger in self.sequence_numbers.copy().items()}

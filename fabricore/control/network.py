@@ -3,33 +3,13 @@
 import contextlib
 import fcntl
 import ipaddress
-import os
 import socket
 import struct
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from fabricore._utils.env import read_variable
+from fabricore._utils.env import where_unset
 
 _SIOCGIFADDR = 0x8915
-
-
-@contextlib.contextmanager
-def variables_set(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
-
-
-def where_unset(values: Mapping[str, str | None]) -> dict[str, str]:
-    """The values for those variables that are unset or empty."""
-    return {name: value for name, value in values.items() if value is not None and read_variable(name) is None}
 
 
 def loopback_interfaces() -> dict[str, str]:

@@ -7,20 +7,15 @@ import math
 import os
 import signal
 import socket
-import sys
 import tempfile
-import threading
 import time
-import traceback
 from pathlib import Path
 from typing import NamedTuple
 
+from fabricore._utils.stack import LAUNCHER, MAX_STACK_DEPTH, PACKAGE
+
 # Ignored by default, so one that arrives after the handler is gone does no harm.
 _STACK_SIGNAL = signal.SIGURG
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LAUNCHER = f"{PACKAGE}launch{os.sep}"
-_STARTERS = (f"{_LAUNCHER}job.py", f"{PACKAGE}testing{os.sep}runner.py")
-_DEEPEST_STACK = 20
 
 
 class Process(NamedTuple):
@@ -64,9 +59,9 @@ class Process(NamedTuple):
                 dump += more
             # The kernel hands the signal to the main thread, whose innermost frame comes first.
             lines = dump.decode(errors="replace").rpartition("(most recent call first):\n")[2].splitlines(True)
-            inner = next((lines[:depth] for depth, line in enumerate(lines) if _LAUNCHER in line), lines)
+            inner = next((lines[:depth] for depth, line in enumerate(lines) if LAUNCHER in line), lines)
             theirs = [line for line in inner if PACKAGE not in line] or inner
-            return "".join(reversed(theirs[:_DEEPEST_STACK])) or None
+            return "".join(reversed(theirs[:MAX_STACK_DEPTH])) or None
         return None
 
 
@@ -118,23 +113,6 @@ def _nameless_file() -> int:
         return os.memfd_create("fabricore-stack")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
-
-
-def main_stack() -> str:
-    """Where the main thread is, innermost frame last."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    frames = traceback.extract_stack(frame) if frame else traceback.StackSummary()
-    return "".join(traceback.format_list(without_our_frames(below_launcher(frames))[-_DEEPEST_STACK:]))
-
-
-def below_launcher(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    """Drop the frames that only started the user's function."""
-    ours = [depth for depth, frame in enumerate(frames) if frame.filename in _STARTERS]
-    return (frames[ours[-1] + 1 :] if ours else None) or list(frames)
-
-
-def without_our_frames(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    return [frame for frame in frames if not frame.filename.startswith(PACKAGE)] or frames
 
 
 def usable_cores() -> int:

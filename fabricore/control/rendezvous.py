@@ -8,11 +8,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from fabricore._utils.stack import call_site
 from fabricore._utils.text import name_ranks
-from fabricore.control.events import Log
-from fabricore.control.fingerprint import call_site, digest_of
+from fabricore.control.events import EventLog
+from fabricore.control.fingerprint import fingerprint_of
 from fabricore.control.monitor import Monitor
-from fabricore.control.store import Link
+from fabricore.control.store import StoreConnection
 from fabricore.control.watchdog import NOTICE_AFTER, log
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError
 
@@ -21,30 +22,32 @@ class StoreClosedError(FabricoreError):
     """The store went away during a meeting."""
 
 
-class Knocks(Log):
+class JoinRequests(EventLog):
     """The keys at which the members of a group wait to be told its token."""
 
     def __init__(self, store: dist.Store, ranks: Sequence[int]) -> None:
-        super().__init__(store, f"knocks/{digest_of(str(tuple(ranks))).hex()}")
+        super().__init__(store, f"knocks/{fingerprint_of(str(tuple(ranks))).hex()}")
 
-    def are_unanswered(self) -> bool:
+    def any_unanswered(self) -> bool:
         """Whether any that is new since the last look is."""
         return not all(self._store.check([key]) for key in self.read())
 
 
-class Meeting:
+class Rendezvous:
     """Each member knocks with a nonce, and the first member answers each nonce with the group's fresh `token`.
 
     Counting set-ups would be simpler, but counts drift apart when a rank is restarted or reaches a dying server.
     """
 
-    def __init__(self, link: Link, monitor: Monitor, ranks: Sequence[int], rank: int, timeout: float) -> None:
+    def __init__(
+        self, link: StoreConnection, monitor: Monitor, ranks: Sequence[int], rank: int, timeout: float
+    ) -> None:
         self.link = link
         self.ranks = tuple(ranks)
         self.rank = rank
         self.timeout = timeout
         self._monitor = monitor
-        self._knocks = Knocks(link.store, self.ranks)
+        self._knocks = JoinRequests(link.store, self.ranks)
         self.token = os.urandom(8).hex() if rank == self.ranks[0] else self._knock()
 
     def _knock(self) -> str:
@@ -80,7 +83,7 @@ class Meeting:
                 raise StoreClosedError("rank 0 closed the store while a group was being set up.")
             yield
             waited = time.monotonic() - began
-            for ended in self._monitor.ended[:]:
+            for ended in self._monitor.exits[:]:
                 if ended.final and ended.is_failure:
                     raise ended.as_error()
                 if ended.final and ended.rank in missing():

@@ -11,7 +11,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from fabricore._utils.env import read_variable, torch_timeout
+from fabricore._utils.env import read_variable
+from fabricore._utils.timeouts import torch_timeout
 from fabricore.errors import CollectiveTimeoutError, FabricoreError
 
 # `port:prefix` of the store that fabricore's launcher serves to its ranks.
@@ -20,7 +21,7 @@ DEFAULT_PREFIX = "fabricore"
 
 
 @dataclass
-class Link:
+class StoreConnection:
     store: dist.Store
     # Whether the store ends with this process.
     serves: bool = False
@@ -86,15 +87,17 @@ def _uses_libuv(address: str) -> bool:
     return version >= ((2, 16) if is_loopback(address) else (2, 8))
 
 
-def connect(address: str, port: int, rank: int, timeout: float) -> Link:
+def connect(address: str, port: int, rank: int, timeout: float) -> StoreConnection:
     """Join the store at `address`. Rank 0 serves it, unless a launcher does."""
     launcher_port, _, prefix = (read_variable(LAUNCHER_STORE) or "").partition(":")
     if launcher_port == str(port):
-        return Link(dist.PrefixStore(prefix, client(address, port, timeout)), supervised=True, address=address)
+        return StoreConnection(
+            dist.PrefixStore(prefix, client(address, port, timeout)), supervised=True, address=address
+        )
     if rank != 0 or read_variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
         sentinel = await_server(address, port, timeout)
         try:
-            return Link(
+            return StoreConnection(
                 dist.PrefixStore(DEFAULT_PREFIX, client(address, port, timeout)), sentinel=sentinel, address=address
             )
         except BaseException:
@@ -108,16 +111,16 @@ def connect(address: str, port: int, rank: int, timeout: float) -> Link:
             server = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True)
         except RuntimeError:
             raise busy from None
-    return Link(dist.PrefixStore(DEFAULT_PREFIX, server), serves=True, address=address)
+    return StoreConnection(dist.PrefixStore(DEFAULT_PREFIX, server), serves=True, address=address)
 
 
-def adopt(store: dist.Store, timeout: float) -> Link:
+def adopt(store: dist.Store, timeout: float) -> StoreConnection:
     """Use the store of a group that someone else made."""
     inner = store
     while isinstance(inner, dist.PrefixStore):
         inner = inner.underlying_store
     if not isinstance(inner, dist.TCPStore):
-        return Link(dist.PrefixStore(DEFAULT_PREFIX, store))
+        return StoreConnection(dist.PrefixStore(DEFAULT_PREFIX, store))
     # A client of our own does not keep their server alive after they destroy their group.
     return connect(inner.host, inner.port, rank=-1, timeout=timeout)
 

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from fabricore._utils.stack import call_site
 from fabricore._utils.text import name_ranks
-from fabricore.control.deadlock import Stall, is_only_caller, ring_through
-from fabricore.control.events import EVERYONE, Ended, Ledger, Verdict, cause_of
-from fabricore.control.fingerprint import Call, Report, call_site, explain_disagreement
-from fabricore.control.monitor import Monitor, Roll
+from fabricore.control.deadlock import WaitForEdge, cycle_through, is_only_caller
+from fabricore.control.events import EVERYONE, AbortEvent, RankExit, SequenceNumbers
+from fabricore.control.fingerprint import Call, Report, explain_disagreement
+from fabricore.control.monitor import Monitor, StatusReplies
 from fabricore.control.peers import Process
-from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError
+from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, copy_error
 from fabricore.transport.base import SLICE
 
 log = logging.getLogger("fabricore")
@@ -31,14 +32,14 @@ _RING_HINT = (
 
 
 @dataclass(frozen=True)
-class Situation:
+class PendingOp:
     """What a rank is waiting for. All ranks here are global."""
 
-    channel: str
+    communicator: str
     rank: int
     processes: Mapping[int, Process]
     call: Call
-    ledger: Ledger
+    ledger: SequenceNumbers
     timeout: float
     # The peers of a point-to-point call. `None` in a collective.
     partners: Sequence[int] | None
@@ -56,7 +57,7 @@ class Situation:
             return EVERYONE, self.ledger[EVERYONE]
         return self.rank, self.ledger.get(rank, 0) + self.any_partner
 
-    def has_arrived(self, rank: int, theirs: Ledger) -> bool:
+    def has_arrived(self, rank: int, theirs: SequenceNumbers) -> bool:
         entry, count = self.need_of(rank)
         return theirs.get(entry, 0) >= count
 
@@ -65,18 +66,18 @@ class Situation:
         return f"{self.call}{number} at {call_site()}"
 
 
-class Wait:
+class Watchdog:
     """One long wait. Transports call `check` between slices of it."""
 
-    def __init__(self, monitor: Monitor, situation: Situation) -> None:
+    def __init__(self, monitor: Monitor, situation: PendingOp) -> None:
         self._monitor = monitor
         self._situation = situation
         self._began = self._last_look = time.monotonic() - SLICE
         self._deadline = self._began + situation.timeout
         self._notice_at = self._began + NOTICE_AFTER
-        self._roll: Roll | None = None
+        self._roll: StatusReplies | None = None
         self._extended = False
-        self._stall: Stall | None = None
+        self._stall: WaitForEdge | None = None
         # A wait with a short deadline is a probe, after which the rank may go on. It holds nobody for long.
         self._survey_at = self._began + _STALL_AFTER if situation.timeout > _LONGEST_PROBE else float("inf")
         self._nudge_at = 0.0
@@ -89,10 +90,10 @@ class Wait:
         self._check_for_deadlock(now)
         if self._roll is None:
             if now >= min(self._deadline, self._notice_at):
-                self._roll = self._monitor.call_roll()
+                self._roll = self._monitor.request_status()
         elif self._roll.is_over(self._situation.awaited):
             roll, self._roll = self._roll, None
-            self._monitor.end_roll(roll)
+            self._monitor.end_status_request(roll)
             if now >= self._deadline:
                 self._time_out(roll)
             else:
@@ -100,15 +101,15 @@ class Wait:
 
     def explain(self, symptom: Exception | None) -> NoReturn:
         situation = self._situation
-        roll = self._monitor.call_roll()
+        roll = self._monitor.request_status()
         at_least_until = time.monotonic() + 1.0
         try:
             while not roll.is_over(situation.awaited) or time.monotonic() < at_least_until:
                 self._check_news()
                 time.sleep(SLICE / 4)
         finally:
-            self._monitor.end_roll(roll)
-        departed = {ended.rank for ended in self._monitor.ended if situation.channel in ended.ledgers}
+            self._monitor.end_status_request(roll)
+        departed = {ended.rank for ended in self._monitor.exits if situation.communicator in ended.sequence_numbers}
         silent = [rank for rank in self._silent(roll) if rank not in departed]
         if silent and situation.rank in roll.answers:
             self._conclude(self._death_of(silent[0]).as_error())
@@ -119,13 +120,13 @@ class Wait:
         if (now := time.monotonic()) >= self._nudge_at:
             self._nudge_at = now + monitor.poll_interval
             monitor.nudge()
-        if situation.channel in monitor.verdicts:
-            raise fresh_copy(monitor.verdicts[situation.channel])
+        if situation.communicator in monitor.verdicts:
+            raise copy_error(monitor.verdicts[situation.communicator])
         ends = self._ends()
         awaited = situation.awaited
         finished = []
         for ended in ends.values():
-            theirs = ended.ledgers.get(situation.channel, {})
+            theirs = ended.sequence_numbers.get(situation.communicator, {})
             if ended.rank in awaited and situation.has_arrived(ended.rank, theirs):
                 continue
             if ended.is_failure and (ended.final or ended.rank in awaited) and self._has_waited(ended.rank, ended.how):
@@ -147,24 +148,26 @@ class Wait:
                 group = f"in the group of {name_ranks(situation.processes)}"
                 report = Report(call, f"{call_site()}, {group}", situation.processes[situation.rank].host)
                 needs = {rank: situation.need_of(rank) for rank in situation.awaited}
-                self._stall = Stall(situation.channel, needs, monitor.copy_ledgers(), report)
+                self._stall = WaitForEdge(situation.communicator, needs, monitor.copy_sequence_numbers(), report)
                 monitor.publish_stall(self._stall)
             # With one group and no pairs there can be no ring, and most jobs are like that.
-            if self._stall is not None and (len(monitor.ledgers) > 1 or situation.partners is not None):
+            if self._stall is not None and (len(monitor.sequence_numbers) > 1 or situation.partners is not None):
                 monitor.survey()
         if self._stall is not None and monitor.stalls:
             stalls = {**monitor.stalls, situation.rank: self._stall}
-            if ring := ring_through(situation.rank, stalls):
+            if ring := cycle_through(situation.rank, stalls):
                 text = explain_disagreement("and wait for each other", {rank: stalls[rank].report for rank in ring})
-                for channel in {stalls[rank].channel for rank in ring} - {situation.channel}:
-                    monitor.post(Verdict(channel, DesyncError(text)), patience=0)
+                for communicator in {stalls[rank].communicator for rank in ring} - {situation.communicator}:
+                    monitor.post(AbortEvent(communicator, DesyncError(text)), patience=0)
                 self._conclude(DesyncError(text))
 
-    def _ends(self) -> dict[int, Ended]:
+    def _ends(self) -> dict[int, RankExit]:
         """How each other rank has ended, as far as this channel is concerned, in the order that they did."""
-        ends: dict[int, Ended] = {}
-        for ended in self._monitor.ended[:]:
-            if ended.rank != self._situation.rank and (ended.final or self._situation.channel in ended.ledgers):
+        ends: dict[int, RankExit] = {}
+        for ended in self._monitor.exits[:]:
+            if ended.rank != self._situation.rank and (
+                ended.final or self._situation.communicator in ended.sequence_numbers
+            ):
                 earlier = ends.get(ended.rank)
                 if earlier is None or (earlier.how == "exiting" and ended.is_failure and ended.exitcode):
                     ends[ended.rank] = ended
@@ -185,10 +188,10 @@ class Wait:
                 self._vanished.append(0)
         return self._vanished
 
-    def _death_of(self, rank: int) -> Ended:
-        return Ended(rank, self._situation.processes[rank].host, "died")
+    def _death_of(self, rank: int) -> RankExit:
+        return RankExit(rank, self._situation.processes[rank].host, "died")
 
-    def _desertion(self, finished: list[Ended]) -> DesyncError:
+    def _desertion(self, finished: list[RankExit]) -> DesyncError:
         situation = self._situation
         who = name_ranks(ended.rank for ended in finished)
         has = "has" if len(finished) == 1 else "have"
@@ -199,7 +202,7 @@ class Wait:
             f"{who} {has} {what}{host}, but rank {situation.rank} waits in {situation}.\n{situation.call.order_hint}"
         )
 
-    def _silent(self, roll: Roll) -> list[int]:
+    def _silent(self, roll: StatusReplies) -> list[int]:
         """The awaited ranks that did not answer. If not even our own answer came, the store is out of reach."""
         situation = self._situation
         if situation.rank in roll.answers:
@@ -215,22 +218,22 @@ class Wait:
         ]
         return [rank for rank in situation.awaited if rank in suspects] or situation.awaited
 
-    def _late(self, roll: Roll) -> list[int]:
+    def _late(self, roll: StatusReplies) -> list[int]:
         situation = self._situation
         behind = [
             rank
             for rank in situation.awaited
             if rank in roll.answers
-            and not situation.has_arrived(rank, roll.answers[rank].ledgers.get(situation.channel, {}))
+            and not situation.has_arrived(rank, roll.answers[rank].sequence_numbers.get(situation.communicator, {}))
         ]
         done = {
             rank
             for rank, ended in self._ends().items()
-            if situation.has_arrived(rank, ended.ledgers.get(situation.channel, {}))
+            if situation.has_arrived(rank, ended.sequence_numbers.get(situation.communicator, {}))
         }
         return sorted({*behind, *self._silent(roll)} - done)
 
-    def _give_notice(self, roll: Roll) -> None:
+    def _give_notice(self, roll: StatusReplies) -> None:
         situation = self._situation
         self._notice_at = float("inf")
         late = self._late(roll)
@@ -243,7 +246,7 @@ class Wait:
                 "%s: waiting for %s in %s, for %.0f s so far.", *map(name_ranks, (waiting, late)), situation, waited
             )
 
-    def _time_out(self, roll: Roll) -> None:
+    def _time_out(self, roll: StatusReplies) -> None:
         situation = self._situation
         late = self._late(roll)
         if not late and not self._extended:
@@ -254,16 +257,18 @@ class Wait:
         waited = f"rank {situation.rank} waited {situation.timeout:g} s in {situation}"
         if not late:
             self._conclude(CollectiveTimeoutError(f"{waited}. Every rank is there, but no data moves between them."))
-        self._conclude(lateness(f"{name_ranks(late)} did not arrive: {waited}.", late, roll, situation.processes))
+        self._conclude(timeout_error(f"{name_ranks(late)} did not arrive: {waited}.", late, roll, situation.processes))
 
     def _conclude(self, error: FabricoreError) -> NoReturn:
         """Raise the first verdict that any member has reached, so that all tell the same story."""
-        channel = self._situation.channel
-        self._monitor.post(Verdict(channel, error))
-        raise fresh_copy(self._monitor.verdicts.get(channel, error))
+        communicator = self._situation.communicator
+        self._monitor.post(AbortEvent(communicator, error))
+        raise copy_error(self._monitor.verdicts.get(communicator, error))
 
 
-def lateness(headline: str, late: list[int], roll: Roll, processes: Mapping[int, Process]) -> CollectiveTimeoutError:
+def timeout_error(
+    headline: str, late: list[int], roll: StatusReplies, processes: Mapping[int, Process]
+) -> CollectiveTimeoutError:
     """The time-out error, with where each late rank is."""
     places: dict[str, list[int]] = {}
     for rank in late:
@@ -286,20 +291,3 @@ def lateness(headline: str, late: list[int], roll: Roll, processes: Mapping[int,
         lines[_MOST_STACKS:] = [f"  ... and {len(lines) - _MOST_STACKS} more places."]
     advice = "If that work is only slow, raise `timeout`, or put work for rank 0 alone under `rank_zero_first`."
     return CollectiveTimeoutError("\n".join([headline, *lines, advice]), late)
-
-
-def fresh_copy(error: FabricoreError, prefix: str = "") -> FabricoreError:
-    """The same error without a traceback, so that raising it again neither grows nor pins frames."""
-    copy = type(error)(f"{prefix}{error}")
-    vars(copy).update(vars(error))
-    return copy
-
-
-def root_cause(error: BaseException) -> BaseException:
-    """The other rank's exception, if `error` only reports one."""
-    ended = cause_of(error)
-    if ended is None or ended.failure is None:
-        return error
-    cause = ended.failure.rebuild()
-    vars(cause)["_ended"] = ended
-    return cause

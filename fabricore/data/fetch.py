@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
+from fabricore._utils.rng import derive_seed, fork_rng, seed_cpu
 from fabricore._utils.tree import Stateful
-from fabricore.data.sampler import Sharing, Step
-from fabricore.training.seed import derive_seed, restoring_cpu, seed_cpu
+from fabricore.data.sampler import DataShard, Step
 
 
-class _Source:
+class _Fetcher:
     """Workers see this as `get_worker_info().dataset`, so it stands for the user's dataset in every other way."""
 
     def __init__(self, loader: DataLoader[Any], **attributes: Any) -> None:
@@ -38,10 +38,10 @@ class _Source:
 
 def _keeping_random_state() -> contextlib.AbstractContextManager[None]:
     """Only in the rank itself does anything else draw from the global generators."""
-    return restoring_cpu() if get_worker_info() is None else contextlib.nullcontext()
+    return fork_rng() if get_worker_info() is None else contextlib.nullcontext()
 
 
-class IndexedSource(_Source):
+class MapFetcher(_Fetcher):
     """For a map-style dataset. An order is `(index or indices, seed or None)`."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -75,7 +75,7 @@ class Start(NamedTuple):
 
 
 @dataclass
-class Delivery:
+class BatchResult:
     """A worker's answer. Without a `step` there is no batch, because its stream has ended."""
 
     worker: int
@@ -84,18 +84,18 @@ class Delivery:
     batch: Any = None
     state: Any = None
 
-    def pin_memory(self) -> "Delivery":
-        self.batch = _torch_private.pin_memory(self.batch)
+    def pin_memory(self) -> "BatchResult":
+        self.batch = torch_compat.pin_memory(self.batch)
         return self
 
 
-class StreamSource(_Source):
+class StreamFetcher(_Fetcher):
     """For an iterable dataset. An order is `(a Start or None, whether to deliver)`."""
 
-    def __init__(self, loader: DataLoader[Any], sharing: Sharing, divide: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], sharing: DataShard, divide: bool) -> None:
         super().__init__(loader, _reader=_Reader(loader, sharing, divide))
 
-    def __getitem__(self, order: tuple[Start | None, bool]) -> Delivery | None:
+    def __getitem__(self, order: tuple[Start | None, bool]) -> BatchResult | None:
         start, delivers = order
         reader: _Reader = self._reader
         with _keeping_random_state():
@@ -105,7 +105,7 @@ class StreamSource(_Source):
 
 
 class _Reader:
-    def __init__(self, loader: DataLoader[Any], sharing: Sharing, divide: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], sharing: DataShard, divide: bool) -> None:
         self._dataset: Any = loader.dataset
         self._collate, self._batch_size, self._drop_last = loader.collate_fn, loader.batch_size, loader.drop_last
         self._share = sharing.index
@@ -132,10 +132,10 @@ class _Reader:
         self._is_done = len(items) < self._wanted
         return items
 
-    def deliver(self) -> Delivery:
+    def deliver(self) -> BatchResult:
         info = get_worker_info()
         items = [] if self._is_done else self._read()
-        delivery = Delivery(0 if info is None else info.id, self._is_done)
+        delivery = BatchResult(0 if info is None else info.id, self._is_done)
         # A worker reads ahead, so its state must be taken now. The rank's own dataset can be asked at any time.
         if info is not None and isinstance(self._dataset, Stateful):
             delivery.state = copy.deepcopy(self._dataset.state_dict())

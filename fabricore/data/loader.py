@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
+from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.tree import move_to
-from fabricore.data.resume import Feed, IndexedFeed, Position
+from fabricore.data.resume import EpochIterator, MapEpochIterator, Position
 from fabricore.data.sampler import Step
-from fabricore.errors import _UsageError
-from fabricore.training.notices import warn_once_for_job
+from fabricore.errors import UsageError
 from fabricore.training.per_rank import own_state, states_by_rank
 from fabricore.training.seed import Rank
 
@@ -51,14 +51,14 @@ def open_loops() -> list[Loop]:
 class FabricDataLoader:
     """This rank's share of a `DataLoader`, on its device. Other attributes are those of the `DataLoader`."""
 
-    _feed: Feed
+    _feed: EpochIterator
     _rank: Rank
     _position: Position
     # Whether the position comes from a checkpoint. Otherwise a new loop starts a new epoch.
     _is_resuming: bool
     device: torch.device | None
 
-    def __init__(self, feed: Feed, rank: Rank, device: torch.device | None) -> None:
+    def __init__(self, feed: EpochIterator, rank: Rank, device: torch.device | None) -> None:
         vars(self).update(_feed=feed, _rank=rank, device=device, _position=Position(), _is_resuming=False)
 
     @property
@@ -117,10 +117,10 @@ class FabricDataLoader:
                 yield batch
 
         behind = self._position.batches or 0
-        for number, batch in enumerate(_torch_private.loader_over(loader, plain_batches())):
+        for number, batch in enumerate(torch_compat.loader_over(loader, plain_batches())):
             step = steps.popleft() if steps else step
             if step is None and self._feed.common_seed is not None:
-                raise _UsageError(
+                raise UsageError(
                     f"{type(loader).__name__}.__iter__ does not call that of DataLoader, so its batches cannot be "
                     "divided among the ranks. Divide them yourself, and pass use_distributed_sampler=False."
                 )
@@ -162,7 +162,7 @@ class FabricDataLoader:
         if name.startswith("__") or "_feed" not in vars(self):
             raise AttributeError(name)
         feed = self._feed
-        if isinstance(feed, IndexedFeed) and feed.ordering.is_replaced:
+        if isinstance(feed, MapEpochIterator) and feed.ordering.is_replaced:
             if name == "sampler":
                 return feed.ordering.sampler
             if name == "batch_sampler" and (batches := feed.loader.batch_sampler) is not None:

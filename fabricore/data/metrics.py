@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fabricore._utils.stack import warn_once_for_job
 from fabricore.collectives import Collective, objects
 from fabricore.collectives.collective import channel_of
 from fabricore.control.fingerprint import describe
 from fabricore.data.loader import FabricDataLoader, Loop, open_loops
-from fabricore.data.resume import IndexedFeed
+from fabricore.data.resume import MapEpochIterator
 from fabricore.data.sampler import Step
-from fabricore.errors import SerializationError, _UsageError
-from fabricore.training.notices import warn_once_for_job
+from fabricore.errors import SerializationError, UsageError
 
 _UNEVEN = (
     "Every rank must call `gather_for_metrics` in every step. If the ranks have uneven data, iterate over "
@@ -25,7 +25,7 @@ _SAME_KEYS = "Every rank must pass the same keys and kinds of values."
 
 
 def gather_for_metrics(collective: Collective, data: Any, loader: Any) -> Any:
-    channel = channel_of(collective)
+    communicator = channel_of(collective)
     columns: dict[str, Any] = {}
     try:
         loop = _current_loop(loader)
@@ -33,19 +33,19 @@ def gather_for_metrics(collective: Collective, data: Any, loader: Any) -> Any:
         _map_columns(data, "data", lambda path, column: columns.setdefault(path, _real_rows(path, column, step)))
     except RecursionError:
         problem = SerializationError("the data is nested too deeply. Flatten it.")
-        channel.refuse(describe("gather_for_metrics", order_hint=_UNEVEN), problem, described=False)
+        communicator.refuse(describe("gather_for_metrics", order_hint=_UNEVEN), problem, described=False)
     except (TypeError, ValueError) as error:
-        channel.refuse(describe("gather_for_metrics", order_hint=_UNEVEN), error, described=False)
+        communicator.refuse(describe("gather_for_metrics", order_hint=_UNEVEN), error, described=False)
     kinds = ", ".join(f"{path}: {_kind_of(columns[path])}" for path in sorted(columns))
     call = describe("gather_for_metrics", kinds, _SAME_KEYS, _UNEVEN)
     shares: dict[int, dict[str, Any]] = {}
-    for share, its_columns in objects.all_gather(channel, call, (step.share, columns)):
+    for share, its_columns in objects.all_gather(communicator, call, (step.share, columns)):
         # Ranks that split one model have the same samples.
         shares.setdefault(share, its_columns)
     feed = loop.loader._feed
-    if loop.position.batches == 1 and isinstance(feed, IndexedFeed) and feed.ordering.hides_padding:
+    if loop.position.batches == 1 and isinstance(feed, MapEpochIterator) and feed.ordering.hides_padding:
         warn_once_for_job(
-            channel.rank,
+            communicator.rank,
             "This loader's own DistributedSampler repeats samples in places that `gather_for_metrics` cannot know, so "
             "they are counted twice. Use a sampler that does not divide, and leave that to `setup_dataloaders`.",
         )
@@ -58,7 +58,7 @@ def _current_loop(loader: Any) -> Loop:
         raise TypeError(f"loader must be a result of `fabric.setup_dataloaders`, not {type(loader).__name__}.")
     loops = [loop for loop in open_loops() if loader is None or loop.loader is loader]
     if not loops:
-        raise _UsageError(
+        raise UsageError(
             "Call `gather_for_metrics` inside a loop over a loader from `fabric.setup_dataloaders`, which knows what "
             "is padding. For other data use `gather_all_tensors` or `all_gather_object`."
         )

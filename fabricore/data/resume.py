@@ -12,19 +12,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from fabricore._utils.rng import RngState, derive_seed, fork_rng, generator_state, seed_cpu, set_generator_state
+from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.tree import Stateful
-from fabricore.data.fetch import Delivery, IndexedSource, Start, StreamSource
-from fabricore.data.sampler import Ordering, Sharing, Step, ceil_div
-from fabricore.training.notices import warn_once_for_job
-from fabricore.training.seed import (
-    cpu_state,
-    derive_seed,
-    restoring_cpu,
-    seed_cpu,
-    set_cpu_state,
-    set_state,
-    state_of,
-)
+from fabricore.data.fetch import BatchResult, MapFetcher, Start, StreamFetcher
+from fabricore.data.sampler import DataShard, ShardedSampler, Step, ceil_div
 
 
 @dataclasses.dataclass
@@ -53,10 +45,10 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class Feed(ABC):
+class EpochIterator(ABC):
     """`common_seed` is the same on every rank, or `None` if this loader does not concern the others."""
 
-    def __init__(self, loader: DataLoader[Any], sharing: Sharing, rank: int, common_seed: int | None) -> None:
+    def __init__(self, loader: DataLoader[Any], sharing: DataShard, rank: int, common_seed: int | None) -> None:
         self.loader = loader
         self.sharing = sharing
         self.common_seed = common_seed
@@ -91,7 +83,7 @@ class Feed(ABC):
 
     def _own_seed(self, position: Position) -> int:
         """Distinct by share and epoch, and equal for ranks that have the same share."""
-        is_common = self.sharing.has_twins and self.common_seed is not None
+        is_common = self.sharing.has_model_parallel_peers and self.common_seed is not None
         return derive_seed(self.common_seed if is_common else position.seed, position.epoch, self.sharing.index)
 
     def _fetch(self, source: Any, orders: Iterator[Any], worker_seed: int) -> Iterator[Any]:
@@ -113,11 +105,11 @@ class Feed(ABC):
         return derive_seed(seed, None if self.keeps_workers else position.epoch, share)
 
 
-class IndexedFeed(Feed):
+class MapEpochIterator(EpochIterator):
     """Resumes by drawing the epoch's indices again, and loads nothing for those that are behind it."""
 
     def __init__(
-        self, loader: DataLoader[Any], sharing: Sharing, rank: int, common_seed: int | None, ordering: Ordering
+        self, loader: DataLoader[Any], sharing: DataShard, rank: int, common_seed: int | None, ordering: ShardedSampler
     ) -> None:
         super().__init__(loader, sharing, rank, common_seed)
         self.ordering = ordering
@@ -134,10 +126,10 @@ class IndexedFeed(Feed):
         if is_resumed:
             self.ordering.restore(notes["sampler"])
         else:
-            notes.update(sampler=self.ordering.snapshot(), random=cpu_state(), checksum=0)
+            notes.update(sampler=self.ordering.snapshot(), random=RngState.capture().to_dict(), checksum=0)
         self.ordering.set_epoch(position.epoch)
         pending: collections.deque[tuple[Step, int]] = collections.deque()
-        seed, is_seeded = self._own_seed(position), self.loader.num_workers > 0 or self.sharing.has_twins
+        seed, is_seeded = self._own_seed(position), self.loader.num_workers > 0 or self.sharing.has_model_parallel_peers
         behind, expected = position.batches or 0, notes["checksum"]
 
         def orders() -> Iterator[tuple[Any, int | None]]:
@@ -157,7 +149,7 @@ class IndexedFeed(Feed):
                     )
 
         worker_seed = self._worker_seed(position.seed, position, self.sharing.index)
-        for batch in self._fetch(IndexedSource(self.loader), orders(), worker_seed):
+        for batch in self._fetch(MapFetcher(self.loader), orders(), worker_seed):
             step, notes["checksum"] = pending.popleft()
             yield batch, step
 
@@ -173,9 +165,9 @@ class IndexedFeed(Feed):
                 yield from steps
                 return
             else:
-                with restoring_cpu():
+                with fork_rng():
                     if number == 0 and not is_common:
-                        set_cpu_state(position.notes["random"])
+                        RngState.from_dict(position.notes["random"]).restore()
                     else:
                         seed_cpu(derive_seed(seed, number))
                     step = next(steps, None)
@@ -197,11 +189,11 @@ class IndexedFeed(Feed):
             position.notes["checksum"] = None
 
 
-class StreamFeed(Feed):
+class StreamEpochIterator(EpochIterator):
     """Each worker resumes from its dataset's `state_dict`, or else reads its stream again up to where it was."""
 
     def __init__(
-        self, loader: DataLoader[Any], sharing: Sharing, rank: int, common_seed: int | None, divide: bool
+        self, loader: DataLoader[Any], sharing: DataShard, rank: int, common_seed: int | None, divide: bool
     ) -> None:
         super().__init__(loader, sharing, rank, common_seed)
         self._divide = divide
@@ -239,8 +231,8 @@ class StreamFeed(Feed):
         ]
         orders = itertools.chain(first_round, itertools.repeat((None, True)))
         base, share = (self.common_seed, -1) if is_common else (position.seed, self.sharing.index)
-        source = StreamSource(self.loader, self.sharing, self._divide)
-        delivery: Delivery | None
+        source = StreamFetcher(self.loader, self.sharing, self._divide)
+        delivery: BatchResult | None
         for delivery in self._fetch(source, orders, self._worker_seed(base, position, share)):
             if delivery is None:
                 continue
@@ -263,7 +255,7 @@ class StreamFeed(Feed):
             # Other workers start each epoch from a fresh copy of the dataset.
             lives_on = position.batches is not None or self.keeps_workers
             states = [self._reported.get(worker) if lives_on else None for worker in range(self._workers)]
-        generator = self.loader.generator and state_of(self.loader.generator)
+        generator = self.loader.generator and generator_state(self.loader.generator)
         return copy.deepcopy({**position.notes, "datasets": states, "generator": generator})
 
     def resume(self, position: Position, saved_samples_per_step: int, is_same_world: bool) -> None:
@@ -272,7 +264,7 @@ class StreamFeed(Feed):
             raise ValueError("This state is that of a loader over a map-style dataset, and this dataset is iterable.")
         states, generator = notes.pop("datasets"), notes.pop("generator")
         if generator is not None and self.loader.generator is not None:
-            set_state(self.loader.generator, generator)
+            set_generator_state(self.loader.generator, generator)
         if len(states) == self._workers and (is_same_world or self._divide):
             self._to_load = states if isinstance(self.loader.dataset, Stateful) else []
             if notes:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
+from fabricore._utils.rng import GENERATOR_TYPES, generator_state, set_generator_state
 from fabricore._utils.tree import Stateful
-from fabricore.training.seed import GENERATOR_TYPES, set_state, state_of
 
 # These draw from the global generators only when an epoch starts, and carry nothing over from one to the next.
 _PREDICTABLE = (
@@ -27,12 +27,12 @@ _PREDICTABLE = (
 
 
 @dataclass(frozen=True)
-class Sharing:
+class DataShard:
     """How the data is divided. Ranks that split one model have the same `index`, and must get the same batches."""
 
     count: int = 1
     index: int = 0
-    has_twins: bool = False
+    has_model_parallel_peers: bool = False
 
 
 class Step(NamedTuple):
@@ -55,13 +55,13 @@ def _iterates_like(sampler: Any, kind: type) -> bool:
     return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__  # type: ignore[attr-defined]
 
 
-class Ordering:
+class ShardedSampler:
     """A loader's sampler and batching, divided by `sharing` unless `divide` is false or the sampler does that itself.
 
     `shuffle_seed` is for the `DistributedSampler` that takes the place of the loader's default sampler.
     """
 
-    def __init__(self, loader: data.DataLoader[Any], sharing: Sharing, divide: bool, shuffle_seed: int = 0) -> None:
+    def __init__(self, loader: data.DataLoader[Any], sharing: DataShard, divide: bool, shuffle_seed: int = 0) -> None:
         batches: Any = loader.batch_sampler
         self.is_batched = batches is not None
         # With a size, the sampler gives samples to batch here. Without, each thing that it gives is one step.
@@ -127,12 +127,12 @@ class Ordering:
         }
 
     def generator_states(self) -> dict[str, Any]:
-        return {name: state_of(generator) for name, generator in self._generators().items()}
+        return {name: generator_state(generator) for name, generator in self._generators().items()}
 
     def set_generator_states(self, states: Mapping[str, Any]) -> None:
         for name, generator in self._generators().items():
             if name in states:
-                set_state(generator, states[name])
+                set_generator_state(generator, states[name])
 
     def snapshot(self) -> dict[str, Any]:
         """What the next epoch's order depends on, apart from its number and the global generators."""

@@ -18,7 +18,7 @@ _FIRST_PSEUDO_STEP = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
-class Placement:
+class ClusterEnvironment:
     """One rank's place in a world. `None` is what the launcher does not say."""
 
     launcher: str
@@ -69,11 +69,11 @@ class _Variables:
         return port or (None if job is None else 20000 + zlib.crc32(job.encode()) % 9000)
 
 
-def _standard(launcher: str, variables: _Variables, restarts: str = RESTART_COUNT) -> Placement:
+def _standard(launcher: str, variables: _Variables, restarts: str = RESTART_COUNT) -> ClusterEnvironment:
     rank, size = variables.rank_and_size("RANK", "WORLD_SIZE")
     local_size = variables.number("LOCAL_WORLD_SIZE", lowest=1, below=size + 1)
     num_nodes = variables.number("GROUP_WORLD_SIZE", lowest=1) if launcher == "torchrun" else None
-    return Placement(
+    return ClusterEnvironment(
         launcher,
         rank,
         size,
@@ -87,22 +87,22 @@ def _standard(launcher: str, variables: _Variables, restarts: str = RESTART_COUN
     )
 
 
-def _fabricore(variables: _Variables) -> Placement | None:
+def _fabricore(variables: _Variables) -> ClusterEnvironment | None:
     return _standard("fabricore", variables) if variables.text(LAUNCHER_STORE) and variables.text("RANK") else None
 
 
-def _torchrun(variables: _Variables) -> Placement | None:
+def _torchrun(variables: _Variables) -> ClusterEnvironment | None:
     if variables.text("TORCHELASTIC_RUN_ID") is None:
         return None
     return _standard("torchrun", variables, "TORCHELASTIC_RESTART_COUNT")
 
 
-def _plain(variables: _Variables) -> Placement | None:
+def _plain(variables: _Variables) -> ClusterEnvironment | None:
     # WORLD_SIZE alone, beside NODE_RANK, is how people start several nodes by hand.
     return _standard("RANK and WORLD_SIZE", variables) if variables.text("RANK") else None
 
 
-def _mpi(launcher: str, variables: _Variables, names: tuple[str, str, str, str], job: str | None) -> Placement:
+def _mpi(launcher: str, variables: _Variables, names: tuple[str, str, str, str], job: str | None) -> ClusterEnvironment:
     rank, size = variables.rank_and_size(names[0], names[1])
     local_size = variables.number(names[3], lowest=1, below=size + 1)
     one_node = local_size == size
@@ -111,7 +111,7 @@ def _mpi(launcher: str, variables: _Variables, names: tuple[str, str, str, str],
         LOOPBACK if one_node else nodes and first_host(nodes, variables.text(nodes) or "")
     )
     job = job or variables.text("SLURM_JOB_ID") or (_pmi_server(variables) if one_node else None)
-    return Placement(
+    return ClusterEnvironment(
         launcher,
         rank,
         size,
@@ -133,14 +133,14 @@ def _pmi_server(variables: _Variables) -> str | None:
         return variables.text("PMI_PORT")
 
 
-def _open_mpi(variables: _Variables) -> Placement | None:
+def _open_mpi(variables: _Variables) -> ClusterEnvironment | None:
     names = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE")
     if variables.text(*names[:2]) is None:
         return None
     return _mpi("Open MPI", variables, names, variables.text("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"))
 
 
-def _mpich(variables: _Variables) -> Placement | None:
+def _mpich(variables: _Variables) -> ClusterEnvironment | None:
     names = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
     # `srun --mpi=pmi2` sets the first two as well, and knows more.
     if variables.text(*names[:2]) is None or (variables.text("SLURM_PROCID") and not variables.text(names[2])):
@@ -148,7 +148,7 @@ def _mpich(variables: _Variables) -> Placement | None:
     return _mpi("MPICH", variables, names, None)
 
 
-def _slurm(variables: _Variables) -> Placement | None:
+def _slurm(variables: _Variables) -> ClusterEnvironment | None:
     sizes = ("SLURM_STEP_NUM_TASKS", "SLURM_NPROCS", "SLURM_NTASKS")
     if variables.text("SLURM_PROCID") is None or variables.text(*sizes) is None:
         return None
@@ -169,7 +169,7 @@ def _slurm(variables: _Variables) -> Placement | None:
             num_nodes, local_size = len(counts), counts[node_rank or 0]
     nodes = variables.first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     first = nodes and first_host(nodes, variables.text(nodes) or "")
-    return Placement(
+    return ClusterEnvironment(
         "SLURM",
         rank,
         size,
@@ -204,10 +204,10 @@ def task_counts(variable: str, text: str) -> list[int]:
 
 
 # The innermost launcher wins: torchrun and mpiexec are run under srun, and inherit its variables.
-_ROWS: tuple[Callable[[_Variables], Placement | None], ...] = (_torchrun, _plain, _open_mpi, _mpich, _slurm)
+_ROWS: tuple[Callable[[_Variables], ClusterEnvironment | None], ...] = (_torchrun, _plain, _open_mpi, _mpich, _slurm)
 
 
-def detect(environment: Mapping[str, str] = os.environ) -> Placement | None:
+def detect(environment: Mapping[str, str] = os.environ) -> ClusterEnvironment | None:
     """This process's place in a world that a launcher has made, or `None` if it is on its own."""
     variables = _Variables(environment)
     if variables.text(RANK_PROCESS) not in (None, str(os.getpid())):

@@ -6,7 +6,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchConfig:
     devices: tuple[torch.device, ...]
     num_nodes: int
     node_rank: int

@@ -15,18 +15,17 @@ import torch.distributed as dist
 from fabricore._utils.env import read_choice, read_variable
 from fabricore._utils.text import name_error
 from fabricore.control.watchdog import log
-from fabricore.errors import RankDiedError, SerializationError, _UsageError
-from fabricore.launch.config import Plan
-from fabricore.launch.forkserver import client as keepers
-from fabricore.launch.forkserver import messages
-from fabricore.launch.forkserver.client import Lease
+from fabricore.errors import RankDiedError, SerializationError, UsageError
+from fabricore.launch.config import LaunchConfig
+from fabricore.launch.forkserver import client, messages
+from fabricore.launch.forkserver.client import ReaperHandle
 from fabricore.launch.forkserver.reaper import Command
 from fabricore.launch.interruptions import Interruptions
 from fabricore.launch.job import Job
-from fabricore.launch.store import Venue, check_variables, open_venue
+from fabricore.launch.store import LaunchStore, check_variables, open_launch_store
 from fabricore.launch.supervisor import Supervisor
 from fabricore.launch.worker import main as worker
-from fabricore.launch.worker.inheritance import State, Surroundings, threads_per_rank, working_directory
+from fabricore.launch.worker.inheritance import ProcessEnv, State, threads_per_rank, working_directory
 from fabricore.launch.worker.payload import Payload, pack_job
 from fabricore.serialization import classes
 
@@ -36,7 +35,7 @@ rank_preparation: ContextVar[Callable[[], None] | None] = ContextVar("rank_prepa
 count = 0
 
 
-def launch_fresh(job: Job, plan: Plan, fork_caller: bool) -> list[Any]:
+def launch_function(job: Job, plan: LaunchConfig, fork_caller: bool) -> list[Any]:
     """The wanted results, by rank."""
     global count
     check_variables(plan)
@@ -59,9 +58,9 @@ def launch_fresh(job: Job, plan: Plan, fork_caller: bool) -> list[Any]:
 
 def _check_can_fork() -> None:
     if torch.cuda.is_initialized():
-        raise _UsageError('CUDA is initialised in this process, so its forks cannot use it. Use strategy="ddp".')
+        raise UsageError('CUDA is initialised in this process, so its forks cannot use it. Use strategy="ddp".')
     if dist.is_initialized():
-        raise _UsageError('This process has a process group, which would not survive a fork. Use strategy="ddp".')
+        raise UsageError('This process has a process group, which would not survive a fork. Use strategy="ddp".')
 
 
 def _room_for_descriptors(ranks: int) -> contextlib.ExitStack:
@@ -78,7 +77,7 @@ def _room_for_descriptors(ranks: int) -> contextlib.ExitStack:
 
 class _Attempt:
     def __init__(
-        self, job: Job, plan: Plan, payload: Payload | None, state: State, interruptions: Interruptions
+        self, job: Job, plan: LaunchConfig, payload: Payload | None, state: State, interruptions: Interruptions
     ) -> None:
         self._job = job
         self._plan = plan
@@ -96,7 +95,7 @@ class _Attempt:
             with contextlib.ExitStack() as keeping:
                 lease = keeping.enter_context(self._keeper())
                 with self._interruptions.breaking_in() if self._plan.num_nodes > 1 else contextlib.nullcontext():
-                    venue = stack.enter_context(open_venue(self._plan))
+                    venue = stack.enter_context(open_launch_store(self._plan))
                 last.callback(venue.summarise_trace)
                 supervisor = last.enter_context(contextlib.closing(Supervisor(lease, venue)))
                 self._supervise(supervisor, lease, venue, restart_count)
@@ -110,23 +109,23 @@ class _Attempt:
             raise SerializationError(f"A rank's result cannot be unpickled here: {name_error(cause)}") from cause
         return [results[rank] for rank in sorted(results)]
 
-    def _keeper(self) -> contextlib.AbstractContextManager[Lease]:
+    def _keeper(self) -> contextlib.AbstractContextManager[ReaperHandle]:
         if self._payload is None:
             self._inherited_classes = classes.tokenize_all()
-            return keepers.fork_keeper(self._forked_rank)
+            return client.fork_keeper(self._forked_rank)
         if read_choice("FABRICORE_START", "auto", "spawn") == "auto" and sys.platform == "linux":
-            return keepers.template_keeper()
+            return client.template_keeper()
         self._command = Command(
-            keepers.boot_command("worker.main", "spawned_main"), dict(os.environ), working_directory()
+            client.boot_command("worker.main", "spawned_main"), dict(os.environ), working_directory()
         )
-        return keepers.command_keeper()
+        return client.command_keeper()
 
     def _forked_rank(self, control: Any) -> None:
         if self._plan.num_nodes == 1:
             classes.share(self._inherited_classes)
         worker.main(control, self._job)
 
-    def _supervise(self, supervisor: Supervisor, lease: Lease, venue: Venue, restart_count: int) -> None:
+    def _supervise(self, supervisor: Supervisor, lease: ReaperHandle, venue: LaunchStore, restart_count: int) -> None:
         while not lease.is_ready and not self._interruptions.are_fatal:
             supervisor.step()
         if self._interruptions.are_fatal:
@@ -137,10 +136,10 @@ class _Attempt:
             supervisor.step(0)
         threads = 1 if payload is None else threads_per_rank(len(plan.devices))
         assign = functools.partial(
-            worker.Assignment,
+            worker.WorkerSpec,
             one_node=plan.num_nodes == 1,
             threads=threads,
-            surroundings=Surroundings.capture(),
+            surroundings=ProcessEnv.capture(),
             state=self._state,
             module_files=payload.module_files if payload else {},
             script_file=payload.script_file if payload else None,

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from fabricore.collectives import objects
 from fabricore.collectives.collective import Collective, channel_of
 from fabricore.collectives.world import World
+from fabricore.control.events import root_cause
 from fabricore.control.fingerprint import SAME_ORDER, describe
-from fabricore.control.watchdog import root_cause
 from fabricore.launch.failures import is_connection_error
 
 _FINISHED = f"A rank in `return` has finished the launched function while the others wait for it.\n{SAME_ORDER}"
@@ -61,13 +61,13 @@ class Job:
 
     def share(self, result: Any) -> list[Any]:
         """Give the wanted results to every rank."""
-        channel = channel_of(self.member.collective)
+        communicator = channel_of(self.member.collective)
         if (world := World.current()) is not None:
-            world.announce_subgroups_finished(channel)
+            world.announce_subgroups_finished(communicator)
         call = describe("return", "launch_all" if self.all_results else "launch", order_hint=_FINISHED)
         if self.all_results:
-            return objects.all_gather(channel, call, result)
-        return [objects.broadcast(channel, call, result, 0)]
+            return objects.all_gather(communicator, call, result)
+        return [objects.broadcast(communicator, call, result, 0)]
 
     def run_here(self, one_process: bool) -> list[Any]:
         """Run as one rank of a world that exists already, or as the only one, and leave that world afterwards."""

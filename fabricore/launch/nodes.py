@@ -11,12 +11,12 @@ import torch.distributed as dist
 
 from fabricore._utils.text import name_ranks
 from fabricore.control import store as link
-from fabricore.control.events import Ended, Log
+from fabricore.control.events import EventLog, RankExit
 from fabricore.control.monitor import Monitor
-from fabricore.control.store import Link
+from fabricore.control.store import StoreConnection
 from fabricore.control.watchdog import NOTICE_AFTER, log
-from fabricore.errors import CollectiveTimeoutError, FabricoreError, _UsageError
-from fabricore.launch.config import Plan
+from fabricore.errors import CollectiveTimeoutError, FabricoreError, UsageError
+from fabricore.launch.config import LaunchConfig
 
 # Node 0 serves a new store for every launch, so this prefix holds nothing from another.
 PREFIX = "nodes"
@@ -33,7 +33,7 @@ class _Arrival(NamedTuple):
     launch: str
 
 
-def meet_nodes(plan: Plan, address: str, port: int) -> Link:
+def meet_nodes(plan: LaunchConfig, address: str, port: int) -> StoreConnection:
     """Wait until every node has come, in any order."""
     process, launch = f"{_process_token}{os.getpid()}", os.urandom(8).hex()
     me = _Arrival(plan.node_rank, plan.num_nodes, len(plan.devices), socket.gethostname(), process, launch)
@@ -44,23 +44,23 @@ def meet_nodes(plan: Plan, address: str, port: int) -> Link:
         with contextlib.ExitStack() as stack, contextlib.suppress(dist.DistNetworkError):
             stack.enter_context(sentinel)
             store = dist.PrefixStore(PREFIX, link.client(address, port, plan.timeout))
-            store_link = Link(store, supervised=True, sentinel=sentinel, address=address)
-            stack.callback(store_link.close)
-            if _wait_for_all(plan, me, store_link, deadline):
+            connection = StoreConnection(store, supervised=True, sentinel=sentinel, address=address)
+            stack.callback(connection.close)
+            if _wait_for_all(plan, me, connection, deadline):
                 stack.pop_all()
-                return store_link
+                return connection
 
 
-def _wait_for_all(plan: Plan, me: _Arrival, store_link: Link, deadline: float) -> bool:
+def _wait_for_all(plan: LaunchConfig, me: _Arrival, connection: StoreConnection, deadline: float) -> bool:
     """False if the store closes first. A node that is ahead reaches the store of the last launch."""
-    arrivals = Log(store_link.store, "arrivals")
+    arrivals = EventLog(connection.store, "arrivals")
     seen: list[_Arrival] = arrivals.read()
     is_old_store = any(other.process == me.process and other != me for other in seen)
     # If the sentinel reached the old store and the client the new one, this is a second visit.
     if not is_old_store and me not in seen:
         arrivals.add(me)
     notice_at, pause = time.monotonic() + NOTICE_AFTER, 0.002
-    while store_link.is_open():
+    while connection.is_open():
         missing = [0]
         if not is_old_store:
             seen += arrivals.read()
@@ -70,9 +70,9 @@ def _wait_for_all(plan: Plan, me: _Arrival, store_link: Link, deadline: float) -
             if not missing:
                 return True
         # Node 0 takes the store along when it gives up, so its verdict is left there for the others.
-        if time.monotonic() > deadline or (not is_old_store and store_link.store.check(["given up"])):
+        if time.monotonic() > deadline or (not is_old_store and connection.store.check(["given up"])):
             if me.node_rank == 0:
-                store_link.store.set("given up", "")
+                connection.store.set("given up", "")
                 time.sleep(0.5)
             ranks = [node * me.devices + local for node in missing for local in range(me.devices)]
             raise CollectiveTimeoutError(
@@ -105,22 +105,22 @@ def _check(arrivals: list[_Arrival], me: _Arrival, missing: list[int]) -> None:
     if problem is not None:
         if me.node_rank == 0:
             time.sleep(0.5)  # The others must get to see it too.
-        raise _UsageError(problem)
+        raise UsageError(problem)
 
 
-def serve_nodes(plan: Plan, address: str, port: int) -> dist.Store:
+def serve_nodes(plan: LaunchConfig, address: str, port: int) -> dist.Store:
     try:
         return link.serve(link.listen(address, port), address, plan.timeout)
     except FabricoreError as error:
         raise FabricoreError(f"{error} If that is this job, NODE_RANK=0 is a duplicate node rank.") from error
 
 
-def check_out(plan: Plan, monitor: Monitor) -> None:
+def check_out(plan: LaunchConfig, monitor: Monitor) -> None:
     """Node 0 keeps the store up until the others have left, or have had time to read how the launch ended."""
-    monitor.post(Ended(plan.ranks[0], socket.gethostname(), "left", {PREFIX: {}}))
+    monitor.post(RankExit(plan.ranks[0], socket.gethostname(), "left", {PREFIX: {}}))
     deadline = time.monotonic() + _LINGER
     while plan.node_rank == 0 and time.monotonic() < deadline:
-        if sum(PREFIX in ended.ledgers for ended in monitor.ended[:]) >= plan.num_nodes:
+        if sum(PREFIX in ended.sequence_numbers for ended in monitor.exits[:]) >= plan.num_nodes:
             return
         monitor.nudge()
         time.sleep(0.005)

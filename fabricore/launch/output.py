@@ -9,7 +9,7 @@ import sys
 _LONGEST_LINE = 2**24
 
 
-class Relay:
+class OutputForwarder:
     """One stream of one rank. It writes to whatever `sys.stdout` is at the time, as pytest and notebooks need."""
 
     def __init__(self, stream_name: str) -> None:

@@ -14,20 +14,19 @@ from collections.abc import Iterator
 
 import torch
 
-from fabricore._utils.env import read_variable
-from fabricore.collectives.communicator import Channel, open_channels
-from fabricore.collectives.world import uncaught_exception
-from fabricore.control.network import variables_set
-from fabricore.control.rendezvous import Knocks
-from fabricore.errors import _UsageError
-from fabricore.launch import function as fresh
-from fabricore.launch import signals
-from fabricore.launch.config import Plan
-from fabricore.launch.forkserver import client as keepers
+from fabricore._utils.env import read_variable, variables_set
+from fabricore._utils.python_compat import uncaught_exception
+from fabricore.collectives.communicator import any_communicator_aborted
+from fabricore.collectives.world import World
+from fabricore.control.rendezvous import JoinRequests
+from fabricore.errors import UsageError
+from fabricore.launch import function, signals
+from fabricore.launch.config import LaunchConfig
+from fabricore.launch.forkserver import client
 from fabricore.launch.forkserver.reaper import Command, die_with_parent, use_keepers_scratch
 from fabricore.launch.interruptions import sigterm_grace
 from fabricore.launch.output import flush_standard_streams
-from fabricore.launch.store import check_variables, open_venue
+from fabricore.launch.store import check_variables, open_launch_store
 from fabricore.launch.supervisor import INTERRUPT_AFTER, KILL_AFTER, Supervisor
 from fabricore.launch.worker.inheritance import threads_per_rank, use_threads
 
@@ -40,18 +39,21 @@ _first_directory = os.getcwd() if os.path.exists(".") and os.stat(".").st_nlink 
 _session: "_Session | None" = None
 
 
-def start(plan: Plan) -> None:
+def start(plan: LaunchConfig) -> None:
     """Start this node's other ranks, and set the variables that make this process the first."""
     global _session
     arguments = _script_arguments() if len(plan.devices) > 1 else []
     if plan.max_restarts:
-        raise _UsageError(f"max_restarts cannot restart the calling script. {_USE_A_FUNCTION}")
+        raise UsageError(f"max_restarts cannot restart the calling script. {_USE_A_FUNCTION}")
     check_variables(plan)
     _session = _Session(plan, arguments)
 
 
 def on_join() -> None:
     """Called whenever a rank has joined its world."""
+    if _session is not None and _session.pid == os.getpid() and (world := World.current()) is not None:
+        # This rank is the script that the user started, so it gets other ranks' exceptions as their own types.
+        world.raise_root_causes()
     is_rerun = os.environ.pop(_IS_RERUN, "")
     if is_rerun and threading.current_thread() is threading.main_thread():
         use_keepers_scratch()
@@ -77,13 +79,13 @@ def _script_arguments() -> list[str]:
     # A script that a test starts inherits pytest's variables, so only the stack tells.
     frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
     if any(frame.f_globals.get("__name__") == "_pytest.main" for frame in frames):
-        raise _UsageError(f"`launch()` would run all of pytest again on every rank. {_USE_A_FUNCTION}")
+        raise UsageError(f"`launch()` would run all of pytest again on every rank. {_USE_A_FUNCTION}")
     if file is None or not (spec or os.path.isfile(file)) or hasattr(sys, "ps1") or _in_ipython():
-        raise _UsageError(f"`launch()` runs the script again, and a notebook or prompt has none. {_USE_A_FUNCTION}")
-    if fresh.count:
-        raise _UsageError(f"`launch()` would repeat this script's earlier launches on every rank. {_USE_A_FUNCTION}")
+        raise UsageError(f"`launch()` runs the script again, and a notebook or prompt has none. {_USE_A_FUNCTION}")
+    if function.count:
+        raise UsageError(f"`launch()` would repeat this script's earlier launches on every rank. {_USE_A_FUNCTION}")
     target = ["-m", module] if module and module != "__main__" else [os.path.abspath(sys.argv[0] if spec else file)]
-    return [*keepers.interpreter(), *target, *sys.argv[1:]]
+    return [*client.interpreter(), *target, *sys.argv[1:]]
 
 
 def _in_ipython() -> bool:
@@ -93,7 +95,7 @@ def _in_ipython() -> bool:
 class _Session:
     """The supervisor runs in a thread here, since the main thread is a rank."""
 
-    def __init__(self, plan: Plan, arguments: list[str]) -> None:
+    def __init__(self, plan: LaunchConfig, arguments: list[str]) -> None:
         self.pid = os.getpid()
         # Whether the main thread has been told of the failure.
         self.is_delivered = False
@@ -104,9 +106,9 @@ class _Session:
         self._thread = threading.Thread(target=self._supervise, name="fabricore-supervisor", daemon=True)
         with contextlib.ExitStack() as stack:
             last = stack.enter_context(contextlib.ExitStack())
-            self._venue = stack.enter_context(open_venue(plan))
+            self._venue = stack.enter_context(open_launch_store(plan))
             last.callback(self._venue.summarise_trace)
-            lease = stack.enter_context(keepers.command_keeper())
+            lease = stack.enter_context(client.command_keeper())
             self._supervisor = last.enter_context(contextlib.closing(Supervisor(lease, self._venue)))
             while not lease.is_ready:
                 self._supervisor.step()
@@ -137,8 +139,6 @@ class _Session:
                     stack.callback(lambda stream=stream, modes=modes: stream.closed or stream.reconfigure(**modes))  # type: ignore[misc]
                     stream.reconfigure(line_buffering=True, write_through=False)
             stack.enter_context(variables_set(self._venue.variables(self._plan.ranks[0])))
-            Channel.raises_root_causes = True
-            stack.callback(setattr, Channel, "raises_root_causes", False)
             yield
 
     @contextlib.contextmanager
@@ -193,7 +193,7 @@ class _Session:
                 time.sleep(0.05)
             if supervisor.failed_at is None or self._is_finishing or supervisor.is_terminating:
                 continue
-            self.is_delivered |= any(channel.fault for channel in open_channels())
+            self.is_delivered |= any_communicator_aborted()
             since = time.monotonic() - supervisor.failed_at
             if not self.is_delivered and since > KILL_AFTER + 0.5:
                 # The main thread is deep in native code. The keeper will clean up after us.
@@ -206,7 +206,7 @@ class _Session:
         global _session
         supervisor = self._supervisor
         self._is_finishing = True
-        knocks = Knocks(self._venue.link.store, range(self._plan.world_size))
+        knocks = JoinRequests(self._venue.link.store, range(self._plan.world_size))
         try:
             if isinstance(in_flight, KeyboardInterrupt):
                 supervisor.interrupt()
@@ -214,7 +214,7 @@ class _Session:
                 supervisor.stop()
             supervisor.expect_finish()
             while supervisor.running and self._crash is None:
-                if supervisor.failed_at is None and knocks.are_unanswered():
+                if supervisor.failed_at is None and knocks.any_unanswered():
                     if may_go_on:
                         supervisor.carry_on()
                         self._is_finishing = False
@@ -224,7 +224,7 @@ class _Session:
         finally:
             if self._is_finishing:
                 self._is_over, _session = True, None
-                fresh.count += len(self._plan.devices) > 1
+                function.count += len(self._plan.devices) > 1
                 del knocks
                 self._thread.join()
                 self._resources.close()

@@ -13,8 +13,6 @@ STOP = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 class Stopped(SystemExit):
     """Unwinds a busy rank because another has failed."""
 
-    _is_echo = True
-
     def __init__(self) -> None:
         super().__init__(1)
 

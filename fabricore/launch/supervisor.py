@@ -12,18 +12,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fabricore._utils.text import name_ranks
-from fabricore.control.events import Ended
-from fabricore.control.monitor import Roll
+from fabricore.control.events import RankExit
+from fabricore.control.monitor import StatusReplies
 from fabricore.control.peers import this_process
-from fabricore.control.watchdog import NOTICE_AFTER, lateness, log
+from fabricore.control.watchdog import NOTICE_AFTER, log, timeout_error
 from fabricore.errors import FabricoreError
 from fabricore.launch import signals
-from fabricore.launch.failures import Mishap, root_error
+from fabricore.launch.failures import RankFailure, root_error
 from fabricore.launch.forkserver import messages
-from fabricore.launch.forkserver.client import Lease
+from fabricore.launch.forkserver.client import ReaperHandle
 from fabricore.launch.forkserver.reaper import Command
-from fabricore.launch.output import Relay
-from fabricore.launch.store import Venue
+from fabricore.launch.output import OutputForwarder
+from fabricore.launch.store import LaunchStore
 from fabricore.launch.worker.payload import receive_shipment
 
 TICK = 0.05
@@ -38,7 +38,7 @@ _EXIT_TIME = 60.0
 class _Rank:
     is_script: bool
     control: socket.socket | None = None
-    relays: list[Relay] = field(default_factory=list)
+    relays: list[OutputForwarder] = field(default_factory=list)
     pid: int | None = None
     exitcode: int | None = None
     has_returned: bool = False
@@ -46,9 +46,9 @@ class _Rank:
 
 
 class Supervisor:
-    def __init__(self, lease: Lease, venue: Venue) -> None:
+    def __init__(self, lease: ReaperHandle, venue: LaunchStore) -> None:
         self.results: list[Callable[..., dict[int, Any]]] = []
-        self.mishaps: list[Mishap] = []
+        self.mishaps: list[RankFailure] = []
         self.failed_at: float | None = None
         self._lease = lease
         self._venue = venue
@@ -58,7 +58,7 @@ class Supervisor:
         self._news_seen = 0
         self._interrupt_at = self._kill_at = self._finish_by = self._notice_at = float("inf")
         self.is_terminating = False
-        self._roll: Roll | None = None
+        self._roll: StatusReplies | None = None
         self._selector = selectors.PollSelector()
         self.listen(lease.connection, self._hear_keeper)
 
@@ -72,7 +72,7 @@ class Supervisor:
             descriptors = [_standard_input(reads_stdin)]
             theirs.callback(os.close, descriptors[0])
             for name in ("stdout", "stderr"):
-                relay = Relay(name)
+                relay = OutputForwarder(name)
                 entry.relays.append(relay)
                 descriptors.append(relay.write_end)
                 theirs.callback(os.close, relay.write_end)
@@ -127,7 +127,7 @@ class Supervisor:
         self.stop()
 
     def announce_finished(self, rank: int) -> None:
-        self._venue.monitor.post(Ended(rank, self._process.host, "finished", final=True))
+        self._venue.monitor.post(RankExit(rank, self._process.host, "finished", final=True))
 
     def kill_in(self, seconds: float) -> None:
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)
@@ -163,7 +163,7 @@ class Supervisor:
             if entry.control is not None:
                 entry.control.close()
 
-    def _relay(self, relay: Relay) -> None:
+    def _relay(self, relay: OutputForwarder) -> None:
         if not relay.pump():
             self._selector.unregister(relay.descriptor)
 
@@ -230,31 +230,31 @@ class Supervisor:
             self._hear_rank(rank)
         if entry.has_failed or entry.has_returned:
             return
-        ended = Ended(rank, self._process.host, "died", final=True, exitcode=exitcode)
+        ended = RankExit(rank, self._process.host, "died", final=True, exitcode=exitcode)
         if self.failed_at is not None and time.monotonic() - self.failed_at >= INTERRUPT_AFTER:
             return  # Our own doing.
         if entry.is_script:
             self._on_script_exit(ended)
         else:
-            self._record(Mishap(ended, time.time()), announce=True)
+            self._record(RankFailure(ended, time.time()), announce=True)
 
-    def _on_script_exit(self, ended: Ended) -> None:
+    def _on_script_exit(self, ended: RankExit) -> None:
         """A script has no control socket, so what it raised is only in the news."""
         monitor = self._venue.monitor
         monitor.post(replace(ended, how="died" if ended.exitcode else "finished"))
         if ended.exitcode:
-            raised = [other for other in monitor.ended if other.rank == ended.rank and other.is_failure]
+            raised = [other for other in monitor.exits if other.rank == ended.rank and other.is_failure]
             self._record(_mishap_from_news(raised[0] if raised else ended), announce=False)
 
-    def _record(self, mishap: Mishap, announce: bool) -> None:
+    def _record(self, mishap: RankFailure, announce: bool) -> None:
         self.mishaps.append(mishap)
         if announce:
-            self._venue.monitor.post(mishap.ended.for_the_news(), patience=0)
+            self._venue.monitor.post(mishap.ended.for_the_event_log(), patience=0)
         self.stop()
 
     def _read_news(self) -> None:
         """Failures on other nodes, and those of scripts."""
-        news = self._venue.monitor.ended[self._news_seen :]
+        news = self._venue.monitor.exits[self._news_seen :]
         self._news_seen += len(news)
         for ended in news:
             entry = self._ranks.get(ended.rank)
@@ -270,18 +270,18 @@ class Supervisor:
             self._notice_at = float("inf")
             log.warning("%s: finished, and waiting for %s for a minute so far.", name_ranks(done), name_ranks(late))
         elif late and self._roll is None:
-            self._roll = self._venue.monitor.call_roll()
+            self._roll = self._venue.monitor.request_status()
         elif late and self._roll is not None and self._roll.is_over(late):
             processes = {rank: self._process._replace(pid=self._ranks[rank].pid or 0) for rank in late}
             timeout = self._venue.plan.timeout
             headline = f"{name_ranks(late)} did not finish within {timeout:g} s of {name_ranks(done)}."
-            self._error = lateness(headline, late, self._roll, processes)
+            self._error = timeout_error(headline, late, self._roll, processes)
             self.stop()
 
 
-def _mishap_from_news(ended: Ended) -> Mishap:
+def _mishap_from_news(ended: RankExit) -> RankFailure:
     moment = time.time() if ended.failure is None else ended.failure.time
-    return Mishap(ended, moment, is_echo=ended.culprit is not None)
+    return RankFailure(ended, moment, is_secondary=ended.root_rank is not None)
 
 
 def _standard_input(wanted: bool) -> int:

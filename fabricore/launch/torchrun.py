@@ -7,9 +7,8 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from fabricore._utils.env import read_variable
+from fabricore._utils.env import read_variable, where_unset
 from fabricore._utils.text import name_exit
-from fabricore.control.network import where_unset
 from fabricore.launch.store import LOOPBACK
 from fabricore.launch.worker.inheritance import threads_per_rank
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fabricore.checkpoint.storage import StrPath, place_of
+from fabricore.checkpoint.storage import StrPath, storage_path
 from fabricore.launch import cluster
 
 
@@ -77,7 +77,7 @@ class FolderLogger(Logger):
     def version(self) -> int | str:
         """By default, one more than the highest that exists."""
         if self._version is None:
-            names = place_of(os.path.join(self._root_dir, self._name) or ".").names()
+            names = storage_path(os.path.join(self._root_dir, self._name) or ".").names()
             numbers = [int(match[1]) for name in names if (match := re.fullmatch(r"version_([0-9]+)", name))]
             self._version = max(numbers, default=-1) + 1
         return self._version

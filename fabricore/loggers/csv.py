@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fabricore.checkpoint.storage import Place, StrPath, place_of
+from fabricore.checkpoint.storage import StoragePath, StrPath, storage_path
 from fabricore.loggers.base import FolderLogger, flatten, is_writer
 
 
@@ -57,11 +57,11 @@ class CSVLogger(FolderLogger):
         """Writes `hparams.csv`, with a row for each setting."""
         if is_writer():
             rows = [{"name": _cell(name), "value": _cell(value)} for name, value in flatten(params).items()]
-            _add_rows(place_of(self.log_dir) / "hparams.csv", rows)
+            _add_rows(storage_path(self.log_dir) / "hparams.csv", rows)
 
     def save(self) -> None:
         if self._rows:
-            _add_rows(place_of(self.log_dir) / "metrics.csv", self._rows)
+            _add_rows(storage_path(self.log_dir) / "metrics.csv", self._rows)
             self._rows = []
 
 
@@ -74,7 +74,7 @@ def _cell(value: Any) -> str:
     return f"'{text}" if is_formula and not isinstance(value, numbers.Number) else text
 
 
-def _add_rows(file: Place, rows: list[dict[str, str]]) -> None:
+def _add_rows(file: StoragePath, rows: list[dict[str, str]]) -> None:
     """Append if the columns allow it. Otherwise the file is replaced, in such a way that a kill loses nothing."""
     names = {name for row in rows for name in row}
     earlier: list[dict[str, str]] = []

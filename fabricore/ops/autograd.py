@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fabricore.collectives.communicator import Channel
+from fabricore.collectives.communicator import Communicator
 from fabricore.control.events import EVERYONE
 from fabricore.control.fingerprint import SAME_ARGUMENTS, Call, describe
 from fabricore.serialization.buffers import CPU
@@ -35,12 +35,12 @@ class Origin(NamedTuple):
             return describe(self.op, arguments, hint)
         return describe(self.op, f"of collective {self.forward}, {arguments}", ALL_RUN_BACKWARD, ALL_RUN_BACKWARD)
 
-    def backward(self, channel: Channel) -> "Origin":
+    def backward(self, communicator: Communicator) -> "Origin":
         """That of the backward pass of what has just run."""
-        return Origin(f"{self.op}.backward", channel.ledger[EVERYONE])
+        return Origin(f"{self.op}.backward", communicator.ledger[EVERYONE])
 
 
-Transpose = Callable[[Channel, Origin, Sequence[Tensor]], Sequence[Tensor | None]]
+Transpose = Callable[[Communicator, Origin, Sequence[Tensor]], Sequence[Tensor | None]]
 
 
 def needs_grad(*inputs: Tensor) -> bool:
@@ -48,7 +48,7 @@ def needs_grad(*inputs: Tensor) -> bool:
 
 
 def connect(
-    channel: Channel, origin: Origin, inputs: Sequence[Tensor], outputs: list[Tensor], transpose: Transpose
+    communicator: Communicator, origin: Origin, inputs: Sequence[Tensor], outputs: list[Tensor], transpose: Transpose
 ) -> list[Tensor]:
     """Make the new `outputs` of the channel's last call a function of `inputs`.
 
@@ -59,15 +59,20 @@ def connect(
     anchor = origin.anchor
     if anchor is None and not needs_grad(*inputs):
         anchor = torch.empty(0, device=CPU, requires_grad=True)
-    return list(_Collective.apply(channel, origin.backward(channel), transpose, outputs, anchor, *inputs)[1:])
+    return list(_Collective.apply(communicator, origin.backward(communicator), transpose, outputs, anchor, *inputs)[1:])
 
 
 class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, channel: Channel, backward: Origin, transpose: Transpose, outputs: list[Tensor], *_: Tensor | None
+        ctx: Any,
+        communicator: Communicator,
+        backward: Origin,
+        transpose: Transpose,
+        outputs: list[Tensor],
+        *_: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        ctx.channel, ctx.origin, ctx.transpose = channel, backward, transpose
+        ctx.communicator, ctx.origin, ctx.transpose = communicator, backward, transpose
         anchor = torch.empty(0, device=CPU)
         ctx.save_for_backward(anchor)
         return anchor, *outputs
@@ -77,4 +82,4 @@ class _Collective(torch.autograd.Function):
         origin = ctx.origin._replace(anchor=ctx.saved_tensors[0]) if torch.is_grad_enabled() else ctx.origin
         # An index into the result, as an embedding makes, can give a sparse gradient.
         dense = [grad.to_dense() if grad.is_sparse else grad for grad in grads]
-        return None, None, None, None, None, *ctx.transpose(ctx.channel, origin, dense)
+        return None, None, None, None, None, *ctx.transpose(ctx.communicator, origin, dense)

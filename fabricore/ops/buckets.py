@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
 
 # Above this, copying a tensor into a bucket costs more than handling it alone.
 _SMALL = 2**16
@@ -66,7 +66,7 @@ class Bucket:
         """Undo `join`. The tensor is new, and each piece takes over its own part of the memory."""
         if len(self.members) == 1:
             return (joined,)
-        with _torch_private.without_view_tracking():
+        with torch_compat.without_view_tracking():
             if self._all_scalars:
                 return joined.unbind()
             pieces = joined.split_with_sizes(self._sizes)
@@ -76,7 +76,7 @@ class Bucket:
         """Undo `join` on a stack of joined tensors, which gives a stack for each member."""
         if len(self.members) == 1:
             return (stack,)
-        with _torch_private.without_view_tracking():
+        with torch_compat.without_view_tracking():
             if self._all_scalars:
                 return stack.T.contiguous().unbind()
             pieces = zip(stack.split_with_sizes(self._sizes, 1), self._shapes, strict=True)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
+from fabricore._utils.python_compat import add_note
+from fabricore._utils.treespec import flatten, outline, unflatten
 from fabricore.ops.devices import Broadcast, Gather, Scatter
-from fabricore.ops.structure import flatten, outline, rebuild
-from fabricore.serialization.exceptions import add_note
 
 
 class Method(NamedTuple):
@@ -72,7 +72,7 @@ def _scatter(data: Any, devices: Sequence[torch.device]) -> list[Any]:
 
     # A tensor that is passed twice stays one tensor, which attention layers look for.
     columns = {key: spread(leaf) for key, leaf in {id(leaf): leaf for leaf in leaves}.items()}
-    return [rebuild(data, iter([columns[id(leaf)][index] for leaf in leaves])) for index in range(len(devices))]
+    return [unflatten(data, iter([columns[id(leaf)][index] for leaf in leaves])) for index in range(len(devices))]
 
 
 def _holds(form: Any, kind: str) -> bool:
@@ -89,7 +89,7 @@ def _replicate(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Mo
     for index in range(len(devices)):
         theirs = dict(zip(map(id, tensors), copies[index * len(tensors) :], strict=False))
         twins: dict[int, Any] = {}
-        replicas.append(_torch_private.replicate_module(module, theirs, twins))
+        replicas.append(torch_compat.replicate_module(module, theirs, twins))
         for twin in twins.values():
             # Attributes such as `self.step = self.fast_step` must not lead back to the original.
             for name, value in vars(twin).items():
@@ -156,4 +156,4 @@ def _gather(outputs: Sequence[Any], device: torch.device) -> Any:
                 f"The replicas' output{path} is a {type(column[0]).__name__} that differs between them, and only "
                 "tensors can be joined. Return a tensor with a row for each sample."
             )
-    return rebuild(outputs[0], iter(joined))
+    return unflatten(outputs[0], iter(joined))

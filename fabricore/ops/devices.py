@@ -16,7 +16,7 @@ from torch.autograd import Function
 
 from fabricore.ops.buckets import Spec, make_buckets
 from fabricore.serialization.buffers import CPU
-from fabricore.transport.reduce import fold
+from fabricore.transport.reduce import reduce_local
 
 Device = torch.device | str | int
 
@@ -196,7 +196,7 @@ def _coalesced(rows: Sequence[Sequence[Tensor]], move: Callable[[list[Tensor]], 
 
 def _add(parts: list[Tensor]) -> Tensor:
     if all(part.layout is torch.strided for part in parts):
-        return fold(parts, "sum", torch.empty_like(parts[0]))
+        return reduce_local(parts, "sum", torch.empty_like(parts[0]))
     # A dense tensor takes a sparse one, and not the other way round.
     first, *others = sorted(parts, key=lambda part: part.layout is not torch.strided)
     return functools.reduce(torch.add, others, first.clone())

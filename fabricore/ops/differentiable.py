@@ -10,37 +10,37 @@ from typing import overload
 import torch
 from torch import Tensor
 
+from fabricore._utils.torch_compat import no_compile
 from fabricore.collectives.arguments import index_of, list_objection
-from fabricore.collectives.communicator import Channel
-from fabricore.collectives.eager import eager
+from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.groups import Group
 from fabricore.control.fingerprint import describe
 from fabricore.ops import linear
 from fabricore.ops.autograd import Origin
-from fabricore.ops.uneven import channel_for
+from fabricore.ops.uneven import communicator_for
 from fabricore.transport.reduce import objection_to
 
 
-@eager
+@no_compile
 def differentiable_all_reduce(input: Tensor, group: Group = None) -> Tensor:
     """The sum over ranks. The backward pass sums the incoming gradients over ranks."""
     origin = Origin("differentiable_all_reduce")
-    channel = channel_for(origin.op, group, input)
-    return input if channel.size == 1 else linear.all_reduce(channel, origin, [input])[0]
+    communicator = communicator_for(origin.op, group, input)
+    return input if communicator.size == 1 else linear.all_reduce(communicator, origin, [input])[0]
 
 
-@eager
+@no_compile
 def differentiable_all_gather(input: Tensor, group: Group = None) -> list[Tensor]:
     """Every rank's tensor, by rank. Shapes may differ.
 
     The backward pass gives each rank the sum over ranks of the gradients for its own piece.
     """
     origin = Origin("differentiable_all_gather")
-    channel = channel_for(origin.op, group, input)
-    return [input] if channel.size == 1 else linear.all_gather(channel, origin, [input])
+    communicator = communicator_for(origin.op, group, input)
+    return [input] if communicator.size == 1 else linear.all_gather(communicator, origin, [input])
 
 
-@eager
+@no_compile
 def differentiable_broadcast(input: Tensor, src: int | None = None, group: Group = None) -> Tensor:
     """A copy of the `input` of `src`, a global rank that defaults to the group's first member.
 
@@ -48,24 +48,24 @@ def differentiable_broadcast(input: Tensor, src: int | None = None, group: Group
     the others zeros.
     """
     origin = Origin("differentiable_broadcast")
-    channel = channel_for(origin.op, group, input)
-    root = index_of(channel, src, "src")
-    return input if channel.size == 1 else linear.broadcast(channel, origin, [input], root)[0]
+    communicator = communicator_for(origin.op, group, input)
+    root = index_of(communicator, src, "src")
+    return input if communicator.size == 1 else linear.broadcast(communicator, origin, [input], root)[0]
 
 
-@eager
+@no_compile
 def differentiable_reduce_scatter(input: Tensor | Sequence[Tensor], group: Group = None) -> Tensor:
     """The sum over ranks of the pieces for this rank. The backward pass is a gather.
 
     `input` is a list with a piece for each rank, or a tensor that divides evenly along dimension 0.
     """
     origin = Origin("differentiable_reduce_scatter")
-    channel = channel_for(origin.op, group)
-    pieces = _pieces(channel, origin.op, input)
+    communicator = communicator_for(origin.op, group)
+    pieces = _pieces(communicator, origin.op, input)
     for piece in pieces:
         if (objection := objection_to("sum", piece.dtype)) is not None:
-            channel.refuse(describe(origin.op), objection, described=False)
-    return pieces[0] if channel.size == 1 else linear.reduce_scatter(channel, origin, pieces)[0]
+            communicator.refuse(describe(origin.op), objection, described=False)
+    return pieces[0] if communicator.size == 1 else linear.reduce_scatter(communicator, origin, pieces)[0]
 
 
 @overload
@@ -76,30 +76,32 @@ def differentiable_all_to_all(input: Tensor, group: Group = None) -> Tensor: ...
 def differentiable_all_to_all(input: Sequence[Tensor], group: Group = None) -> list[Tensor]: ...
 
 
-@eager
+@no_compile
 def differentiable_all_to_all(input: Tensor | Sequence[Tensor], group: Group = None) -> Tensor | list[Tensor]:
     """Send the i-th piece to the i-th rank, and return what the ranks sent to this one. Gradients go back the same way.
 
     A list of pieces of any shapes gives a list. A tensor is divided evenly along dimension 0 and gives a tensor.
     """
     origin = Origin("differentiable_all_to_all")
-    channel = channel_for(origin.op, group)
-    pieces = _pieces(channel, origin.op, input)
-    if channel.size == 1:
+    communicator = communicator_for(origin.op, group)
+    pieces = _pieces(communicator, origin.op, input)
+    if communicator.size == 1:
         return input if isinstance(input, Tensor) else pieces
-    received = linear.all_to_all(channel, origin, pieces)
+    received = linear.all_to_all(communicator, origin, pieces)
     return torch.cat(received) if isinstance(input, Tensor) else received
 
 
-def _pieces(channel: Channel, op: str, input: Tensor | Sequence[Tensor]) -> list[Tensor]:
+def _pieces(communicator: Communicator, op: str, input: Tensor | Sequence[Tensor]) -> list[Tensor]:
     if isinstance(input, Tensor):
-        if input.ndim == 0 or len(input) % channel.size:
+        if input.ndim == 0 or len(input) % communicator.size:
             problem = (
-                f"a tensor of shape {tuple(input.shape)} does not divide into {channel.size} equal pieces along "
+                f"a tensor of shape {tuple(input.shape)} does not divide into {communicator.size} equal pieces along "
                 "dimension 0. Pass a list with a piece for each rank."
             )
-            channel.refuse(describe(op), ValueError(problem), described=False)
-        input = [input] if channel.size == 1 else input.split([len(input) // channel.size] * channel.size)
-    if (objection := list_objection(channel, "input", input)) is not None:
-        channel.refuse(describe(op), objection, described=False)
+            communicator.refuse(describe(op), ValueError(problem), described=False)
+        input = (
+            [input] if communicator.size == 1 else input.split([len(input) // communicator.size] * communicator.size)
+        )
+    if (objection := list_objection(communicator, "input", input)) is not None:
+        communicator.refuse(describe(op), objection, described=False)
     return list(input)

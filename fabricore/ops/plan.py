@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fabricore._utils.text import name_tensor
+from fabricore._utils.treespec import flatten, outline
 from fabricore.collectives.arguments import tensor_objection
-from fabricore.collectives.communicator import Channel
-from fabricore.control.fingerprint import name_tensor
+from fabricore.collectives.communicator import Communicator
 from fabricore.errors import SerializationError
 from fabricore.ops.autograd import Origin
 from fabricore.ops.buckets import Bucket, Spec, make_buckets
-from fabricore.ops.structure import flatten, outline
 
 _NUMBERS = {
     kind: Spec(dtype, (), "cpu")
@@ -51,7 +51,7 @@ class Plan(NamedTuple):
         ]
 
 
-def take_apart(channel: Channel, origin: Origin, data: Any) -> tuple[list[Any], Plan]:
+def take_apart(communicator: Communicator, origin: Origin, data: Any) -> tuple[list[Any], Plan]:
     """The leaves of `data` and the plan for them. If one is no good, every rank raises."""
     leaves: list[Any] = []
     try:
@@ -60,7 +60,7 @@ def take_apart(channel: Channel, origin: Origin, data: Any) -> tuple[list[Any], 
         error: Exception = SerializationError("the data is nested too deeply, or contains itself. Flatten it.")
     except (TypeError, ValueError) as objection:
         error = objection
-    channel.refuse(origin.call(), error, described=False)
+    communicator.refuse(origin.call(), error, described=False)
 
 
 def _form_of(leaf: Any) -> Hashable:

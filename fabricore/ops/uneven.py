@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from fabricore._utils.torch_compat import no_compile
 from fabricore.collectives.arguments import tensor_objection
 from fabricore.collectives.collective import Collective, channel_of
-from fabricore.collectives.communicator import Channel
-from fabricore.collectives.eager import eager
+from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.groups import Group, resolve_group
 from fabricore.control.fingerprint import describe
 from fabricore.ops import linear, wire
@@ -14,34 +14,36 @@ from fabricore.ops.autograd import Origin
 _OP = "gather_all_tensors"
 
 
-@eager
+@no_compile
 def gather_all_tensors(result: Tensor, group: Group = None) -> list[Tensor]:
     """Every rank's tensor, by rank. Any dimension may differ or be 0, and so may the number of dimensions.
 
     This rank's entry is `result` itself, with its autograd graph, and the others are detached. Each keeps its dtype,
     except that an empty one takes that of the entries with data. Fits a torchmetrics metric's `dist_sync_fn`.
     """
-    channel = channel_for(_OP, group, result)
+    communicator = communicator_for(_OP, group, result)
     call = describe(_OP, "cpu" if result.is_cpu else result.device.type, linear.SAME_DEVICE_TYPE)
-    return _with_empties_converted(channel.run(call, wire.gather_uneven, result, False)[0])
+    return _with_empties_converted(communicator.run(call, wire.gather_uneven, result, False)[0])
 
 
-@eager
+@no_compile
 def gather_copies(collective: Collective, tensor: Tensor, sync_grads: bool) -> list[Tensor]:
     """For `fabric.gather_all_tensors`, whose results are all new."""
     if sync_grads:
         origin = Origin(f"{_OP} with sync_grads")
-        return _with_empties_converted(linear.all_gather(channel_for(origin.op, collective, tensor), origin, [tensor]))
+        return _with_empties_converted(
+            linear.all_gather(communicator_for(origin.op, collective, tensor), origin, [tensor])
+        )
     return [piece.clone() if piece is tensor else piece for piece in gather_all_tensors(tensor, collective)]
 
 
-def channel_for(op: str, group: Group, *tensors: Tensor) -> Channel:
+def communicator_for(op: str, group: Group, *tensors: Tensor) -> Communicator:
     """The group's channel. If a tensor is no good, every rank raises."""
-    channel = channel_of(resolve_group(group))
+    communicator = channel_of(resolve_group(group))
     for tensor in tensors:
         if (objection := tensor_objection(tensor)) is not None:
-            channel.refuse(describe(op), objection, described=False)
-    return channel
+            communicator.refuse(describe(op), objection, described=False)
+    return communicator
 
 
 def _with_empties_converted(pieces: list[Tensor]) -> list[Tensor]:

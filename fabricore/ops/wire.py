@@ -1,4 +1,4 @@
-"""Moving tensors into new ones, as work for `Channel.run`. Members are indices in the group."""
+"""Moving tensors into new ones, as work for `Communicator.run`. Members are indices in the group."""
 
 import ctypes
 import functools
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fabricore.collectives import tensors
-from fabricore.collectives.communicator import Channel
-from fabricore.serialization.buffers import Span, allocate, readable, span_of
+from fabricore.collectives.communicator import Communicator
+from fabricore.serialization.buffers import Buffer, allocate, buffer_of, readable
 from fabricore.transport import device
-from fabricore.transport.reduce import fold
+from fabricore.transport.reduce import reduce_local
 
 
 class Header(NamedTuple):
@@ -43,21 +43,21 @@ def _decode(text: bytes) -> Header:
     return Header(getattr(torch, dtype), tuple(map(int, shape)), needs_grad == "1")
 
 
-def gather_uneven(channel: Channel, tensor: Tensor, needs_grad: bool) -> tuple[list[Tensor], bool]:
+def gather_uneven(communicator: Communicator, tensor: Tensor, needs_grad: bool) -> tuple[list[Tensor], bool]:
     """Every member's tensor, with this one's own as it is, and whether any needs a gradient.
 
     Each header rides with the agreement check, and so does each tensor that is small enough.
     """
     note = _encode(tensor.dtype, tensor.shape, needs_grad)
-    if tensor.is_cpu and len(note) + tensor.nbytes <= channel.note_limit:
+    if tensor.is_cpu and len(note) + tensor.nbytes <= communicator.inline_limit:
         note += _read(readable(tensor))
     pieces: list[Tensor] = []
     large: dict[int, Tensor] = {}
-    for member, theirs in enumerate(channel.agree(note)):
+    for member, theirs in enumerate(communicator.agree(note)):
         text, _, body = theirs.partition(b";")
         header = _decode(text)
         needs_grad |= header.needs_grad
-        piece = tensor if member == channel.index else blank(header.shape, header.dtype, tensor)
+        piece = tensor if member == communicator.index else blank(header.shape, header.dtype, tensor)
         pieces.append(piece)
         if not body:
             if piece.numel():
@@ -65,101 +65,103 @@ def gather_uneven(channel: Channel, tensor: Tensor, needs_grad: bool) -> tuple[l
         elif piece is not tensor:
             ctypes.memmove(piece.data_ptr(), body, len(body))
     if large:
-        _spread(channel, large)
+        _spread(communicator, large)
     return pieces, needs_grad
 
 
-def _spread(channel: Channel, pieces: Mapping[int, Tensor]) -> None:
+def _spread(communicator: Communicator, pieces: Mapping[int, Tensor]) -> None:
     """Fill the other members' pieces, and give them this member's if it has one."""
-    mine = pieces.get(channel.index)
-    theirs = {member: piece for member, piece in pieces.items() if member != channel.index}
+    mine = pieces.get(communicator.index)
+    theirs = {member: piece for member, piece in pieces.items() if member != communicator.index}
     if all(piece.is_cpu for piece in pieces.values()):
-        channel.transport.spread(
-            [] if mine is None else [span_of(readable(mine))],
-            {member: [span_of(piece)] for member, piece in theirs.items()},
+        communicator.transport.all_gather_v(
+            [] if mine is None else [buffer_of(readable(mine))],
+            {member: [buffer_of(piece)] for member, piece in theirs.items()},
             max(piece.nbytes for piece in pieces.values()),
         )
     else:
-        tensors.deliver(channel, {} if mine is None else dict.fromkeys(channel.transport.peers, mine), theirs)
+        tensors.deliver(communicator, {} if mine is None else dict.fromkeys(communicator.transport.peers, mine), theirs)
 
 
-def any_member(channel: Channel, flag: bool) -> bool:
+def any_member(communicator: Communicator, flag: bool) -> bool:
     """Check agreement, and learn on the way whether any member's flag is set."""
-    return b"1" in channel.agree(b"1" if flag else b"")
+    return b"1" in communicator.agree(b"1" if flag else b"")
 
 
-def broadcast(channel: Channel, tensor: Tensor, root: int, needs_grad: bool) -> tuple[Tensor, bool]:
-    needs_grad = any_member(channel, needs_grad)
+def broadcast(communicator: Communicator, tensor: Tensor, root: int, needs_grad: bool) -> tuple[Tensor, bool]:
+    needs_grad = any_member(communicator, needs_grad)
     result = blank(tensor.shape, tensor.dtype, tensor)
-    if channel.index == root:
+    if communicator.index == root:
         result.copy_(tensor.detach())
-    _spread(channel, {root: result})
+    _spread(communicator, {root: result})
     return result, needs_grad
 
 
-def sum_large(channel: Channel, tensor: Tensor, needs_grad: bool) -> tuple[Tensor, bool]:
+def sum_large(communicator: Communicator, tensor: Tensor, needs_grad: bool) -> tuple[Tensor, bool]:
     """The sum of CPU tensors that are too large for a note."""
-    needs_grad = any_member(channel, needs_grad)
+    needs_grad = any_member(communicator, needs_grad)
     source, total = readable(tensor.detach()), allocate(tensor.shape, tensor.dtype)
-    channel.transport.reduce(source.view(-1), total.view(-1), "sum")
+    communicator.transport.reduce(source.view(-1), total.view(-1), "sum")
     return total, needs_grad
 
 
-def sum_at_owners(channel: Channel, pieces: Mapping[int, Tensor], needs_grad: bool) -> tuple[Tensor | None, bool]:
+def sum_at_owners(
+    communicator: Communicator, pieces: Mapping[int, Tensor], needs_grad: bool
+) -> tuple[Tensor | None, bool]:
     """Send each piece only to the member it is for, which adds what it gets in rank order."""
-    needs_grad = any_member(channel, needs_grad)
-    me = channel.index
+    needs_grad = any_member(communicator, needs_grad)
+    me = communicator.index
     sends = {member: piece for member, piece in pieces.items() if member != me}
     if me not in pieces:
-        tensors.deliver(channel, sends, {})
+        tensors.deliver(communicator, sends, {})
         return None, needs_grad
     own = pieces[me].detach()
-    parts = [own if member == me else blank(own.shape, own.dtype, own) for member in range(channel.size)]
-    recvs = {peer: parts[peer] for peer in channel.transport.peers}
+    parts = [own if member == me else blank(own.shape, own.dtype, own) for member in range(communicator.size)]
+    recvs = {peer: parts[peer] for peer in communicator.transport.peers}
     if all(piece.is_cpu for piece in pieces.values()):
         # Fresh tensors need none of the care that `deliver` takes.
-        channel.transport.move(
-            {peer: [span_of(readable(piece))] for peer, piece in sends.items()},
-            {peer: [span_of(part)] for peer, part in recvs.items()},
+        communicator.transport.send_recv(
+            {peer: [buffer_of(readable(piece))] for peer, piece in sends.items()},
+            {peer: [buffer_of(part)] for peer, part in recvs.items()},
         )
     else:
-        tensors.deliver(channel, sends, recvs)
+        tensors.deliver(communicator, sends, recvs)
     if me == 0 and recvs:
         # The sum may overwrite only the first part, and the first two can swap places without changing a bit.
         parts[:2] = parts[1], own
-    return fold(parts, "sum", parts[0] if recvs else blank(own.shape, own.dtype, own)), needs_grad
+    return reduce_local(parts, "sum", parts[0] if recvs else blank(own.shape, own.dtype, own)), needs_grad
 
 
-def gather_stacks(channel: Channel, sources: Sequence[Tensor]) -> list[Tensor]:
+def gather_stacks(communicator: Communicator, sources: Sequence[Tensor]) -> list[Tensor]:
     """Stack each source over the members, which agree on the shapes. All that is not on NCCL moves at once."""
-    native = [not source.is_cpu and source.device.type in channel.native_devices for source in sources]
+    native = [not source.is_cpu and source.device.type in communicator.native_devices for source in sources]
     raws = [readable(source) for source, is_native in zip(sources, native, strict=True) if not is_native]
-    stacks = [allocate((channel.size, *raw.shape), raw.dtype) for raw in raws]
+    stacks = [allocate((communicator.size, *raw.shape), raw.dtype) for raw in raws]
     total = sum(raw.nbytes for raw in raws)
-    if total <= channel.note_limit:
-        notes, start = channel.agree(b"".join(map(_read, raws))), 0
+    if total <= communicator.inline_limit:
+        notes, start = communicator.agree(b"".join(map(_read, raws))), 0
         for raw, stack in zip(raws, stacks, strict=True):
             stop = start + raw.nbytes
             ctypes.memmove(stack.data_ptr(), b"".join([note[start:stop] for note in notes]), stack.nbytes)
             start = stop
     else:
-        channel.agree()
-        rows = {member: [_row(stack, member) for stack in stacks] for member in range(channel.size)}
-        mine = rows.pop(channel.index)
+        communicator.agree()
+        rows = {member: [_row(stack, member) for stack in stacks] for member in range(communicator.size)}
+        mine = rows.pop(communicator.index)
         for raw, row in zip(raws, mine, strict=True):
             ctypes.memmove(row.address, raw.data_ptr(), row.size)
-        channel.transport.spread(mine, rows, total)
+        communicator.transport.all_gather_v(mine, rows, total)
 
     landed, results = iter(stacks), []
     for source, is_native in zip(sources, native, strict=True):
         if is_native:
-            results.append(blank((channel.size, *source.shape), source.dtype, source))
-            device.all_gather(channel, list(results[-1].unbind()), source)
+            results.append(blank((communicator.size, *source.shape), source.dtype, source))
+            device.all_gather(communicator, list(results[-1].unbind()), source)
         else:
             results.append(next(landed).to(source.device))
     return results
 
 
-def _row(stack: Tensor, member: int) -> Span:
+def _row(stack: Tensor, member: int) -> Buffer:
     size = stack.nbytes // stack.shape[0]
-    return span_of(stack).part(member * size, (member + 1) * size)
+    return buffer_of(stack).part(member * size, (member + 1) * size)

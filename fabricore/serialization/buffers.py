@@ -16,15 +16,15 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-class Span(NamedTuple):
+class Buffer(NamedTuple):
     """`size` bytes at `address`, which stay valid while `owner` lives."""
 
     address: int
     size: int
     owner: object
 
-    def part(self, start: int, stop: int) -> "Span":
-        return Span(self.address + start, stop - start, self.owner)
+    def part(self, start: int, stop: int) -> "Buffer":
+        return Buffer(self.address + start, stop - start, self.owner)
 
     def read(self) -> bytes:
         return ctypes.string_at(self.address, self.size) if self.size else b""
@@ -38,34 +38,34 @@ class Span(NamedTuple):
 
 
 class _ArrayInterface:
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: Buffer) -> None:
         self.span = span
         self.__array_interface__ = {"data": (span.address, False), "shape": (span.size,), "typestr": "|u1"}
 
 
-def span_of(dense: Any) -> Span:
+def buffer_of(dense: Any) -> Buffer:
     """The memory of bytes, or of a CPU tensor or array that has no gaps."""
     if isinstance(dense, Tensor):
-        # Past `Span.__new__`, which is Python code: an object can hold many thousands of tensors.
-        return tuple.__new__(Span, (dense.data_ptr(), dense.nbytes, dense))
+        # Past `Buffer.__new__`, which is Python code: an object can hold many thousands of tensors.
+        return tuple.__new__(Buffer, (dense.data_ptr(), dense.nbytes, dense))
     array = dense if isinstance(dense, np.ndarray) else np.frombuffer(dense, np.uint8)
-    return Span(array.__array_interface__["data"][0], array.nbytes, array)
+    return Buffer(array.__array_interface__["data"][0], array.nbytes, array)
 
 
-def total_size(spans: Iterable[Span]) -> int:
+def total_size(spans: Iterable[Buffer]) -> int:
     return sum([span.size for span in spans])
 
 
-def fill(spans: Sequence[Span], data: bytes) -> None:
+def fill(spans: Sequence[Buffer], data: bytes) -> None:
     """Copy `data` into the spans, in order."""
-    source = span_of(data)
+    source = buffer_of(data)
     Cursor(spans).copy_from(source.address, source.size)
 
 
 class Cursor:
     """Walks over spans as if they were one run of bytes."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, spans: Sequence[Buffer]) -> None:
         self._spans = iter(spans)
         self._address = self._left = 0
         self.remaining = total_size(spans)

@@ -3,14 +3,14 @@
 import builtins
 import contextlib
 import socket
-import sys
 import time
 import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from fabricore._utils.python_compat import add_note
+from fabricore._utils.stack import below_launcher, without_our_frames
 from fabricore._utils.text import name_error, shorten
-from fabricore.control.peers import below_launcher, without_our_frames
 from fabricore.errors import FabricoreError, RemoteError
 from fabricore.serialization.pickler import from_bytes, pack
 
@@ -29,7 +29,7 @@ class _Link:
 
 
 @dataclass(frozen=True)
-class Failure:
+class ExceptionInfo:
     """An exception as plain data, which any process can unpickle."""
 
     rank: int
@@ -41,7 +41,7 @@ class Failure:
     chain: tuple[_Link, ...]
 
     @classmethod
-    def capture(cls, error: BaseException, rank: int, ambient: BaseException | None = None) -> "Failure":
+    def capture(cls, error: BaseException, rank: int, ambient: BaseException | None = None) -> "ExceptionInfo":
         """`ambient` was being handled before the rank's work began, and is no part of the chain."""
         moment = time.time()
         chain: list[_Link] = []
@@ -54,12 +54,12 @@ class Failure:
             current = current.__cause__ if is_cause or current.__suppress_context__ else current.__context__  # type: ignore[assignment]
         return cls(rank, socket.gethostname(), moment, _text_of(error), _format(error), tuple(chain))
 
-    def within(self, size: int) -> "Failure":
+    def within(self, size: int) -> "ExceptionInfo":
         """Only types and texts, if the whole is larger than `size`."""
         if sum(len(recipe) for link in self.chain for recipe in link.recipes) <= size:
             return self
         chain = tuple(_Link(link.recipes[-1:], link.text, link.is_cause) for link in self.chain[:5])
-        return Failure(self.rank, self.host, self.time, self.summary, self.traceback, chain)
+        return ExceptionInfo(self.rank, self.host, self.time, self.summary, self.traceback, chain)
 
     @property
     def origin(self) -> str:
@@ -82,16 +82,6 @@ class Failure:
             add_note(error, f"Raised on {self.origin}:\n{self.traceback}")
         vars(error).update(remote_rank=self.rank, remote_traceback=self.traceback)
         return error
-
-
-def add_note(error: BaseException, note: str) -> None:
-    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
-    if sys.version_info < (3, 11):
-        # Python 3.10 prints causes but not notes.
-        last = error
-        while (earlier := last.__cause__ or last.__context__) is not None:
-            last = earlier
-        BaseException.__setattr__(last, "__cause__", RemoteError(note))
 
 
 def _text_of(error: BaseException) -> str:

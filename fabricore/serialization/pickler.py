@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fabricore.serialization import classes
-from fabricore.serialization.buffers import CPU, Span, allocate, fill, span_of
+from fabricore.serialization.buffers import CPU, Buffer, allocate, buffer_of, fill
 
 Leaf = Tensor | np.ndarray
 # (dtype, shape, strides, was on an accelerator) for a tensor, and (dtype, shape, order) for an array.
@@ -51,10 +51,10 @@ class Packed:
     def copy_leaves(self) -> list[Leaf]:
         return [_copy(leaf, spec) for leaf, spec in zip(self.leaves, self.specs, strict=True)]
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[Buffer]:
         """The body. Only a leaf that has gaps or is not on the CPU is copied."""
         pairs = zip(self.leaves, self.specs, strict=True)
-        return [span_of(leaf if _is_sendable(leaf, spec) else _copy(leaf, spec)) for leaf, spec in pairs]
+        return [buffer_of(leaf if _is_sendable(leaf, spec) else _copy(leaf, spec)) for leaf, spec in pairs]
 
     def to_bytes(self) -> bytes:
         """Everything in one piece, for small objects."""
@@ -76,7 +76,7 @@ def unpack(stream: Any, specs: Sequence[Spec], leaves: Sequence[Leaf], device: t
 def from_bytes(data: bytes, device: torch.device = CPU) -> Any:
     stream, specs, body = pickle.loads(data)
     leaves = allocate_leaves(specs)
-    fill([span_of(leaf) for leaf in leaves], body)
+    fill([buffer_of(leaf) for leaf in leaves], body)
     return unpack(stream, specs, leaves, device)
 
 

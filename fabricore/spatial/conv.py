@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import redistribute
 from fabricore.spatial.geometry import Window, overlap
 from fabricore.spatial.halos import over_windows, take_beside
-from fabricore.spatial.shard_spec import Strips, assemble, crop, plain, with_length
+from fabricore.spatial.shard_spec import ShardSpec, assemble, crop, plain, with_length
 
 Sizes = int | Sequence[int]
 
@@ -80,15 +80,15 @@ def per_axis(name: str, sizes: Sizes, axes: int) -> list[int]:
 
 def convolve(
     strip: Tensor,
-    strips: Strips,
+    strips: ShardSpec,
     weight: Tensor,
     bias: Tensor | None,
     stride: Sizes,
     padding: Sizes | str,
     dilation: Sizes,
     groups: int,
-    divide: Callable[[Strips, int], Strips] = Strips.resized,
-) -> tuple[Tensor, Strips]:
+    divide: Callable[[ShardSpec, int], ShardSpec] = ShardSpec.resized,
+) -> tuple[Tensor, ShardSpec]:
     """This rank's strip of the output, and how the output is cut, which `divide` decides from its length."""
     axes = weight.ndim - 2
     if strip.ndim == axes + 1:
@@ -101,7 +101,7 @@ def convolve(
     sides, extra = _padding(padding, weight.shape[2:], strides, dilations)
     layer = _Layer(strides, sides, dilations, groups, axis)
     window = Window(weight.size(dim), strides[axis], sides[axis], dilations[axis])
-    weight, bias = crossing.share("convolution", strips.channel, weight, bias)
+    weight, bias = redistribute.share("convolution", strips.communicator, weight, bias)
     strip, weight, bias = _autocast(strip, weight, bias)
 
     # An empty batch makes torch check the arguments against the whole image, alike on every rank, at no cost.

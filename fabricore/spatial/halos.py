@@ -10,7 +10,7 @@ from torch import Tensor
 from fabricore.collectives import tensors
 from fabricore.ops.autograd import Origin
 from fabricore.spatial.geometry import Bounds, Run, locate
-from fabricore.spatial.shard_spec import Strips, blank_like, crop, plain, with_length
+from fabricore.spatial.shard_spec import ShardSpec, blank_like, crop, plain, with_length
 
 # For each member, the ranges that it wants, end to end.
 Wanted = tuple[tuple[range, ...], ...]
@@ -30,7 +30,7 @@ class _Route(NamedTuple):
 
 
 class _Fetch(NamedTuple):
-    strips: Strips
+    strips: ShardSpec
     route: _Route
     origin: Origin
     fill: Any = 0
@@ -38,7 +38,7 @@ class _Fetch(NamedTuple):
     owns_gradient: bool = False
 
     def transposed(self) -> "_Fetch":
-        return _Fetch(self.strips, self.route, self.origin.backward(self.strips.channel))
+        return _Fetch(self.strips, self.route, self.origin.backward(self.strips.communicator))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,7 +59,7 @@ def _route(bounds: Bounds, wanted: Wanted, me: int) -> _Route:
     return _Route(sum(map(len, wanted[me])), padding, own, foreign, outward, is_shared, f"reading {spans}")
 
 
-def take(op: str, strip: Tensor, strips: Strips, wanted: Wanted, fill: Any = 0) -> Tensor:
+def take(op: str, strip: Tensor, strips: ShardSpec, wanted: Wanted, fill: Any = 0) -> Tensor:
     """This member's wanted ranges, with `fill` outside the image. It may be a view of `strip`."""
     route = _route(strips.bounds, wanted, strips.collective.rank)
     if not route.is_shared and not route.padding and len(route.own) <= 1:
@@ -68,13 +68,13 @@ def take(op: str, strip: Tensor, strips: Strips, wanted: Wanted, fill: Any = 0) 
     return take_copy(op, strip, strips, wanted, fill)
 
 
-def take_copy(op: str, strip: Tensor, strips: Strips, wanted: Wanted, fill: Any = 0) -> Tensor:
+def take_copy(op: str, strip: Tensor, strips: ShardSpec, wanted: Wanted, fill: Any = 0) -> Tensor:
     route = _route(strips.bounds, wanted, strips.collective.rank)
     taken: Tensor = _Take.apply(_Fetch(strips, route, Origin(f"spatial {op}"), fill), strip)[1]
     return taken
 
 
-def take_beside(op: str, strip: Tensor, strips: Strips, wanted: Wanted) -> tuple[Tensor, Tensor]:
+def take_beside(op: str, strip: Tensor, strips: ShardSpec, wanted: Wanted) -> tuple[Tensor, Tensor]:
     """The strip, and what is wanted besides it. The caller's gradient for the strip must be a fresh tensor.
 
     The halos' gradients are then added into it, which saves two passes over the whole strip.
@@ -87,8 +87,8 @@ def take_beside(op: str, strip: Tensor, strips: Strips, wanted: Wanted) -> tuple
 def over_windows(
     op: str,
     strip: Tensor,
-    strips: Strips,
-    result: Strips,
+    strips: ShardSpec,
+    result: ShardSpec,
     reads: Callable[[range], range],
     compute: Callable[[Tensor, range, range], Tensor],
     fill: Any = 0,
@@ -106,17 +106,17 @@ def _swap(fetch: _Fetch, strip: Tensor, sends: Mapping[int, Tensor], recvs: Mapp
     strips, route = fetch.strips, fetch.route
     if not route.is_shared:
         return []
-    channel, dim = strips.channel, strips.dim
+    communicator, dim = strips.communicator, strips.dim
     # A pair can only compare the sizes of its parcels, and those are alike in most layers and in both directions.
-    channel.run(fetch.origin.call(f"{strips.describe(strip)}, {route.description}"), tensors.barrier)
+    communicator.run(fetch.origin.call(f"{strips.describe(strip)}, {route.description}"), tensors.barrier)
     parcels = {
         peer: strip.new_empty(with_length(strip.shape, dim, sum(run.length for run in runs)))
         for peer, runs in recvs.items()
     }
     if sends or parcels:
         strips.collective.exchange(
-            {channel.ranks[peer]: parcel for peer, parcel in sends.items()},
-            {channel.ranks[peer]: parcel for peer, parcel in parcels.items()},
+            {communicator.ranks[peer]: parcel for peer, parcel in sends.items()},
+            {communicator.ranks[peer]: parcel for peer, parcel in parcels.items()},
         )
     return [
         pair

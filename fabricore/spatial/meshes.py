@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fabricore.collectives.collective import channel_of
 from fabricore.collectives.groups import resolve_group
-from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import redistribute
 from fabricore.spatial.geometry import bounds_of
-from fabricore.spatial.shard_spec import Strips, with_length
+from fabricore.spatial.shard_spec import ShardSpec, with_length
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -18,14 +18,14 @@ def is_dtensor(tensor: Any) -> bool:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def chunked(strips: Strips, length: int) -> Strips:
+def chunked(strips: ShardSpec, length: int) -> ShardSpec:
     """As DTensor divides: full chunks first, so the last strips may be empty."""
     chunk = -(-length // len(strips.bounds))
     lengths = [min(chunk, max(length - member * chunk, 0)) for member in range(len(strips.bounds))]
     return strips._replace(bounds=bounds_of(lengths))
 
 
-def strips_of(tensor: Any, first_spatial_dim: int) -> Strips:
+def strips_of(tensor: Any, first_spatial_dim: int) -> ShardSpec:
     """One mesh dimension must shard a spatial axis. The others may replicate, or shard the batch."""
     mesh, placements = tensor.device_mesh, tensor.placements
     if mesh.get_coordinate() is None:
@@ -42,7 +42,7 @@ def strips_of(tensor: Any, first_spatial_dim: int) -> Strips:
     if not torch.equal(mesh.mesh, mesh.mesh.sort(index).values):
         raise ValueError(f"The mesh must list its ranks in ascending order, not as {mesh.mesh.tolist()}.")
     collective, dim = resolve_group(mesh.get_group(index)), placements[index].dim % tensor.ndim
-    strips = chunked(Strips(collective, dim, (range(0),) * collective.world_size), tensor.size(dim))
+    strips = chunked(ShardSpec(collective, dim, (range(0),) * collective.world_size), tensor.size(dim))
     if (found := tensor.to_local().size(dim)) != len(strips.own):
         raise ValueError(
             f"The DTensor's shape {tuple(tensor.shape)} gives this rank {len(strips.own)} positions of dimension "
@@ -63,12 +63,12 @@ def share_over_batch(tensor: Any, *parameters: Any) -> Any:
     """Where the mesh shards the batch too, the parameters' gradients are summed over those shards as well."""
     for index, placement in enumerate(tensor.placements):
         if placement.is_shard() and placement.dim % tensor.ndim == 0:
-            channel = channel_of(resolve_group(tensor.device_mesh.get_group(index)))
-            parameters = tuple(crossing.share("convolution", channel, *parameters))
+            communicator = channel_of(resolve_group(tensor.device_mesh.get_group(index)))
+            parameters = tuple(redistribute.share("convolution", communicator, *parameters))
     return parameters
 
 
-def dtensor_like(tensor: Any, strip: Tensor, strips: Strips, is_batched: bool) -> Tensor:
+def dtensor_like(tensor: Any, strip: Tensor, strips: ShardSpec, is_batched: bool) -> Tensor:
     shape = list(strips.whole_shape(strip))
     whole = torch.empty(with_length(shape, 0, tensor.size(0)) if is_batched else shape, device="meta")
     if not strip.is_contiguous() and strip.ndim in (4, 5):

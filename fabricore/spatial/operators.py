@@ -7,19 +7,18 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from fabricore._utils.text import spec_of
+from fabricore._utils.torch_compat import no_compile
 from fabricore.collectives import tensors
-from fabricore.collectives.eager import eager
 from fabricore.collectives.groups import Group, resolve_group
 from fabricore.control.fingerprint import describe
-from fabricore.ops.uneven import channel_for
-from fabricore.serialization.buffers import readable, span_of
-from fabricore.spatial import meshes
-from fabricore.spatial import redistribute as crossing
-from fabricore.spatial import view_guard as loans
+from fabricore.ops.uneven import communicator_for
+from fabricore.serialization.buffers import buffer_of, readable
+from fabricore.spatial import meshes, redistribute, view_guard
 from fabricore.spatial.conv import Sizes, convolve, per_axis
 from fabricore.spatial.geometry import divide, with_padding
 from fabricore.spatial.halos import take_copy
-from fabricore.spatial.shard_spec import Strips
+from fabricore.spatial.shard_spec import ShardSpec
 from fabricore.spatial.tensor import SpatialTensor, checked_dim, wrap
 
 T = TypeVar("T", bound=Tensor)
@@ -31,26 +30,26 @@ _SAME_IMAGE = (
 _PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "replicate", "circular": "circular"}
 
 
-@eager
+@no_compile
 def shard(
     tensor: Tensor, dim: int = -1, group: Group = None, *, device: torch.device | str | None = None
 ) -> SpatialTensor:
     """A copy of this rank's strip of `tensor`, on `device`. Every rank passes the same tensor, which is checked."""
     if isinstance(tensor, SpatialTensor):
         raise TypeError("This tensor is sharded already. To cut it another way, pass its `full_tensor()`.")
-    channel = channel_for("shard", group, tensor)
+    communicator = communicator_for("shard", group, tensor)
     dim = checked_dim(dim, tensor)
     if not tensor.size(dim):
         raise ValueError(f"A tensor of shape {tuple(tensor.shape)} has nothing to divide along dimension {dim}.")
-    strips = Strips(resolve_group(group), dim, divide(tensor.size(dim), channel.size))
-    if channel.size > 1:
-        checksum = zlib.crc32(span_of(readable(tensor)).as_array().data) if tensor.numel() else 0
-        arguments = f"{tensors.spec_of(tensor)}, dim={dim}, checksum {checksum:08x}"
-        channel.run(describe("shard", arguments, _SAME_IMAGE), tensors.barrier)
-    return wrap(crossing.cut("shard", tensor, strips).to(device or tensor.device, copy=True), strips)
+    strips = ShardSpec(resolve_group(group), dim, divide(tensor.size(dim), communicator.size))
+    if communicator.size > 1:
+        checksum = zlib.crc32(buffer_of(readable(tensor)).as_array().data) if tensor.numel() else 0
+        arguments = f"{spec_of(tensor)}, dim={dim}, checksum {checksum:08x}"
+        communicator.run(describe("shard", arguments, _SAME_IMAGE), tensors.barrier)
+    return wrap(redistribute.cut("shard", tensor, strips).to(device or tensor.device, copy=True), strips)
 
 
-@eager
+@no_compile
 def convolution(
     input: T,
     weight: Tensor,
@@ -84,7 +83,7 @@ def convolution(
                 f"The input is split along dimension {input.split_dim}, which is not spatial. Shard it along dimension "
                 f"{first_spatial_dim} or later."
             )
-        loans.check_unwritten(input)
+        view_guard.check_unwritten(input)
         result = wrap(*convolve(input.to_local(), input._strips, weight, bias, *options))
     else:
         strips = meshes.strips_of(input, first_spatial_dim)
@@ -95,7 +94,7 @@ def convolution(
     return result  # type: ignore[no-any-return]
 
 
-@eager
+@no_compile
 def halo_exchange(
     input: Tensor,
     halo: int | Sequence[int],
@@ -113,7 +112,7 @@ def halo_exchange(
     if padding_mode not in _PADDING_MODES:
         raise ValueError(f"padding_mode={padding_mode!r} is not known. Use one of: {', '.join(_PADDING_MODES)}.")
     if isinstance(input, SpatialTensor):
-        loans.check_unwritten(input)
+        view_guard.check_unwritten(input)
         strips = input._strips
     else:
         # With no layer to say which dimensions are spatial, dimension 0 is the batch if another is sharded too.
@@ -124,10 +123,10 @@ def halo_exchange(
     return take_copy("halo_exchange", input.to_local(), strips, wanted)  # type: ignore[attr-defined]
 
 
-@eager
+@no_compile
 def replicated(tensor: Tensor, group: Group = None) -> Tensor:
     """`tensor`, with its gradient summed over the group. For parameters that your own code applies to plain strips."""
-    shared: Tensor = crossing.share("replicated", channel_for("replicated", group, tensor), tensor)[0]
+    shared: Tensor = redistribute.share("replicated", communicator_for("replicated", group, tensor), tensor)[0]
     return shared
 
 

@@ -10,36 +10,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabricore.collectives.communicator import Channel
+from fabricore.collectives.communicator import Communicator
 from fabricore.ops import nested, wire
 from fabricore.ops.autograd import Origin, needs_grad
-from fabricore.spatial.shard_spec import Strips, plain
+from fabricore.spatial.shard_spec import ShardSpec, plain
 
 
-def share(op: str, channel: Channel, *tensors: Any) -> Sequence[Any]:
+def share(op: str, communicator: Communicator, *tensors: Any) -> Sequence[Any]:
     """The same tensors, for use on a strip: their gradients will be summed over the strips. `None`s pass through."""
     wanted = [index for index, tensor in enumerate(tensors) if tensor is not None and needs_grad(tensor)]
-    if not wanted or channel.size == 1:
+    if not wanted or communicator.size == 1:
         return tensors
     shared = dict(
-        zip(wanted, _Share.apply(channel, Origin(f"spatial {op}"), *(tensors[i] for i in wanted)), strict=True)
+        zip(wanted, _Share.apply(communicator, Origin(f"spatial {op}"), *(tensors[i] for i in wanted)), strict=True)
     )
     return [shared.get(index, tensor) for index, tensor in enumerate(tensors)]
 
 
-def add_up(op: str, channel: Channel, *tensors: Tensor) -> tuple[Tensor, ...]:
+def add_up(op: str, communicator: Communicator, *tensors: Tensor) -> tuple[Tensor, ...]:
     """The sums over the strips."""
-    totals: tuple[Tensor, ...] = _AddUp.apply(channel, Origin(f"spatial {op}"), *tensors)
+    totals: tuple[Tensor, ...] = _AddUp.apply(communicator, Origin(f"spatial {op}"), *tensors)
     return totals
 
 
-def join(op: str, strip: Tensor, strips: Strips) -> Tensor:
+def join(op: str, strip: Tensor, strips: ShardSpec) -> Tensor:
     """The whole tensor, as a new one."""
     whole: Tensor = _Join.apply(strips, Origin(f"spatial {op}"), strip)
     return whole
 
 
-def cut(op: str, whole: Tensor, strips: Strips) -> Tensor:
+def cut(op: str, whole: Tensor, strips: ShardSpec) -> Tensor:
     """This rank's strip, as a view that must not be written to."""
     if not needs_grad(whole):
         return whole.narrow(strips.dim, strips.own.start, len(strips.own))
@@ -49,8 +49,8 @@ def cut(op: str, whole: Tensor, strips: Strips) -> Tensor:
 
 class _Share(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, channel: Channel, origin: Origin, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.arguments = channel, origin.backward(channel)
+    def forward(ctx: Any, communicator: Communicator, origin: Origin, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.arguments = communicator, origin.backward(communicator)
         return tensors
 
     @staticmethod
@@ -60,9 +60,9 @@ class _Share(torch.autograd.Function):
 
 class _AddUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, channel: Channel, origin: Origin, *tensors: Tensor) -> tuple[Tensor, ...]:
-        totals = tuple(nested.reduce(channel, origin, tensors, "sum", sync_grads=False))
-        ctx.arguments = channel, origin.backward(channel)
+    def forward(ctx: Any, communicator: Communicator, origin: Origin, *tensors: Tensor) -> tuple[Tensor, ...]:
+        totals = tuple(nested.reduce(communicator, origin, tensors, "sum", sync_grads=False))
+        ctx.arguments = communicator, origin.backward(communicator)
         return totals
 
     @staticmethod
@@ -72,9 +72,9 @@ class _AddUp(torch.autograd.Function):
 
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, strips: Strips, origin: Origin, strip: Tensor) -> Tensor:
-        pieces, _ = strips.channel.run(origin.call(strips.describe(strip)), wire.gather_uneven, strip, False)
-        ctx.arguments = strips, origin.backward(strips.channel)
+    def forward(ctx: Any, strips: ShardSpec, origin: Origin, strip: Tensor) -> Tensor:
+        pieces, _ = strips.communicator.run(origin.call(strips.describe(strip)), wire.gather_uneven, strip, False)
+        ctx.arguments = strips, origin.backward(strips.communicator)
         return torch.cat(pieces, strips.dim)
 
     @staticmethod
@@ -84,8 +84,8 @@ class _Join(torch.autograd.Function):
 
 class _Cut(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, strips: Strips, origin: Origin, whole: Tensor) -> Tensor:
-        ctx.arguments = strips, origin.backward(strips.channel)
+    def forward(ctx: Any, strips: ShardSpec, origin: Origin, whole: Tensor) -> Tensor:
+        ctx.arguments = strips, origin.backward(strips.communicator)
         return whole.narrow(strips.dim, strips.own.start, len(strips.own))
 
     @staticmethod

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
+from fabricore._utils.text import name_tensor
 from fabricore.collectives.collective import Collective, channel_of
-from fabricore.collectives.communicator import Channel
-from fabricore.control.fingerprint import name_tensor
+from fabricore.collectives.communicator import Communicator
 from fabricore.spatial.geometry import Bounds, divide, overlap
 
 
-class Strips(NamedTuple):
+class ShardSpec(NamedTuple):
     collective: Collective
     # Never negative.
     dim: int
@@ -21,7 +21,7 @@ class Strips(NamedTuple):
     bounds: Bounds
 
     @property
-    def channel(self) -> Channel:
+    def communicator(self) -> Communicator:
         return channel_of(self.collective)
 
     @property
@@ -32,7 +32,7 @@ class Strips(NamedTuple):
     def length(self) -> int:
         return self.bounds[-1].stop
 
-    def resized(self, length: int) -> "Strips":
+    def resized(self, length: int) -> "ShardSpec":
         """Even strips. They depend only on the length, so that tensors of equal size line up without moving."""
         return self._replace(bounds=divide(length, len(self.bounds)))
 
@@ -53,7 +53,7 @@ def with_length(shape: Iterable[int], dim: int, length: int) -> list[int]:
 
 def plain(grad: Tensor) -> Tensor:
     """A gradient that a user's autograd function returned arrives as the `SpatialTensor` it was."""
-    return grad if type(grad) is Tensor else _torch_private.call_on_plain_tensors(Tensor.as_subclass, grad, Tensor)
+    return grad if type(grad) is Tensor else torch_compat.call_on_plain_tensors(Tensor.as_subclass, grad, Tensor)
 
 
 def blank_like(strip: Tensor, dim: int, length: int) -> Tensor:

@@ -8,18 +8,18 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
+from fabricore._utils.text import name_tensor
+from fabricore._utils.torch_compat import no_compile
 from fabricore.collectives import Collective, objects
-from fabricore.collectives.eager import eager
 from fabricore.collectives.groups import Group, resolve_group
-from fabricore.control.fingerprint import describe, name_tensor
-from fabricore.errors import _UsageError
-from fabricore.ops.uneven import channel_for
-from fabricore.spatial import redistribute as crossing
-from fabricore.spatial import view_guard as loans
+from fabricore.control.fingerprint import describe
+from fabricore.errors import UsageError
+from fabricore.ops.uneven import communicator_for
+from fabricore.spatial import redistribute, view_guard
 from fabricore.spatial.geometry import bounds_of
 from fabricore.spatial.halos import take
-from fabricore.spatial.shard_spec import Strips, plain, with_length
+from fabricore.spatial.shard_spec import ShardSpec, plain, with_length
 
 Function = Callable[..., Any]
 H = TypeVar("H", bound=Function)
@@ -35,21 +35,23 @@ class SpatialTensor(Tensor):
     """
 
     # To autograd and to C++ this is just the strip. Only Python is told the whole shape.
-    _strips: Strips
+    _strips: ShardSpec
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "SpatialTensor":
         raise TypeError("Make a SpatialTensor with `fabricore.spatial.shard` or `SpatialTensor.from_local`.")
 
     @staticmethod
-    @eager
+    @no_compile
     def from_local(strip: Tensor, dim: int = -1, group: Group = None) -> "SpatialTensor":
         """The ranks' strips, of any lengths, side by side along `dim` in rank order. No rank needs the whole."""
-        channel = channel_for("SpatialTensor.from_local", group, strip)
+        communicator = communicator_for("SpatialTensor.from_local", group, strip)
         dim = checked_dim(dim, strip)
         shape = name_tensor(strip.dtype, tuple(with_length(strip.shape, dim, -1)), strip.device.type)
         hint = "Strips may differ only in their length along `dim`, and all or none must require a gradient."
         call = describe("SpatialTensor.from_local", f"{shape}, requires_grad={strip.requires_grad}", hint)
-        strips = Strips(resolve_group(group), dim, bounds_of(objects.all_gather(channel, call, strip.size(dim))))
+        strips = ShardSpec(
+            resolve_group(group), dim, bounds_of(objects.all_gather(communicator, call, strip.size(dim)))
+        )
         if not strips.length:
             raise ValueError(f"Every rank's strip is empty along dimension {dim}.")
         return wrap(strip.as_subclass(Tensor), strips)
@@ -68,17 +70,17 @@ class SpatialTensor(Tensor):
         """Where this rank's strip starts and stops along `split_dim`."""
         return self._strips.own.start, self._strips.own.stop
 
-    @eager
+    @no_compile
     def to_local(self) -> Tensor:
         """This rank's strip, as a plain view. Gradients are those of the sum of what the ranks make of their strips."""
-        strip: Tensor = _torch_private.call_on_plain_tensors(_alias, self)
+        strip: Tensor = torch_compat.call_on_plain_tensors(_alias, self)
         return strip
 
-    @eager
+    @no_compile
     def full_tensor(self) -> Tensor:
         """A plain copy of the whole tensor. Every rank calls this, and derives the same loss from it if any."""
-        loans.check_unwritten(self)
-        return crossing.join("full_tensor", self.to_local(), self._strips)
+        view_guard.check_unwritten(self)
+        return redistribute.join("full_tensor", self.to_local(), self._strips)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # Without the other ranks, since often only one prints.
@@ -90,7 +92,7 @@ class SpatialTensor(Tensor):
         return format(repr(self), format_spec)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise _UsageError("A SpatialTensor cannot be pickled or saved. Use its `full_tensor()` or `to_local()`.")
+        raise UsageError("A SpatialTensor cannot be pickled or saved. Use its `full_tensor()` or `to_local()`.")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
@@ -104,25 +106,25 @@ class SpatialTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only what has gone round `__torch_function__` comes here, and would take the strip for the whole."""
-        if func is not _ATEN.detach.default and func is not _ATEN.alias.default and not _torch_private.is_in_backward():
-            raise _UsageError(
+        if func is not _ATEN.detach.default and func is not _ATEN.alias.default and not torch_compat.is_in_backward():
+            raise UsageError(
                 f"`{func}` reached a SpatialTensor from code that would see only this rank's strip, such as "
                 "TorchScript, `torch.func`, `torch.tensor` or a C++ extension. Pass it `full_tensor()`, or "
                 "`to_local()` if the strip is meant."
             )
         # Autograd itself works on strips.
-        result = _torch_private.call_on_plain_tensors(func, *args, **(kwargs or {}))
+        result = torch_compat.call_on_plain_tensors(func, *args, **(kwargs or {}))
         return wrap(result, args[0]._strips) if func is _ATEN.detach.default else result
 
 
-@eager
+@no_compile
 def _answer(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     found = _rules.get(func)
     if found is not None and found.is_silent:
         return found.handler(func, *args, **kwargs)
     operands = list(spatial_operands((args, kwargs)))
     for operand in operands:
-        loans.check_unwritten(operand)
+        view_guard.check_unwritten(operand)
     is_unary = len(operands) == 1 and operands[0] is (args[0] if args else kwargs.get("input"))
     if found is not None and kwargs.get("out") is None and (is_unary or not found.is_unary):
         try:
@@ -192,13 +194,13 @@ def checked_dim(dim: int, tensor: Tensor) -> int:
     return dim % tensor.ndim
 
 
-def wrap(strip: Tensor, strips: Strips) -> SpatialTensor:
+def wrap(strip: Tensor, strips: ShardSpec) -> SpatialTensor:
     """A `SpatialTensor` that takes the place of a fresh result, or is a view like it."""
     result: SpatialTensor
-    if _torch_private.is_view(strip):
+    if torch_compat.is_view(strip):
         result = strip.as_subclass(SpatialTensor)
     elif strip.grad_fn is None:
-        result = _torch_private.detached_subclass(SpatialTensor, strip, strip.requires_grad)
+        result = torch_compat.detached_subclass(SpatialTensor, strip, strip.requires_grad)
     else:
         result = _Wrap.apply(strip)
     result._strips = strips
@@ -212,15 +214,15 @@ class _Wrap(torch.autograd.Function):
     def forward(ctx: Any, strip: Tensor) -> Any:
         ctx.takes_strips = True
         ctx.set_materialize_grads(False)
-        return _torch_private.detached_subclass(SpatialTensor, strip)
+        return torch_compat.detached_subclass(SpatialTensor, strip)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
         return None if grad is None else plain(grad)
 
 
-def wrap_gradient(grad: Tensor, strips: Strips) -> SpatialTensor:
-    return wrap(_torch_private.call_on_plain_tensors(Tensor.as_subclass, grad, Tensor), strips)
+def wrap_gradient(grad: Tensor, strips: ShardSpec) -> SpatialTensor:
+    return wrap(torch_compat.call_on_plain_tensors(Tensor.as_subclass, grad, Tensor), strips)
 
 
 def _alias(tensor: SpatialTensor) -> Tensor:
@@ -228,7 +230,7 @@ def _alias(tensor: SpatialTensor) -> Tensor:
     node = tensor.grad_fn
     if isinstance(node, BackwardCFunction) and "takes_strips" not in vars(node):
         if "spatial_outputs" not in vars(node):
-            outputs: dict[int, Strips] = vars(node).setdefault("spatial_outputs", {})
+            outputs: dict[int, ShardSpec] = vars(node).setdefault("spatial_outputs", {})
             node.register_prehook(
                 lambda grads: tuple(
                     wrap_gradient(grad, outputs[index]) if index in outputs and grad is not None else grad
@@ -239,10 +241,10 @@ def _alias(tensor: SpatialTensor) -> Tensor:
     return tensor.as_subclass(Tensor)
 
 
-def strip_of(op: str, tensor: Tensor, strips: Strips) -> Tensor:
+def strip_of(op: str, tensor: Tensor, strips: ShardSpec) -> Tensor:
     """This rank's part of any tensor that is as long as `strips` along their dimension, to read from."""
     if not isinstance(tensor, SpatialTensor):
-        return crossing.cut(op, plain(tensor), strips)
+        return redistribute.cut(op, plain(tensor), strips)
     if tensor._strips.bounds == strips.bounds:
         return tensor.to_local()
     return take(op, tensor.to_local(), tensor._strips, tuple((span,) for span in strips.bounds))

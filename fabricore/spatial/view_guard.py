@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fabricore._utils import torch_compat as _torch_private
-from fabricore.errors import _UsageError
+from fabricore._utils import torch_compat
+from fabricore.errors import UsageError
 
 
 class _Loan(NamedTuple):
@@ -23,7 +23,7 @@ class _Loan(NamedTuple):
 
     @property
     def was_written(self) -> bool:
-        return _torch_private.version_of(self.witness) != self.version
+        return torch_compat.version_of(self.witness) != self.version
 
 
 # By the strip's memory, which its own views share.
@@ -34,7 +34,7 @@ def record(op: str, strip: Tensor, copy: Tensor) -> None:
     with torch.inference_mode(False):
         witness = copy.detach()
         witness.data = witness.new_empty(0)
-    loan = _Loan(op, witness, _torch_private.version_of(witness), weakref.ref(copy.untyped_storage()))
+    loan = _Loan(op, witness, torch_compat.version_of(witness), weakref.ref(copy.untyped_storage()))
     earlier = _loans.get(strip.untyped_storage(), [])
     _loans[strip.untyped_storage()] = [*(old for old in earlier if old.memory() is not None), loan]
 
@@ -53,8 +53,8 @@ def check_returned(strip: Tensor) -> None:
             raise _refusal(loan, "is still in use, and would miss this in-place change of the SpatialTensor")
 
 
-def _refusal(loan: _Loan, problem: str) -> _UsageError:
-    return _UsageError(
+def _refusal(loan: _Loan, problem: str) -> UsageError:
+    return UsageError(
         f"`{loan.op}` of a SpatialTensor gave a gathered copy instead of a view. That copy {problem}. Use an "
         f"out-of-place operation, or call `.clone()` on the result of `{loan.op}`."
     )

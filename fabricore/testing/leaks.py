@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabricore.launch.forkserver import client as keepers
+from fabricore.launch.forkserver import client
 from fabricore.launch.forkserver.reaper import parents
 
 _VARIABLES = (
@@ -50,7 +50,7 @@ def _processes() -> dict[object, str]:
         with contextlib.suppress(OSError):
             command = Path(f"/proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace").strip()
             is_pythons_own = parent_of[pid] == os.getpid() and any(name in command for name in _PYTHONS_OWN)
-            if pid != keepers.idle_template_pid() and not is_pythons_own:
+            if pid != client.idle_server_pid() and not is_pythons_own:
                 found["process", pid] = f"process {pid}: {command[:200] or '(exited, but never waited for)'}"
     return found
 
@@ -59,13 +59,13 @@ def _groups() -> dict[object, str]:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available():
         return {}
-    from fabricore._utils import torch_compat as _torch_private
+    from fabricore._utils import torch_compat
     from fabricore.collectives.world import World
 
     World.current()  # Lets go of a default group that was destroyed directly.
     return {
         ("group", id(group)): f"process group {group.group_name!r} of {group.size()} rank(s)"
-        for group in _torch_private.process_groups()
+        for group in torch_compat.process_groups()
     }
 
 

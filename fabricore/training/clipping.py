@@ -52,16 +52,16 @@ def _sharded_norm(collective: Collective, gradients: Sequence[Tensor], order: fl
     """One exchange, whatever meshes the gradients are on. torch's own function needs them all on the same one."""
     if order <= 0:
         raise ValueError(f"norm_type must be positive for sharded parameters, not {order}.")
-    channel = channel_of(collective)
-    terms = [torch.zeros((), dtype=torch.float64, device=channel.device)]
+    communicator = channel_of(collective)
+    terms = [torch.zeros((), dtype=torch.float64, device=communicator.device)]
     for gradient in gradients:
         if (part := local_part(gradient)).numel():
             wide = torch.promote_types(part.dtype, torch.float32)
             norm = torch.linalg.vector_norm(part, order, dtype=wide).to(terms[0])
-            terms.append(norm if order == math.inf else norm**order * _pieces(gradient) / channel.size)
+            terms.append(norm if order == math.inf else norm**order * _pieces(gradient) / communicator.size)
     total, op = (torch.stack(terms).max(), "max") if order == math.inf else (torch.stack(terms).sum(), "sum")
     call = describe("clip_gradients", f"norm_type={order}", order_hint=UNEVEN_DATA)
-    channel.run(call, tensors.all_reduce, ((total, total, op),))
+    communicator.run(call, tensors.all_reduce, ((total, total, op),))
     return total if order == math.inf else total ** (1 / order)
 
 

@@ -7,16 +7,16 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
+from fabricore._utils.text import spec_of
 from fabricore.collectives import Collective, tensors
 from fabricore.collectives.c10d import UNEVEN_DATA
 from fabricore.collectives.collective import channel_of
-from fabricore.collectives.tensors import spec_of
 from fabricore.control.fingerprint import describe
 from fabricore.training.dtensor import is_sharded
 
 
-class Replicated(_torch_private.FixedBuckets, DistributedDataParallel):
+class Replicated(torch_compat.FixedBuckets, DistributedDataParallel):
     """torch's DDP, adjusted so that evaluation does not communicate and a resumed run repeats its bits.
 
     torch hands out rank 0's buffers at the start of the forward pass that follows a training step. If that is an
@@ -46,7 +46,7 @@ class Replicated(_torch_private.FixedBuckets, DistributedDataParallel):
 
     def share_buffers(self) -> None:
         if self.modules_buffers and self.will_sync_module_buffers():  # type: ignore[no-untyped-call]
-            _torch_private.broadcast_buffers(self)
+            torch_compat.broadcast_buffers(self)
             self.require_forward_param_sync = False
 
 

@@ -7,14 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fabricore._utils.text import spec_of
 from fabricore._utils.tree import find_leaves
 from fabricore.collectives import Collective, tensors
 from fabricore.collectives.c10d import UNEVEN_DATA
 from fabricore.collectives.collective import channel_of, named_barrier
-from fabricore.collectives.tensors import spec_of
 from fabricore.collectives.torch_collective import collective_around
-from fabricore.control.fingerprint import Call, describe, digest_of
-from fabricore.errors import _UsageError
+from fabricore.control.fingerprint import Call, describe, fingerprint_of
+from fabricore.errors import UsageError
 from fabricore.transport.reduce import resolve_op
 
 _SAME_LAYERS = (
@@ -46,7 +46,7 @@ def require_fsdp() -> None:
     from torch.distributed.fsdp import FSDPModule
 
     if not hasattr(FSDPModule, "set_custom_all_gather"):
-        raise _UsageError(
+        raise UsageError(
             f"FSDP needs torch 2.9 or newer, and this is {torch.__version__}, whose `fully_shard` cannot be checked. "
             'Upgrade torch, or use strategy="ddp".'
         )
@@ -92,11 +92,11 @@ class _Exchange:
 
 class _AllGather(_Exchange):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
-        channel, call = channel_of(collective_around(group)), self._describe("all_gather", input_tensor)
+        communicator, call = channel_of(collective_around(group)), self._describe("all_gather", input_tensor)
         if input_tensor.is_cpu:
-            outputs = list(output_tensor.view(channel.size, -1))
-            return channel.run(call, tensors.all_gather, outputs, input_tensor.view(-1))
-        channel.run(call, tensors.barrier)
+            outputs = list(output_tensor.view(communicator.size, -1))
+            return communicator.run(call, tensors.all_gather, outputs, input_tensor.view(-1))
+        communicator.run(call, tensors.barrier)
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return gather(output_tensor, input_tensor, group=group, async_op=async_op)
 
@@ -107,12 +107,12 @@ class _ReduceScatter(_Exchange):
         self._used = used
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False) -> Any:
-        usage = f", used parameters {digest_of(str(sorted(self._used))).hex()[:8]}" if self._used else ""
+        usage = f", used parameters {fingerprint_of(str(sorted(self._used))).hex()[:8]}" if self._used else ""
         self._used.clear()
-        channel, call = channel_of(collective_around(group)), self._describe("reduce_scatter", input_tensor, usage)
+        communicator, call = channel_of(collective_around(group)), self._describe("reduce_scatter", input_tensor, usage)
         if input_tensor.is_cpu and op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
-            inputs = list(input_tensor.view(channel.size, -1))
-            return channel.run(call, tensors.reduce_scatter, output_tensor.view(-1), inputs, resolve_op(op))
-        channel.run(call, tensors.barrier)
+            inputs = list(input_tensor.view(communicator.size, -1))
+            return communicator.run(call, tensors.reduce_scatter, output_tensor.view(-1), inputs, resolve_op(op))
+        communicator.run(call, tensors.barrier)
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return scatter(output_tensor, input_tensor, op=op, group=group, async_op=async_op)

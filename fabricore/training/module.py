@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
 from fabricore._utils.tree import cast_floats, find_leaves
-from fabricore.errors import _UsageError
+from fabricore.errors import UsageError
 from fabricore.training.precision import Precision
 
 # Takes a memo as for `deepcopy`.
@@ -51,7 +51,7 @@ class FabricModule(nn.Module):
         # Not `super().__init__()`, whose assignments would be forwarded.
         own = vars(self)
         own.update(vars(nn.Module()), _plain=module, _runner=runner, _precision=precision, _gather=gather)
-        own.update(_torch_private.module_contents(module), _forward_methods=set(_STEP_METHODS))
+        own.update(torch_compat.module_contents(module), _forward_methods=set(_STEP_METHODS))
         del own["training"]
 
     @property
@@ -119,7 +119,7 @@ class FabricModule(nn.Module):
             for hook in hooks:
                 hook.remove()
         if calls and any(tensor.requires_grad for tensor in find_leaves(result, Tensor)):
-            raise _UsageError(
+            raise UsageError(
                 f"`{method.__name__}` runs layers without going through the strategy, so the ranks' gradients would "
                 f"differ. Call `model.mark_forward_method({method.__name__!r})` after `fabric.setup`, or call the "
                 "method under `torch.no_grad()`."
@@ -135,12 +135,12 @@ class FabricModule(nn.Module):
         if inspect.ismethod(value) and value.__self__ is plain:
             if name in self._forward_methods:
                 return functools.wraps(value)(functools.partial(self._call_as_forward, value))
-            if _torch_private.uncompiled(self._runner) is not plain:
+            if torch_compat.uncompiled(self._runner) is not plain:
                 return functools.wraps(value)(functools.partial(self._call_unmarked, value))
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__ or name in _torch_private.CALL_ATTRIBUTES:
+        if name in self.__dict__ or name in torch_compat.CALL_ATTRIBUTES:
             self.__dict__[name] = value
         else:
             setattr(self._plain, name, value)
@@ -192,11 +192,11 @@ def _delegate(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in (*_DELEGATED, *_torch_private.RECURSIVE_MODULE_METHODS):
+for _name in (*_DELEGATED, *torch_compat.RECURSIVE_MODULE_METHODS):
     setattr(FabricModule, _name, _delegate(_name))
 
 
 def plain_module(module: nn.Module) -> nn.Module:
     """Without the wrappers of `fabric.setup` and `torch.compile`."""
-    module = _torch_private.uncompiled(module)
+    module = torch_compat.uncompiled(module)
     return module.module if isinstance(module, FabricModule) else module

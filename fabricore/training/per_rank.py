@@ -6,7 +6,9 @@ from typing import Any
 from fabricore._utils.tree import duck_type
 
 # The states are plain dicts, so that `weights_only=True` reads them.
-PerRank = duck_type("PerRank", lambda value: isinstance(value, dict) and value.keys() == {"world_size", "by_rank"})
+RankStates = duck_type(
+    "RankStates", lambda value: isinstance(value, dict) and value.keys() == {"world_size", "by_rank"}
+)
 
 
 def own_state(rank: int, world_size: int, state: Any) -> dict[str, Any]:
@@ -14,7 +16,7 @@ def own_state(rank: int, world_size: int, state: Any) -> dict[str, Any]:
 
 
 def states_by_rank(saved: Any, owner: str) -> Mapping[int, Any]:
-    if not isinstance(saved, PerRank):
+    if not isinstance(saved, RankStates):
         raise ValueError(f"This is not a saved state of {owner}. Load it under the key that it was saved with.")
     by_rank: Mapping[int, Any] = saved["by_rank"]
     return by_rank

@@ -15,7 +15,7 @@ from fabricore.collectives import Collective, tensors
 from fabricore.collectives.c10d import UNEVEN_DATA
 from fabricore.collectives.collective import channel_of
 from fabricore.control.fingerprint import describe
-from fabricore.errors import _UsageError
+from fabricore.errors import UsageError
 from fabricore.training.dtensor import is_sharded, local_part
 
 _DTYPES = {
@@ -124,7 +124,7 @@ class Precision:
         if not self.scales_gradients or not _gradients(optimizer):
             return
         if not self._has_scaled or optimizer in self._stepped:
-            raise _UsageError(
+            raise UsageError(
                 'With precision="16-mixed", call `fabric.backward(loss)` before each `optimizer.step()`. '
                 "`loss.backward()` does not scale the gradients."
             )
@@ -162,9 +162,9 @@ class _LocalView:
     @torch.no_grad()
     def __init__(self, optimizer: Optimizer, collective: Collective) -> None:
         parts = [part for part in map(local_part, _gradients(optimizer)) if part.numel()]
-        channel = channel_of(collective)
-        largest = nn.utils.get_total_norm(parts, math.inf).to(channel.device, torch.float32).reshape(1)
-        channel.run(
+        communicator = channel_of(collective)
+        largest = nn.utils.get_total_norm(parts, math.inf).to(communicator.device, torch.float32).reshape(1)
+        communicator.run(
             describe("optimizer.step", order_hint=UNEVEN_DATA), tensors.all_reduce, ((largest, largest, "max"),)
         )
         holders = []

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
 from fabricore._utils.tree import duck_type, find_leaves, map_leaves
 from fabricore.collectives import Collective
 from fabricore.collectives.collective import named_barrier
@@ -18,7 +18,7 @@ _ALIKE = "Sharded tensors are put together when they are returned, so every rank
 
 def is_wrapped(obj: object) -> bool:
     """Whether this is a module, optimizer or loader that a `Fabric` has set up."""
-    return isinstance(_torch_private.uncompiled(obj), FabricModule | FabricOptimizer | FabricDataLoader)
+    return isinstance(torch_compat.uncompiled(obj), FabricModule | FabricOptimizer | FabricDataLoader)
 
 
 _Bound = duck_type("Bound", lambda value: is_wrapped(value) or is_sharded(value))
@@ -27,7 +27,7 @@ _Bound = duck_type("Bound", lambda value: is_wrapped(value) or is_sharded(value)
 def plain_result(result: Any, collective: Collective) -> Any:
     """With plain modules, optimizers and loaders, and whole tensors."""
     try:
-        bound = {id(leaf): _torch_private.uncompiled(leaf) for leaf in find_leaves(result, _Bound)}
+        bound = {id(leaf): torch_compat.uncompiled(leaf) for leaf in find_leaves(result, _Bound)}
     except RecursionError:
         # It refers to itself. Pickling unwraps modules too.
         return result

@@ -1,22 +1,18 @@
-"""Seeds, and the state of random generators as tensors and primitives."""
+"""The job's seed, and `fabric.rng`."""
 
 import contextlib
-import hashlib
 import logging
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fabricore._utils.env import read_variable
-from fabricore._utils.tree import map_leaves
-from fabricore.training.notices import warn_once_for_job
+from fabricore._utils.rng import RngState, derive_seed, seed_cpu
+from fabricore._utils.stack import warn_once_for_job
 from fabricore.training.per_rank import own_state, states_by_rank
-
-GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 _log = logging.getLogger("fabricore.training.randomness")
 # The last seed of `seed_everything`. Not in the environment, which a launch must leave as it was.
@@ -59,65 +55,6 @@ def remember_seed(seed: int | None) -> None:
     _chosen_seed = seed
 
 
-def derive_seed(*parts: object) -> int:
-    """A seed of 63 bits that is unrelated to that of any other parts."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
-
-
-def seed_cpu(seed: int) -> None:
-    # The three are the same algorithm, so equal keys would give them equal numbers.
-    random.seed(seed)
-    np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
-    torch.default_generator.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def restoring_cpu() -> Iterator[None]:
-    """What the block draws or seeds leaves no trace in the global generators."""
-    python, numpy, tensor = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensor)
-
-
-def state_of(generator: Any) -> Any:
-    """`generator` is one of `GENERATOR_TYPES`, or the module `random` or `numpy.random`."""
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if generator is random or isinstance(generator, random.Random):
-        version, words, gauss = generator.getstate()
-        return {"version": version, "words": torch.tensor(words, device="cpu"), "gauss": gauss}
-    is_modern = isinstance(generator, np.random.Generator)
-    state = generator.bit_generator.state if is_modern else generator.get_state(legacy=False)
-    return map_leaves(state, np.ndarray, lambda array: torch.from_numpy(array.copy()))
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(state.cpu())
-    elif generator is random or isinstance(generator, random.Random):
-        generator.setstate((state["version"], tuple(state["words"].tolist()), state["gauss"]))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = map_leaves(state, Tensor, lambda tensor: tensor.cpu().numpy())
-    else:
-        generator.set_state(map_leaves(state, Tensor, lambda tensor: tensor.cpu().numpy()))
-
-
-_GLOBAL_GENERATORS = {"python": random, "numpy": np.random, "torch": torch.default_generator}
-
-
-def cpu_state() -> dict[str, Any]:
-    return {name: state_of(generator) for name, generator in _GLOBAL_GENERATORS.items()}
-
-
-def set_cpu_state(state: Mapping[str, Any]) -> None:
-    for name, generator in _GLOBAL_GENERATORS.items():
-        set_state(generator, state[name])
-
-
 class Rank(Protocol):
     """What this package needs to know of a strategy."""
 
@@ -138,9 +75,7 @@ class RandomState:
         self._rank = rank
 
     def state_dict(self) -> dict[str, Any]:
-        state, device = cpu_state(), self._rank.root_device
-        if device.type != "cpu":
-            state[device.type] = torch.get_device_module(device).get_rng_state(device)
+        state = RngState.capture([self._rank.root_device]).to_dict()
         return own_state(self._rank.global_rank, self._rank.world_size, state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -158,6 +93,4 @@ class RandomState:
             torch.manual_seed(seed)
             seed_cpu(seed)
             return
-        set_cpu_state(state)
-        if device.type != "cpu" and device.type in state:
-            torch.get_device_module(device).set_rng_state(state[device.type].cpu(), device)
+        RngState.from_dict(state, device).restore()

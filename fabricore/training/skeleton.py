@@ -37,7 +37,7 @@ def _blank(tensor: Tensor) -> Tensor:
     return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
 
 
-class Blueprint:
+class MetaSkeleton:
     """A module's structure from before it was sharded, without its values."""
 
     def __init__(self, module: nn.Module) -> None:

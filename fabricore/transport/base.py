@@ -6,10 +6,10 @@ from typing import NoReturn, Protocol
 
 from torch import Tensor
 
-from fabricore.serialization.buffers import Span, allocate, span_of
-from fabricore.transport.reduce import fold
+from fabricore.serialization.buffers import Buffer, allocate, buffer_of
+from fabricore.transport.reduce import reduce_local
 
-Parcels = Mapping[int, Sequence[Span]]
+BuffersByPeer = Mapping[int, Sequence[Buffer]]
 
 # The longest that a transport blocks before it lets signal handlers and `Watch.check` run.
 SLICE = 0.04
@@ -27,7 +27,7 @@ class Watch(Protocol):
 
 class Transport(ABC):
     name: str
-    # The longest frame that `swap` takes.
+    # The longest frame that `all_gather_inline` takes.
     frame_limit: int
     # Set by the channel that owns the transport.
     watch: Callable[[], Watch]
@@ -38,32 +38,34 @@ class Transport(ABC):
         self.peers = [peer for peer in range(size) if peer != index]
 
     @abstractmethod
-    def swap(self, frame: bytes) -> list[bytes]:
+    def all_gather_inline(self, frame: bytes) -> list[bytes]:
         """Give every member's frame to every member."""
 
     @abstractmethod
-    def move(self, sends: Parcels, recvs: Parcels) -> None:
+    def send_recv(self, sends: BuffersByPeer, recvs: BuffersByPeer) -> None:
         """Send and receive at once. The two ends of a parcel list spans of the same sizes."""
 
     @abstractmethod
-    def receive_any(self, span: Span) -> int:
+    def receive_any(self, span: Buffer) -> int:
         """Receive a short one-span parcel from whoever sends first, and say who did."""
 
-    def spread(self, mine: Sequence[Span], recvs: Parcels, longest: int) -> None:
+    def all_gather_v(self, mine: Sequence[Buffer], recvs: BuffersByPeer, longest: int) -> None:
         """Give each member's spans to all the others. `longest` is the most bytes that any member has."""
-        self.move(dict.fromkeys(self.peers, mine), recvs)
+        self.send_recv(dict.fromkeys(self.peers, mine), recvs)
 
     def reduce(self, source: Tensor, target: Tensor, op: str) -> None:
         """Reduce flat raw tensors, which may be the same one. Each member works out one slice for all."""
         sources, targets = source.tensor_split(self.size), target.tensor_split(self.size)
         mine = targets[self.index]
         theirs = {peer: allocate(mine.shape, mine.dtype) for peer in self.peers}
-        self.move(
-            {peer: [span_of(sources[peer])] for peer in self.peers},
-            {peer: [span_of(part)] for peer, part in theirs.items()},
+        self.send_recv(
+            {peer: [buffer_of(sources[peer])] for peer in self.peers},
+            {peer: [buffer_of(part)] for peer, part in theirs.items()},
         )
-        fold([sources[self.index], *theirs.values()], op, mine)
-        self.spread([span_of(mine)], {peer: [span_of(targets[peer])] for peer in self.peers}, targets[0].nbytes)
+        reduce_local([sources[self.index], *theirs.values()], op, mine)
+        self.all_gather_v(
+            [buffer_of(mine)], {peer: [buffer_of(targets[peer])] for peer in self.peers}, targets[0].nbytes
+        )
 
     def absent(self) -> list[int] | None:
         """The members that have not reached this member's round, if the transport can see that."""
@@ -87,13 +89,13 @@ class SoloTransport(Transport):
     def __init__(self) -> None:
         super().__init__(0, 1)
 
-    def swap(self, frame: bytes) -> list[bytes]:
+    def all_gather_inline(self, frame: bytes) -> list[bytes]:
         return [frame]
 
-    def move(self, sends: Parcels, recvs: Parcels) -> None:
+    def send_recv(self, sends: BuffersByPeer, recvs: BuffersByPeer) -> None:
         assert not sends and not recvs
 
-    def receive_any(self, span: Span) -> int:
+    def receive_any(self, span: Buffer) -> int:
         raise AssertionError("a group of one has no sender")
 
     def abort(self) -> None:

@@ -6,15 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fabricore.collectives.communicator import Channel
+from fabricore.collectives.communicator import Communicator
 from fabricore.serialization.buffers import overwrite
-from fabricore.transport.reduce import accumulator_of, fold
+from fabricore.transport.reduce import accumulator_of, reduce_local
 
 _SUMMED_NATIVELY = frozenset({torch.float32, torch.float64, torch.int32, torch.int64, torch.int8, torch.uint8})
 
 
-def _group(channel: Channel) -> dist.ProcessGroup:
-    group = None if channel.native is None else channel.native()
+def _group(communicator: Communicator) -> dist.ProcessGroup:
+    group = None if communicator.native is None else communicator.native()
     assert group is not None
     return group
 
@@ -28,40 +28,40 @@ def _blank(like: Tensor) -> Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device=like.device)
 
 
-def all_reduce(channel: Channel, source: Tensor, target: Tensor, op: str) -> None:
+def all_reduce(communicator: Communicator, source: Tensor, target: Tensor, op: str) -> None:
     wide = accumulator_of(source.dtype)
     if op in ("sum", "mean") and wide in _SUMMED_NATIVELY:
         total = source.detach().to(wide, memory_format=torch.contiguous_format, copy=source is not target)
         if not total.is_contiguous():
             total = total.contiguous()
-        dist.all_reduce(total, group=_group(channel))
-        overwrite(target, total.div_(channel.size) if op == "mean" else total)
+        dist.all_reduce(total, group=_group(communicator))
+        overwrite(target, total.div_(communicator.size) if op == "mean" else total)
     else:
         # The backends differ from the CPU path on NaNs, bools and bits, so do the arithmetic here.
-        parts = [_blank(source) for _ in channel.ranks]
-        all_gather(channel, parts, source)
-        overwrite(target, fold(parts, op, parts[0]))
+        parts = [_blank(source) for _ in communicator.ranks]
+        all_gather(communicator, parts, source)
+        overwrite(target, reduce_local(parts, op, parts[0]))
 
 
-def broadcast(channel: Channel, tensor: Tensor, root: int) -> None:
-    carrier = tensor if channel.index == root else _blank(tensor)
+def broadcast(communicator: Communicator, tensor: Tensor, root: int) -> None:
+    carrier = tensor if communicator.index == root else _blank(tensor)
     if tensor.numel():
-        dist.broadcast(_bytes(carrier), channel.ranks[root], group=_group(channel))
+        dist.broadcast(_bytes(carrier), communicator.ranks[root], group=_group(communicator))
     overwrite(tensor, carrier)
 
 
-def all_gather(channel: Channel, outputs: list[Tensor], tensor: Tensor) -> None:
+def all_gather(communicator: Communicator, outputs: list[Tensor], tensor: Tensor) -> None:
     carriers = [_blank(output) for output in outputs]
     if tensor.numel():
-        dist.all_gather([_bytes(carrier) for carrier in carriers], _bytes(tensor), group=_group(channel))
+        dist.all_gather([_bytes(carrier) for carrier in carriers], _bytes(tensor), group=_group(communicator))
     for output, carrier in zip(outputs, carriers, strict=True):
         overwrite(output, carrier)
 
 
-def move(channel: Channel, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> None:
+def send_recv(communicator: Communicator, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> None:
     carriers = {peer: _blank(tensor) for peer, tensor in recvs.items()}
     operations = [
-        dist.P2POp(function, _bytes(tensor), channel.ranks[peer], _group(channel))
+        dist.P2POp(function, _bytes(tensor), communicator.ranks[peer], _group(communicator))
         for function, tensors in ((dist.isend, sends), (dist.irecv, carriers))
         for peer, tensor in tensors.items()
         if tensor.numel()

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fabricore._utils import torch_compat as _torch_private
-from fabricore._utils.env import FOREVER
-from fabricore.serialization.buffers import Cursor, Span, span_of, total_size
-from fabricore.transport.base import SLICE, Parcels, Transport
+from fabricore._utils import torch_compat
+from fabricore._utils.timeouts import FOREVER
+from fabricore.serialization.buffers import Buffer, Cursor, buffer_of, total_size
+from fabricore.transport.base import SLICE, BuffersByPeer, Transport
 
 _LENGTH = struct.Struct("<I")
 _SLICE = timedelta(seconds=SLICE)
@@ -46,7 +46,7 @@ class GlooTransport(Transport):
         self._outbox_tensor, self._inbox_tensor = torch.from_numpy(self._outbox), torch.from_numpy(self._inbox)
         self._waiter: threading.Thread | None = None
 
-    def swap(self, frame: bytes) -> list[bytes]:
+    def all_gather_inline(self, frame: bytes) -> list[bytes]:
         self._outbox[:, : _LENGTH.size + len(frame)] = np.frombuffer(_LENGTH.pack(len(frame)) + frame, np.uint8)
         # One step, where gloo's all-gather takes one for each member.
         self._await(self._group.alltoall_base(self._inbox_tensor, self._outbox_tensor, [], [], self._swap_options))
@@ -62,7 +62,7 @@ class GlooTransport(Transport):
         if op == "mean":
             target.div_(self.size)
 
-    def move(self, sends: Parcels, recvs: Parcels) -> None:
+    def send_recv(self, sends: BuffersByPeer, recvs: BuffersByPeer) -> None:
         outgoing = {peer: list(_bundle(spans)) for peer, spans in sends.items()}
         incoming = {peer: list(_bundle(spans)) for peer, spans in recvs.items()}
         for first in range(0, max(map(len, [*outgoing.values(), *incoming.values()]), default=0), _WINDOW):
@@ -72,7 +72,7 @@ class GlooTransport(Transport):
                 [(peer, bundle) for peer, bundles in incoming.items() for bundle in bundles[window]],
             )
 
-    def _move_bundles(self, sends: list[tuple[int, list[Span]]], recvs: list[tuple[int, list[Span]]]) -> None:
+    def _move_bundles(self, sends: list[tuple[int, list[Buffer]]], recvs: list[tuple[int, list[Buffer]]]) -> None:
         inward = [(peer, bundle, _carrier(bundle)) for peer, bundle in recvs]
         outward = [(peer, bundle, _carrier(bundle)) for peer, bundle in sends]
         for _, bundle, carrier in outward:
@@ -88,9 +88,9 @@ class GlooTransport(Transport):
             if len(bundle) > 1:
                 Cursor(bundle).copy_from(carrier.address, carrier.size)
 
-    def receive_any(self, span: Span) -> int:
+    def receive_any(self, span: Buffer) -> int:
         (work,) = self._await_pairs(lambda: [self._group.recv_anysource([span.as_tensor()], _DATA_TAG)])
-        return _torch_private.source_rank(work)
+        return torch_compat.source_rank(work)
 
     def _await(self, work: Any) -> None:
         watch = None
@@ -140,7 +140,7 @@ class GlooTransport(Transport):
         # gloo's `abort` does nothing, but a receive that times out closes every connection and fails all work.
         for peer in self.peers:
             with contextlib.suppress(RuntimeError):
-                nothing = span_of(bytearray(1)).as_tensor()
+                nothing = buffer_of(bytearray(1)).as_tensor()
                 self._group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
@@ -149,9 +149,9 @@ class GlooTransport(Transport):
         del self._group
 
 
-def _bundle(spans: Sequence[Span]) -> Iterator[list[Span]]:
+def _bundle(spans: Sequence[Buffer]) -> Iterator[list[Buffer]]:
     """Group spans into messages. Both ends see the same sizes, so they group alike."""
-    bundle: list[Span] = []
+    bundle: list[Buffer] = []
     size = 0
     for span in spans:
         if span.size >= _SMALL:
@@ -166,5 +166,5 @@ def _bundle(spans: Sequence[Span]) -> Iterator[list[Span]]:
         yield bundle
 
 
-def _carrier(bundle: list[Span]) -> Span:
-    return bundle[0] if len(bundle) == 1 else span_of(np.empty(total_size(bundle), np.uint8))
+def _carrier(bundle: list[Buffer]) -> Buffer:
+    return bundle[0] if len(bundle) == 1 else buffer_of(np.empty(total_size(bundle), np.uint8))

@@ -70,7 +70,7 @@ def objection_to(op: str, dtype: torch.dtype) -> TypeError | None:
     return None
 
 
-def fold(parts: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
+def reduce_local(parts: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
     """Reduce `parts` from left to right into `out`, which may be the first part but no other."""
     if len(parts) == 1:
         return out.copy_(parts[0])
@@ -85,6 +85,6 @@ def fold(parts: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
         # Flipping the top bit makes signed order equal unsigned order. The other ops wrap alike in both.
         flip = -(2**63) if op in ("min", "max") else 0
         signed = [part.view(wide) ^ flip for part in parts]
-        return out.copy_((fold(signed, op, signed[0]) ^ flip).view(out.dtype))
+        return out.copy_((reduce_local(signed, op, signed[0]) ^ flip).view(out.dtype))
     widened = [part.to(wide) for part in parts]
-    return out.copy_(fold(widened, op, widened[0]))
+    return out.copy_(reduce_local(widened, op, widened[0]))

@@ -7,7 +7,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from fabricore.serialization.buffers import span_of
+from fabricore.serialization.buffers import buffer_of
 
 DIRECTORY = "/dev/shm"
 # The first bytes hold the nonce. The rest of the first page is the transport's.
@@ -47,7 +47,7 @@ class Segment:
 
     def __init__(self, descriptor: int, size: int) -> None:
         self.memory = mmap.mmap(descriptor, size)
-        self.address = span_of(self.memory).address
+        self.address = buffer_of(self.memory).address
 
     @classmethod
     def create(cls, size: int) -> tuple["Segment", Offer]:

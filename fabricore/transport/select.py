@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from fabricore._utils.env import object_limit, torch_timeout, wants_shared_memory
+from fabricore._utils.env import object_limit, variables_set, wants_shared_memory
 from fabricore._utils.text import name_bytes
-from fabricore.control.network import interfaces_toward, loopback_interfaces, variables_set
+from fabricore._utils.timeouts import torch_timeout
+from fabricore.control.network import interfaces_toward, loopback_interfaces
 from fabricore.control.peers import Process
-from fabricore.control.rendezvous import Meeting
+from fabricore.control.rendezvous import Rendezvous
 from fabricore.transport import segment
 from fabricore.transport.base import SoloTransport, Transport
 from fabricore.transport.gloo import GlooTransport
@@ -21,18 +22,18 @@ from fabricore.transport.shm import Layout, SharedMemoryTransport
 SHORTEST_LOCAL_JOIN = 60.0
 
 
-class _Card(NamedTuple):
+class PeerInfo(NamedTuple):
     process: Process
     wants_shared_memory: bool
     object_limit: int
 
 
-class Members:
+class Topology:
     """Who the members are, and what they agree on. Making one is a collective step."""
 
-    def __init__(self, meeting: Meeting, me: Process) -> None:
-        cards: list[_Card] = meeting.share(
-            "card", _Card(me, segment.AVAILABLE and wants_shared_memory(), object_limit())
+    def __init__(self, meeting: Rendezvous, me: Process) -> None:
+        cards: list[PeerInfo] = meeting.share(
+            "card", PeerInfo(me, segment.AVAILABLE and wants_shared_memory(), object_limit())
         )
         self.meeting = meeting
         self.processes = {rank: card.process for rank, card in zip(meeting.ranks, cards, strict=True)}

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from fabricore.control.peers import usable_cores
-from fabricore.serialization.buffers import Cursor, Span
+from fabricore.serialization.buffers import Buffer, Cursor
 from fabricore.transport import segment as posix
-from fabricore.transport.base import SLICE, Parcels, Transport
-from fabricore.transport.reduce import fold
+from fabricore.transport.base import SLICE, BuffersByPeer, Transport
+from fabricore.transport.reduce import reduce_local
 from fabricore.transport.segment import NONCE_SIZE, SEMAPHORE_SIZE, Segment
 
 _ABORTED = NONCE_SIZE
@@ -141,7 +141,7 @@ class SharedMemoryTransport(Transport):
                 self._take(mine)
         return parity
 
-    def swap(self, frame: bytes) -> list[bytes]:
+    def all_gather_inline(self, frame: bytes) -> list[bytes]:
         memory, words = self._memory, self._words
         starts = self._frames[self._rounds & 1]
         start = starts[self.index] + 16
@@ -150,7 +150,7 @@ class SharedMemoryTransport(Transport):
         self._round()
         return [memory[start + 16 : start + 16 + words[(start >> 3) + 1]] for start in starts]
 
-    def spread(self, mine: Sequence[Span], recvs: Parcels, longest: int) -> None:
+    def all_gather_v(self, mine: Sequence[Buffer], recvs: BuffersByPeer, longest: int) -> None:
         slot_size = self._layout.slot_size
         outgoing = Cursor(mine)
         incoming = [(peer, Cursor(spans)) for peer, spans in recvs.items()]
@@ -181,7 +181,7 @@ class SharedMemoryTransport(Transport):
             mine = target[first + low : first + high]
             own = mine if source_address == target_address else source[first + low : first + high]
             if high > low:
-                fold([own, *self._peer_views(source.dtype, parity, low, high)], op, mine)
+                reduce_local([own, *self._peer_views(source.dtype, parity, low, high)], op, mine)
 
             # Swap the reduced slices.
             slots, chunk = self._slots[1 - parity], target_address + first * width
@@ -199,7 +199,7 @@ class SharedMemoryTransport(Transport):
             self._views[key] = [torch.frombuffer(self._memory, dtype=dtype, count=high - low, offset=s) for s in starts]
         return self._views[key]
 
-    def move(self, sends: Parcels, recvs: Parcels) -> None:
+    def send_recv(self, sends: BuffersByPeer, recvs: BuffersByPeer) -> None:
         lane_size = self._layout.lane_size
         # Each job waits for one semaphore, copies a laneful, and posts the other.
         jobs = []
@@ -221,7 +221,7 @@ class SharedMemoryTransport(Transport):
             if idle:
                 self._take(self._bells[self.index])
 
-    def receive_any(self, span: Span) -> int:
+    def receive_any(self, span: Buffer) -> int:
         assert span.size <= self._layout.lane_size
         while True:
             self._silence_bell()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from checked_calls import COLLECTIVES
 from fabricore.collectives import TorchCollective
 from fabricore.collectives.collective import channel_of
-from fabricore.control import watchdog as waiting
+from fabricore.control import watchdog
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, RankDiedError, RemoteError
 from support import cpu_fabric, printed
 
@@ -131,7 +131,7 @@ def die_at_step(fabric, step):
 
         return call
 
-    for name in ("swap", "move", "spread", "reduce"):
+    for name in ("all_gather_inline", "send_recv", "all_gather_v", "reduce"):
         setattr(transport, name, counted(getattr(transport, name)))
 
 
@@ -265,7 +265,7 @@ def test_a_rank_that_never_finishes_is_a_timeout(tmp_path):
 
 def test_a_long_wait_is_logged_once(transport, capsys):
     def work(fabric):
-        waiting.NOTICE_AFTER = 0.5
+        watchdog.NOTICE_AFTER = 0.5
         time.sleep(2.5 if fabric.global_rank == 1 else 0)
         fabric.barrier("slow")
 

@@ -29,7 +29,7 @@ import torch.distributed as dist
 import fabricore
 from fabricore import Fabric
 from fabricore.errors import FabricoreError, SerializationError
-from fabricore.launch.forkserver.client import idle_template_pid
+from fabricore.launch.forkserver.client import idle_server_pid
 from fabricore.testing import assert_no_leaks
 from support import cpu_fabric, free_port, is_alive, run_python, wait_until
 
@@ -68,7 +68,7 @@ def test_without_the_linux_fast_paths(monkeypatch):
     fabricore.shutdown()
     with assert_no_leaks():
         assert cpu_fabric().launch(lambda fabric: fabric.all_gather_object(fabric.global_rank)) == [0, 1]
-    assert idle_template_pid() is None
+    assert idle_server_pid() is None
 
 
 def state_of_this_process():
@@ -127,7 +127,7 @@ def test_the_template_is_reused_replaced_and_ended(monkeypatch):
     # torch reads this one at import.
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     assert cpu_fabric().launch(lambda _: torch.get_num_threads()) == 2
-    third = idle_template_pid()
+    third = idle_server_pid()
     assert len({parent, second, third}) == 3 and not is_alive(second)
     fabricore.shutdown()
     assert not is_alive(third)

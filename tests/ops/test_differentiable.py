@@ -204,13 +204,13 @@ def test_backward_of_a_gather_sends_each_piece_only_to_its_owner(fabric):
     x = torch.ones(100_000 * (fabric.global_rank + 1), requires_grad=True)
     loss = torch.cat(ops.differentiable_all_gather(x)).sum()
     transport, received = channel_of(fabric.strategy.collective).transport, []
-    move = transport.move
+    move = transport.send_recv
 
     def counting(sends, recvs):
         received.extend(span.size for spans in recvs.values() for span in spans)
         move(sends, recvs)
 
-    transport.move = counting
+    transport.send_recv = counting
     loss.backward()
     assert sum(received) == 2 * x.nbytes
     assert (x.grad == 3).all()

@@ -56,13 +56,13 @@ def test_entries_keep_their_dtype_unless_empty(fabric):
 @pytest.mark.distributed(world_size=2)
 def test_nothing_is_padded(fabric):
     transport, sent = channel_of(fabric.strategy.collective).transport, []
-    spread = transport.spread
+    spread = transport.all_gather_v
 
     def counting(mine, *others):
         sent.extend(span.size for span in mine)
         spread(mine, *others)
 
-    transport.spread = counting
+    transport.all_gather_v = counting
     mine = torch.ones((20_000, 1) if fabric.global_rank else (1, 30_000))
     assert [t.shape for t in ops.gather_all_tensors(mine)] == [(1, 30_000), (20_000, 1)]
     assert sent == [mine.nbytes]

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 from fabricore.launch.forkserver import messages
-from fabricore.launch.forkserver.reaper import Keeper, RankMain
+from fabricore.launch.forkserver.reaper import RankMain, Reaper
 from fabricore.launch.output import flush_standard_streams
 
 # Nothing reads these while torch is imported, so the template need not be replaced when they change.
@@ -44,7 +44,7 @@ def _has_directory() -> bool:
     return os.path.exists(".") and os.stat(".").st_nlink > 0
 
 
-class Lease:
+class ReaperHandle:
     """A keeper that serves this launch. When it is given back, no process of the launch is left."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -85,7 +85,7 @@ class Lease:
 
 
 class _Template:
-    def __init__(self, lease: Lease) -> None:
+    def __init__(self, lease: ReaperHandle) -> None:
         self.signature = _signature()
         self.preloaded: set[str] = set()
         # The caller connects anew for each launch, so it holds no descriptor in between.
@@ -124,7 +124,7 @@ def _swap_idle(template: _Template | None) -> _Template | None:
     return template
 
 
-def idle_template_pid() -> int | None:
+def idle_server_pid() -> int | None:
     template = _idle
     return None if template is None else template.process.pid
 
@@ -148,8 +148,8 @@ os.register_at_fork(after_in_child=_forget_template)
 
 
 @contextlib.contextmanager
-def template_keeper() -> Iterator[Lease]:
-    lease = Lease(socket.socket(socket.AF_UNIX))
+def template_keeper() -> Iterator[ReaperHandle]:
+    lease = ReaperHandle(socket.socket(socket.AF_UNIX))
     template = _swap_idle(None)
     try:
         if template is not None and (template.signature != _signature() or not _connect(lease, template)):
@@ -169,7 +169,7 @@ def template_keeper() -> Iterator[Lease]:
             template.end()
 
 
-def _connect(lease: Lease, template: _Template) -> bool:
+def _connect(lease: ReaperHandle, template: _Template) -> bool:
     if template.process.poll() is not None or lease.connection.connect_ex(template.address):
         return False
     messages.send(lease.connection, ("launch", None))
@@ -177,10 +177,10 @@ def _connect(lease: Lease, template: _Template) -> bool:
 
 
 @contextlib.contextmanager
-def command_keeper() -> Iterator[Lease]:
+def command_keeper() -> Iterator[ReaperHandle]:
     """A keeper without torch, whose ranks are new programs."""
     ours, theirs = socket.socketpair()
-    lease, process = Lease(ours), None
+    lease, process = ReaperHandle(ours), None
     try:
         with theirs:
             process = lease._start("forkserver.reaper", theirs)
@@ -193,10 +193,10 @@ def command_keeper() -> Iterator[Lease]:
 
 
 @contextlib.contextmanager
-def fork_keeper(rank_main: RankMain) -> Iterator[Lease]:
+def fork_keeper(rank_main: RankMain) -> Iterator[ReaperHandle]:
     """A fork of the caller, whose forks are the ranks."""
     ours, theirs = socket.socketpair()
-    lease, caller, pid = Lease(ours), os.getpid(), None
+    lease, caller, pid = ReaperHandle(ours), os.getpid(), None
     try:
         flush_standard_streams()
         with theirs, warnings.catch_warnings():
@@ -207,7 +207,7 @@ def fork_keeper(rank_main: RankMain) -> Iterator[Lease]:
                 try:
                     os.setsid()
                     ours.close()
-                    Keeper(theirs, caller, rank_main).serve()
+                    Reaper(theirs, caller, rank_main).serve()
                 finally:
                     os._exit(0)
         yield lease

@@ -57,7 +57,7 @@ def use_keepers_scratch() -> None:
     settings["tempdir"] = folder if 0 < len(os.fsencode(folder)) < 80 else None
 
 
-class Keeper:
+class Reaper:
     """Serves one launch.
 
     Takes `("start", rank, command)` with the rank's descriptors, and `("signal", rank, number)`. Sends
@@ -213,4 +213,4 @@ def main(caller: str, descriptor: str) -> None:
     """A keeper that only runs commands."""
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
-    Keeper(connection, int(caller), None).serve()
+    Reaper(connection, int(caller), None).serve()

@@ -11,7 +11,7 @@ import struct
 import sys
 
 from fabricore.launch.forkserver import messages
-from fabricore.launch.forkserver.reaper import PARENT_POLL, Keeper
+from fabricore.launch.forkserver.reaper import PARENT_POLL, Reaper
 
 # Slow to import, and safe to hold because nobody edits them. They are loaded once ranks have been seen to use them.
 WORTH_PRELOADING = (
@@ -54,7 +54,7 @@ def main(caller: str, descriptor: str) -> None:
             if verb == "preload":
                 _preload(modules)
             else:
-                Keeper(connection, int(caller), rank_main).serve()
+                Reaper(connection, int(caller), rank_main).serve()
 
 
 def _peer_of(connection: socket.socket) -> int:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
 from fabricore._utils.env import read_variable
 from fabricore.control.peers import usable_cores
 from fabricore.serialization.classes import find_in
@@ -61,7 +61,7 @@ _TORCH_SETTINGS: dict[str, tuple[Any, Any]] = {
     ),
     "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
     "warn_always": (torch.is_warn_always_enabled, torch.set_warn_always),
-    "printing": (_torch_private.print_options, lambda options: torch.set_printoptions(**options)),
+    "printing": (torch_compat.print_options, lambda options: torch.set_printoptions(**options)),
     "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
     **{
         kernel: (getattr(torch.backends.cuda, f"{kernel}_enabled"), getattr(torch.backends.cuda, f"enable_{kernel}"))
@@ -90,7 +90,7 @@ def working_directory() -> str | None:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ProcessEnv:
     """Needed before any of the user's code is imported."""
 
     environment: dict[str, str]
@@ -105,7 +105,7 @@ class Surroundings:
     cells: dict[str, Any]
 
     @classmethod
-    def capture(cls) -> "Surroundings":
+    def capture(cls) -> "ProcessEnv":
         cache = dict(linecache.cache)
         return cls(
             dict(os.environ),

@@ -25,18 +25,18 @@ from typing import Any
 import torch
 
 from fabricore._utils.text import name_error
-from fabricore.collectives.communicator import open_channels
+from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
 from fabricore.errors import SerializationError
 from fabricore.launch import signals
-from fabricore.launch.failures import mishap_of
+from fabricore.launch.failures import failure_of
 from fabricore.launch.forkserver import messages
 from fabricore.launch.forkserver.reaper import use_keepers_scratch
 from fabricore.launch.forkserver.server import WORTH_PRELOADING
 from fabricore.launch.job import Job
 from fabricore.launch.output import flush_standard_streams, reopen_standard_streams
-from fabricore.launch.worker.inheritance import State, Surroundings, blas_libraries, use_threads
-from fabricore.launch.worker.payload import ModuleFinder, Shipment, receive_shipment, unpack_job
+from fabricore.launch.worker.inheritance import ProcessEnv, State, blas_libraries, use_threads
+from fabricore.launch.worker.payload import ModuleFinder, PackedObject, receive_shipment, unpack_job
 from fabricore.serialization.pickler import pack
 
 # A finished rank keeps its connections this long, since closing one can drop what a slower rank has yet to read.
@@ -47,7 +47,7 @@ _left_to_the_kernel: list[object] = []
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerSpec:
     """The first message to a rank. Unless the rank is a fork of the caller, the job's shipment follows."""
 
     rank: int
@@ -56,7 +56,7 @@ class Assignment:
     device: torch.device
     threads: int
     variables: dict[str, str]
-    surroundings: Surroundings
+    surroundings: ProcessEnv
     state: State
     module_files: dict[str, Any]
     script_file: str | None
@@ -90,7 +90,7 @@ def main(control: socket.socket, job: Job | None = None) -> None:
     use_keepers_scratch()
     pid, rank, terminated = os.getpid(), -1, False
     try:
-        assignment: Assignment = messages.receive(control)
+        assignment: WorkerSpec = messages.receive(control)
         rank = assignment.rank
         job = _settle_in(control, assignment, job)
         _work(control, assignment, job)
@@ -112,7 +112,7 @@ def main(control: socket.socket, job: Job | None = None) -> None:
         signals.die_of_sigterm()
 
 
-def _settle_in(control: socket.socket, assignment: Assignment, job: Job | None) -> Job:
+def _settle_in(control: socket.socket, assignment: WorkerSpec, job: Job | None) -> Job:
     load = receive_shipment(control) if job is None else None
     assignment.surroundings.apply()
     os.environ.update(assignment.variables)
@@ -127,7 +127,7 @@ def _settle_in(control: socket.socket, assignment: Assignment, job: Job | None) 
     return job
 
 
-def _work(control: socket.socket, assignment: Assignment, job: Job) -> None:
+def _work(control: socket.socket, assignment: WorkerSpec, job: Job) -> None:
     job.member.setup_environment()
     result = job.call()
     if assignment.one_node:
@@ -136,13 +136,13 @@ def _work(control: socket.socket, assignment: Assignment, job: Job) -> None:
         shared = job.share(result)
         results = dict(enumerate(shared)) if assignment.is_first_on_node else None
     try:
-        shipment = None if results is None else Shipment(pack(results))
+        shipment = None if results is None else PackedObject(pack(results))
     except Exception as error:
         raise SerializationError(
             f"The result of rank {assignment.rank} cannot be pickled ({name_error(error)}). Return plain data, or "
             "save it to a file."
         ) from error
-    was_broken = any(channel.fault for channel in open_channels())
+    was_broken = any_communicator_aborted()
     if (world := World.current()) is not None:
         world.announce("finished")
     flush_standard_streams()
@@ -158,7 +158,7 @@ def _work(control: socket.socket, assignment: Assignment, job: Job) -> None:
 
 
 def _report(control: socket.socket, error: BaseException, rank: int, ambient: BaseException | None) -> None:
-    mishap = mishap_of(error, rank, ambient)
+    mishap = failure_of(error, rank, ambient)
     world = World.current()
     flush_standard_streams()
     with contextlib.suppress(OSError):

@@ -16,20 +16,20 @@ import cloudpickle
 import torch
 
 from fabricore._utils.text import name_error
-from fabricore.errors import _UnpicklableArgumentError
+from fabricore.errors import UnpicklableArgumentError
 from fabricore.launch.forkserver import messages
 from fabricore.launch.job import Job
 from fabricore.serialization import classes
-from fabricore.serialization.buffers import CPU, Span, span_of
+from fabricore.serialization.buffers import CPU, Buffer, buffer_of
 from fabricore.serialization.pickler import Packed, Packer, allocate_leaves, from_bytes, unpack
 
 
-class Shipment:
+class PackedObject:
     """A packed object, ready to be written to any number of sockets."""
 
     def __init__(self, packed: Packed) -> None:
         self._head = (len(packed.stream), packed.specs)
-        self._spans = [span_of(packed.stream), *packed.spans()]
+        self._spans = [buffer_of(packed.stream), *packed.spans()]
 
     def send(self, connection: socket.socket) -> None:
         messages.send(connection, self._head)
@@ -42,13 +42,13 @@ def receive_shipment(connection: socket.socket) -> Callable[[torch.device], Any]
     """Read a shipment. Returns what unpickles it, which runs the user's code and may fail."""
     length, specs = messages.receive(connection)
     stream, leaves = bytearray(length), allocate_leaves(specs)
-    for span in (span_of(stream), *map(span_of, leaves)):
+    for span in (buffer_of(stream), *map(buffer_of, leaves)):
         if span.size:
             messages.receive_into(connection, _view(span))
     return lambda device=CPU: unpack(stream, specs, leaves, device)  # type: ignore[misc]
 
 
-def _view(span: Span) -> memoryview:
+def _view(span: Buffer) -> memoryview:
     return span.as_array().data
 
 
@@ -88,7 +88,7 @@ class _Afterwards:
 
 @dataclass
 class Payload:
-    shipment: Shipment
+    shipment: PackedObject
     # Where the job's modules are, for those that were loaded from a path that `import` would not search.
     module_files: dict[str, tuple[str | None, list[str] | None]]
     script_file: str | None
@@ -104,7 +104,7 @@ def pack_job(job: Job) -> Payload:
             with _by_value(homeless):
                 packer, packed = _pack(job)
     except Exception as error:
-        raise _UnpicklableArgumentError(
+        raise UnpicklableArgumentError(
             f"{_culprit(job)} cannot be pickled, so it cannot reach the ranks ({name_error(error)}). Make it inside "
             'the function, or use strategy="ddp_fork", which pickles nothing.'
         ) from error
@@ -114,7 +114,7 @@ def pack_job(job: Job) -> Payload:
             search = vars(module).get("__path__")
             files[name] = (vars(module).get("__file__"), search and list(search))
             name = name.rpartition(".")[0]
-    return Payload(Shipment(packed), files, getattr(sys.modules["__main__"], "__file__", None), packer.classes)
+    return Payload(PackedObject(packed), files, getattr(sys.modules["__main__"], "__file__", None), packer.classes)
 
 
 def _pack(job: Job) -> tuple[_JobPacker, Packed]:

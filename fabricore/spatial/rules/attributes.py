@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
 from fabricore.spatial.rules.gathering import map_tensors
 from fabricore.spatial.tensor import Function, SpatialTensor, getters, named, rule, strip_of, wrap, wrap_gradient
 
@@ -31,7 +31,7 @@ _PROPERTIES = [
     silent=True,
 )
 def as_for_the_strip(func: Function, *args: Any, **kwargs: Any) -> Any:
-    return _torch_private.call_on_plain_tensors(func, *args, **kwargs)
+    return torch_compat.call_on_plain_tensors(func, *args, **kwargs)
 
 
 @rule(*getters("shape"), Tensor.size, silent=True)
@@ -152,6 +152,6 @@ def convert(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     result = func(strip, *args, **kwargs)
     if result is strip:
         # A strip can be contiguous where the whole is not. Writing to the result must then leave the input alone.
-        may_be_luck = len(input._strips.own) <= 1 or as_for_the_strip(_torch_private.is_view, input)
+        may_be_luck = len(input._strips.own) <= 1 or as_for_the_strip(torch_compat.is_view, input)
         return input.clone() if func is Tensor.contiguous and may_be_luck else input
     return wrap(result, input._strips) if isinstance(result, Tensor) else result

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.spatial import redistribute as crossing
-from fabricore.spatial import view_guard as loans
+from fabricore.spatial import redistribute, view_guard
 from fabricore.spatial.geometry import with_padding
 from fabricore.spatial.halos import take, take_copy
 from fabricore.spatial.rules.gathering import map_tensors
@@ -99,7 +98,7 @@ def pick(func: Function, input: Tensor, dim: Any, index: Any, *value: Any) -> An
         return NotImplemented
     parts, strips = lined_up
     if is_in_place:
-        loans.check_returned(lead)
+        view_guard.check_returned(lead)
     result = func(parts[0], dim, *parts[1:], *value[len(parts) - 2 :])
     return input if is_in_place else wrap(result, strips)
 
@@ -160,5 +159,5 @@ def linear(func: Function, input: SpatialTensor, weight: Tensor, bias: Tensor | 
     """Over the last axis, as in networks that move their channels there."""
     if input.split_dim == input.ndim - 1 or weight.ndim != 2 or (bias is not None and bias.ndim > 1):
         return NotImplemented
-    parameters = crossing.share("linear", input._strips.channel, weight, *([] if bias is None else [bias]))
+    parameters = redistribute.share("linear", input._strips.communicator, weight, *([] if bias is None else [bias]))
     return wrap(func(input.to_local(), *parameters), input._strips)

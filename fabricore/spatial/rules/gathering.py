@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabricore._utils import torch_compat as _torch_private
+from fabricore._utils import torch_compat
+from fabricore._utils.stack import call_site
 from fabricore.collectives import Collective
-from fabricore.control.fingerprint import call_site
-from fabricore.errors import _UsageError
-from fabricore.spatial import redistribute as crossing
-from fabricore.spatial import view_guard as loans
-from fabricore.spatial.shard_spec import Strips
+from fabricore.errors import UsageError
+from fabricore.spatial import redistribute, view_guard
+from fabricore.spatial.shard_spec import ShardSpec
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, rule, spatial_operands, wrap
 
 _warned: weakref.WeakKeyDictionary[Collective, set[str]] = weakref.WeakKeyDictionary()
@@ -26,9 +25,9 @@ def gather_and_call(func: Function, *args: Any, **kwargs: Any) -> Any:
     op = name_of(func)
     operands = {id(operand): operand for operand in spatial_operands((args, kwargs))}
     if not operands or getattr(func, "__name__", "") == "__set__":
-        raise _UsageError(f"`{op}` cannot be used with a SpatialTensor like this. Use `full_tensor()` or `to_local()`.")
+        raise UsageError(f"`{op}` cannot be used with a SpatialTensor like this. Use `full_tensor()` or `to_local()`.")
     copies = {key: _gathered(op, operand) for key, operand in operands.items()}
-    states = {key: (_torch_private.version_of(copy), _form(copy)) for key, copy in copies.items()}
+    states = {key: (torch_compat.version_of(copy), _form(copy)) for key, copy in copies.items()}
     whole_args, whole_kwargs = map_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
     result = func(*whole_args, **whole_kwargs)
     if result is NotImplemented:
@@ -36,10 +35,10 @@ def gather_and_call(func: Function, *args: Any, **kwargs: Any) -> Any:
 
     for key, (version, form) in states.items():
         if _form(copies[key]) != form:
-            raise _UsageError(f"`{op}` would reshape a SpatialTensor in place. Use the version without `_` or `out=`.")
-        if _torch_private.version_of(copies[key]) != version:
-            loans.check_returned(operands[key])
-            operands[key].to_local().copy_(crossing.cut(op, copies[key], operands[key]._strips))
+            raise UsageError(f"`{op}` would reshape a SpatialTensor in place. Use the version without `_` or `out=`.")
+        if torch_compat.version_of(copies[key]) != version:
+            view_guard.check_returned(operands[key])
+            operands[key].to_local().copy_(redistribute.cut(op, copies[key], operands[key]._strips))
 
     longest = max(operands.values(), key=lambda operand: operand._strips.length)
 
@@ -48,7 +47,7 @@ def gather_and_call(func: Function, *args: Any, **kwargs: Any) -> Any:
             if output is copy:
                 return operands[key]
             if output.layout is torch.strided and output.untyped_storage() is copy.untyped_storage():
-                loans.record(op, operands[key], copy)
+                view_guard.record(op, operands[key], copy)
                 return output
         is_given = any(output is argument for argument in (*args, *kwargs.values()))
         return output if is_given else _cut_again(op, output, longest.ndim, longest._strips)
@@ -71,7 +70,7 @@ def map_tensors(data: Any, function: Callable[[Tensor], Any]) -> Any:
 
 
 def _gathered(op: str, operand: SpatialTensor) -> Tensor:
-    copy = crossing.join(op, operand.to_local(), operand._strips)
+    copy = redistribute.join(op, operand.to_local(), operand._strips)
     if not copy.is_inference():
         return copy
     # Inference tensors do not count their changes.
@@ -83,11 +82,11 @@ def _form(copy: Tensor) -> object:
     return copy.shape, copy.stride()
 
 
-def _cut_again(op: str, output: Tensor, ndim: int, strips: Strips) -> Tensor:
+def _cut_again(op: str, output: Tensor, ndim: int, strips: ShardSpec) -> Tensor:
     """What still has the image's axis goes back to being strips, so that the layers after it are divided again."""
     is_like = type(output) is Tensor and output.layout is torch.strided and not output.is_quantized
     if is_like and strips.length > 1 and output.ndim == ndim and output.size(strips.dim) == strips.length:
-        return wrap(crossing.cut(op, output, strips).clone(), strips)
+        return wrap(redistribute.cut(op, output, strips).clone(), strips)
     return output
 
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.spatial import meshes
-from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import meshes, redistribute
 from fabricore.spatial.conv import Sizes, per_axis
 from fabricore.spatial.geometry import Window, bounds_of
 from fabricore.spatial.halos import over_windows
@@ -57,7 +56,7 @@ def convolve_transposed(
     if (axis := split_axis(input, axes)) is None:
         return NotImplemented
     parameters = meshes.local_parameter("weight", weight), meshes.local_parameter("bias", bias)
-    weight, bias = crossing.share("conv_transpose", strips.channel, *parameters)
+    weight, bias = redistribute.share("conv_transpose", strips.communicator, *parameters)
     sides, extra = per_axis("padding", padding, axes), per_axis("output_padding", output_padding, axes)
     length = output_length(input, axes, lambda whole: func(whole, weight, bias, stride, sides, extra, groups, dilation))
     step, gap = per_axis("stride", stride, axes)[axis], per_axis("dilation", dilation, axes)[axis]
@@ -83,7 +82,7 @@ def convolve_transposed(
 def prelu(func: Function, input: SpatialTensor, weight: Tensor) -> Any:
     if input.split_dim == 1 and weight.numel() > 1:
         return NotImplemented
-    return wrap(func(input.to_local(), *crossing.share("prelu", input._strips.channel, weight)), input._strips)
+    return wrap(func(input.to_local(), *redistribute.share("prelu", input._strips.communicator, weight)), input._strips)
 
 
 @rule(functional.pixel_shuffle)

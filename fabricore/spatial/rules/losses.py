@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import redistribute
 from fabricore.spatial.rules.pointwise import pointwise
 from fabricore.spatial.shard_spec import crop, never_empty
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, strip_of, wrap
@@ -65,7 +65,7 @@ def over_classes(
         return NotImplemented
 
     labels = strip_of(op, target, theirs)
-    (shared,) = crossing.share(op, strips.channel, weight)
+    (shared,) = redistribute.share(op, strips.communicator, weight)
     arguments = never_empty(input.to_local(), strips.dim), never_empty(labels, theirs.dim).contiguous()
     losses = func(*arguments, weight=shared, ignore_index=ignore_index, reduction="none", **options)
     losses = crop(losses, per_pixel.dim, 0, len(strips.own))
@@ -77,5 +77,5 @@ def over_classes(
     if not has_probabilities:
         counted = labels != ignore_index
         count = counted.sum() if shared is None else (shared[labels.long() * counted] * counted).sum(dtype=wide)
-    total, count = crossing.add_up(op, strips.channel, losses.sum(dtype=wide), count)
+    total, count = redistribute.add_up(op, strips.communicator, losses.sum(dtype=wide), count)
     return (total / count if reduction == "mean" else total).to(losses.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import redistribute
 from fabricore.spatial.rules.reductions import moments
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
 from fabricore.transport.reduce import accumulator_of
@@ -33,7 +33,7 @@ def _normalize(
     scale = (variance.to(accumulator_of(strip.dtype)) + eps).rsqrt()
     scale = scale if weight is None else scale * weight.view(shape)
     shift = -mean * scale if bias is None else bias.view(shape) - mean * scale
-    shift, scale = crossing.share(op, input._strips.channel, shift, scale)
+    shift, scale = redistribute.share(op, input._strips.communicator, shift, scale)
     # Autocast would save a float32 copy of the strip.
     with torch.autocast(strip.device.type, enabled=False):
         return wrap(torch.addcmul(shift, strip, scale).to(strip.dtype), input._strips)
@@ -91,7 +91,7 @@ def layer_norm(
 ) -> Any:
     first = input.ndim - len(normalized_shape)
     if input.split_dim < first:
-        shared = crossing.share(name_of(func), input._strips.channel, *parameters.values())
+        shared = redistribute.share(name_of(func), input._strips.communicator, *parameters.values())
         result = func(input.to_local(), normalized_shape, eps=eps, **dict(zip(parameters, shared, strict=True)))
         return wrap(result, input._strips)
     if func is not functional.layer_norm or input.shape[first:] != tuple(normalized_shape):

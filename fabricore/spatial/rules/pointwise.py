@@ -5,12 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fabricore._utils import torch_compat as _torch_private
-from fabricore.spatial import meshes
-from fabricore.spatial import redistribute as crossing
-from fabricore.spatial import view_guard as loans
+from fabricore._utils import torch_compat
+from fabricore.spatial import meshes, redistribute, view_guard
 from fabricore.spatial.rules.gathering import map_tensors
-from fabricore.spatial.shard_spec import Strips
+from fabricore.spatial.shard_spec import ShardSpec
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, strip_of, wrap
 
 _NAMES = """
@@ -33,7 +31,7 @@ _METHODS += [f"__{name}__" for name in "neg pos abs invert eq ne lt le gt ge".sp
 
 def line_up(
     op: str, operands: Sequence[Tensor], lead: SpatialTensor | None = None
-) -> tuple[list[Tensor], Strips] | None:
+) -> tuple[list[Tensor], ShardSpec] | None:
     """Each operand's part for this rank's strip of their broadcast, and how that is cut. `None` if they do not fit."""
     spatial = [operand for operand in operands if isinstance(operand, SpatialTensor)]
     if lead is None:
@@ -54,7 +52,7 @@ def line_up(
         if length == strips.length and operand.ndim >= -from_end:
             parts.append(strip_of(op, operand, strips._replace(dim=operand.ndim + from_end)))
         else:
-            parts.append(crossing.share(op, strips.channel, operand)[0])
+            parts.append(redistribute.share(op, strips.communicator, operand)[0])
     return parts, strips._replace(dim=max(operand.ndim for operand in operands) + from_end)
 
 
@@ -70,13 +68,13 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     parts, strips = lined_up
     if target is not None:
-        loans.check_returned(target)
+        view_guard.check_returned(target)
         # Writing through a view would cost a copy of the gradient.
         parts[0] = target
     remaining = iter(parts)
     local_args, local_kwargs = map_tensors((args, kwargs), lambda _: next(remaining))
     if target is not None:
-        done = _torch_private.call_on_plain_tensors(func, *local_args, **local_kwargs)
+        done = torch_compat.call_on_plain_tensors(func, *local_args, **local_kwargs)
         return NotImplemented if done is NotImplemented else target
     result = func(*local_args, **local_kwargs)
     return map_tensors(result, lambda out: wrap(out.view_as(out) if any(out is p for p in parts) else out, strips))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import redistribute
 from fabricore.spatial.conv import Sizes, per_axis
 from fabricore.spatial.geometry import Window, overlap
 from fabricore.spatial.halos import over_windows
@@ -118,7 +118,7 @@ def adaptive_average_pool(func: Function, input: SpatialTensor, output_size: Any
         held = strip.narrow(strips.dim, part.start - strips.own.start if part else 0, len(part))
         mean = func(never_empty(held, strips.dim), with_length(sizes, axis, 1))
         terms.append(mean.to(accumulator_of(mean.dtype)) * (len(part) / len(span)))
-    return crossing.add_up(name_of(func), strips.channel, torch.cat(terms, strips.dim))[0].to(mean.dtype)
+    return redistribute.add_up(name_of(func), strips.communicator, torch.cat(terms, strips.dim))[0].to(mean.dtype)
 
 
 @rule(*named("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", [functional]))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fabricore.serialization.buffers import CPU
-from fabricore.spatial import view_guard as loans
+from fabricore.spatial import view_guard
 from fabricore.spatial.rules.gathering import map_tensors
 from fabricore.spatial.shard_spec import on_strip
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
@@ -46,8 +46,8 @@ def draw(func: Function, input: SpatialTensor, *args: Any, **kwargs: Any) -> Any
         return input
     is_in_place = name_of(func).endswith("_") or kwargs.get("inplace")
     if is_in_place:
-        loans.check_returned(input)
-    with _own_numbers(strip.device, strips.channel.rank):
+        view_guard.check_returned(input)
+    with _own_numbers(strip.device, strips.communicator.rank):
         result = on_strip(strip, strips.dim, lambda part: func(part, *args, **kwargs))
     if is_in_place and result is not strip:
         strip.copy_(result)

@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabricore.spatial import redistribute as crossing
+from fabricore.spatial import redistribute
 from fabricore.spatial.geometry import bounds_of
 from fabricore.spatial.rules.axes import beside_split, dims_of
 from fabricore.spatial.rules.pointwise import pointwise
-from fabricore.spatial.shard_spec import Strips, on_strip
+from fabricore.spatial.shard_spec import ShardSpec, on_strip
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule
 from fabricore.transport.reduce import accumulator_of
 
 
-def partials(op: str, strip: Tensor, strips: Strips, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+def partials(op: str, strip: Tensor, strips: ShardSpec, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     """The results for the strips that are not empty, side by side. `reduce` leaves the split axis with length 1."""
     one_each = strips._replace(bounds=bounds_of(min(len(held), 1) for held in strips.bounds))
-    return crossing.join(op, on_strip(strip, strips.dim, reduce), one_each)
+    return redistribute.join(op, on_strip(strip, strips.dim, reduce), one_each)
 
 
-def moments(op: str, strip: Tensor, strips: Strips, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+def moments(op: str, strip: Tensor, strips: ShardSpec, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance over `dims`, which are kept. They are at least float32."""
     both = partials(op, strip, strips, lambda part: torch.stack(_Moments.apply(part, tuple(dims)), -1))
     means, variances = both.unbind(-1)
