@@ -52,7 +52,7 @@ def gpus(request, monkeypatch):
         return choose_devices(kind, wanted, in_outer_world)
 
     def variables_with_host_id(self, rank, *args):
-        host_id = {"NCCL_HOSTID": f"rank-{rank}"} if len(self.plan.devices) > count else {}
+        host_id = {"NCCL_HOSTID": f"rank-{rank}"} if len(self.config.devices) > count else {}
         return variables(self, rank, *args) | host_id
 
     monkeypatch.setattr(settings, "_choose_devices", choose_shared_devices)

@@ -95,7 +95,7 @@ def soak(launches, collectives):
     for seed in range(-5, 0):
         one_launch(seed, faults)
     watched = ["self", idle_server_pid()]
-    time.sleep(0.5)  # The template closes its end of a launch just after the caller has gone on.
+    time.sleep(0.5)  # The fork server closes its end of a launch just after the caller has gone on.
     before, segments = {pid: (resident(pid), descriptors(pid)) for pid in watched}, segment_bytes()
     for seed in range(launches):
         faulthandler.dump_traceback_later(3 * HANG, exit=True)

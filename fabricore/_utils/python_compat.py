@@ -3,7 +3,16 @@
 This module imports no torch, because the reaper runs without it.
 """
 
+import atexit
+import multiprocessing
+import multiprocessing.util
+import os
+import subprocess
 import sys
+import threading
+import traceback
+import weakref
+from types import FrameType
 
 from fabricore.errors import RemoteError
 
@@ -22,3 +31,61 @@ def add_note(error: BaseException, note: str) -> None:
 def uncaught_exception() -> BaseException | None:
     """What ends the interpreter, for `atexit` functions. At a prompt, the last exception ended nothing."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def interpreter_flags() -> list[str]:
+    """The flags that start another Python like this one, such as `-O` and `-W`. multiprocessing asks the same way."""
+    return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
+
+
+def frames_of_all_threads() -> list[FrameType]:
+    """Every frame on the stack of any thread. No public function reaches the stacks of other threads."""
+    return [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
+
+
+def clear_exit_functions() -> None:
+    """Forget what `atexit` and `weakref.finalize` would call at exit. Neither has a public list or way to clear it."""
+    atexit._clear()
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    # `finalize` registers with `atexit` only once, so without this the finalizers made from now on would never run.
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+
+
+def run_exit_functions() -> None:
+    """Call what `atexit` holds, ahead of an `os._exit` that would skip it. There is no public way."""
+    atexit._run_exitfuncs()
+
+
+def run_threading_exit_functions() -> None:
+    """Call what Python calls before it joins threads at exit. `concurrent.futures` stops its idle workers there."""
+    for function in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+        function()
+
+
+def run_multiprocessing_finalizers() -> None:
+    """Remove multiprocessing's semaphores, sockets and pools, as the end of one of its own processes does."""
+    multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
+
+
+def reset_multiprocessing_after_fork() -> None:
+    """After a plain `os.fork`, do what multiprocessing does privately at the start of its own forks."""
+    # A daemon process may have no children, but a rank needs loader workers even if its caller is a daemon.
+    _multiprocessing_settings().pop("daemon", None)
+    # The parent's children are not ours to join or to end.
+    multiprocessing.process._children.clear()  # type: ignore[attr-defined]
+    multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
+    # Python's own fork server, which starts loader workers from 3.14 on, can be used only by its parent.
+    if (module := sys.modules.get("multiprocessing.forkserver")) and module._forkserver._forkserver_pid is not None:
+        os.close(module._forkserver._forkserver_alive_fd)
+        vars(module._forkserver).update(_forkserver_pid=None, _forkserver_address=None, _forkserver_alive_fd=None)
+
+
+def set_multiprocessing_temp_folder(folder: str | None) -> None:
+    """Choose where multiprocessing keeps its sockets, here and in children. TMPDIR would move the user's files too."""
+    _multiprocessing_settings()["tempdir"] = folder
+
+
+def _multiprocessing_settings() -> dict[str, object]:
+    """The settings that a process of multiprocessing hands down to its children."""
+    return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]

@@ -1,6 +1,16 @@
-"""Starting ranks, watching them and cleaning up. Knows nothing of models, and has no public names.
+"""Starting ranks, watching them and cleaning up. This package knows nothing of models, and has no public names.
 
-This file imports nothing, because the keeper process runs from this package without torch.
+A launch involves three kinds of process:
+
+- The *caller* is the user's process. It serves the store (`store`) and runs a `Supervisor`, which forwards output,
+  learns how each rank ends and picks the root cause of a failure.
+- The *reaper* is the parent of the ranks, and ends all their descendants (`forkserver.reaper`). For `launch(fn)` it
+  usually runs in the *fork server*, which has imported torch already and is kept between launches.
+- The *ranks* run the user's function (`function`, `worker`), or the user's script once more (`script`).
+
+Under an outer launcher such as torchrun none of these is started, and `cluster` reads the rank from the environment.
+
+This file imports nothing, because the reaper runs from this package without torch.
 """
 
 __all__: list[str] = []

@@ -1,25 +1,31 @@
-"""Reading this rank's place in the world from the variables that a launcher has set."""
+"""Reading this rank's place in the world from the variables that a launcher has set.
+
+There is one detector for each launcher. It returns `None` if that launcher did not start this process, and raises
+`ValueError` if the launcher's variables are there but make no sense.
+"""
 
 import os
 import re
 import socket
-import struct
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fabricore._utils.env import read_choice, read_integer, read_variable
 from fabricore.control.store import LAUNCHER_STORE
+from fabricore.launch.forkserver.messages import peer_pid
 from fabricore.launch.store import LOOPBACK, RANK_PROCESS, RESTART_COUNT
 
-_DEFAULT_PORT = 29500
+_DEFAULT_PORT = 29500  # torch's own default, for a job that has no id to derive a port from.
+_FIRST_JOB_PORT = 20000  # Ports that are derived from a job's id start here.
+_JOB_PORT_COUNT = 9000  # They end below torch's defaults, and below the range that the kernel hands out.
 # SLURM gives the batch script and the shell of `salloc` step numbers from here up.
 _FIRST_PSEUDO_STEP = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
 class ClusterEnvironment:
-    """One rank's place in a world. `None` is what the launcher does not say."""
+    """One rank's place in a world. A field is `None` if the launcher does not tell it."""
 
     launcher: str
     rank: int
@@ -34,6 +40,8 @@ class ClusterEnvironment:
 
 
 class _Variables:
+    """Checked access to an environment. Where a method takes several names, the first that is set counts."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
 
@@ -50,6 +58,7 @@ class _Variables:
         return read_integer(name, self.text(name), lowest, *([] if below is None else [below - 1]))
 
     def rank_and_size(self, rank: str, *sizes: str) -> tuple[int, int]:
+        """The rank and the world size, which must both be set."""
         size = self.number(*sizes, lowest=1)
         position = self.number(rank, below=size)
         if size is None or position is None:
@@ -60,16 +69,17 @@ class _Variables:
         return position, size
 
     def address(self) -> str | None:
-        """IPv6 addresses are often written in brackets."""
+        """MASTER_ADDR, without the brackets that an IPv6 address is often written in."""
         return (self.text("MASTER_ADDR") or "").strip("[]") or None
 
     def port(self, job: str | None = None) -> int | None:
-        """Jobs that share a host must not share a port. These lie below the range that the kernel hands out."""
+        """MASTER_PORT, or else a port derived from the id `job`, so that jobs on one host do not collide."""
         port = self.number("MASTER_PORT", lowest=1, below=65536)
-        return port or (None if job is None else 20000 + zlib.crc32(job.encode()) % 9000)
+        return port or (None if job is None else _FIRST_JOB_PORT + zlib.crc32(job.encode()) % _JOB_PORT_COUNT)
 
 
 def _standard(launcher: str, variables: _Variables, restarts: str = RESTART_COUNT) -> ClusterEnvironment:
+    """Read RANK, WORLD_SIZE and the other variables that torch.distributed has made the convention."""
     rank, size = variables.rank_and_size("RANK", "WORLD_SIZE")
     local_size = variables.number("LOCAL_WORLD_SIZE", lowest=1, below=size + 1)
     num_nodes = variables.number("GROUP_WORLD_SIZE", lowest=1) if launcher == "torchrun" else None
@@ -103,6 +113,7 @@ def _plain(variables: _Variables) -> ClusterEnvironment | None:
 
 
 def _mpi(launcher: str, variables: _Variables, names: tuple[str, str, str, str], job: str | None) -> ClusterEnvironment:
+    """Read an MPI launcher's variables. `names` are those of the rank, size, local rank and local size."""
     rank, size = variables.rank_and_size(names[0], names[1])
     local_size = variables.number(names[3], lowest=1, below=size + 1)
     one_node = local_size == size
@@ -125,10 +136,10 @@ def _mpi(launcher: str, variables: _Variables, names: tuple[str, str, str, str],
 
 
 def _pmi_server(variables: _Variables) -> str | None:
-    """MPICH has no job id, but on one host all ranks talk to one proxy process."""
+    """A stand-in for the job id that MPICH lacks: the proxy process that all ranks of one host are connected to."""
     try:
         with socket.socket(fileno=os.dup(int(variables.text("PMI_FD") or ""))) as connection:
-            return str(struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+            return str(peer_pid(connection))
     except (OSError, ValueError, AttributeError):
         return variables.text("PMI_PORT")
 
@@ -142,13 +153,14 @@ def _open_mpi(variables: _Variables) -> ClusterEnvironment | None:
 
 def _mpich(variables: _Variables) -> ClusterEnvironment | None:
     names = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-    # `srun --mpi=pmi2` sets the first two as well, and knows more.
+    # `srun --mpi=pmi2` sets the first two as well. SLURM's own variables tell more, so it is left to `_slurm`.
     if variables.text(*names[:2]) is None or (variables.text("SLURM_PROCID") and not variables.text(names[2])):
         return None
     return _mpi("MPICH", variables, names, None)
 
 
 def _slurm(variables: _Variables) -> ClusterEnvironment | None:
+    """Detect a task of `srun`. A batch script or a step of one task is on its own, and may start ranks itself."""
     sizes = ("SLURM_STEP_NUM_TASKS", "SLURM_NPROCS", "SLURM_NTASKS")
     if variables.text("SLURM_PROCID") is None or variables.text(*sizes) is None:
         return None
@@ -193,7 +205,7 @@ def first_host(variable: str, node_list: str) -> str:
 
 
 def task_counts(variable: str, text: str) -> list[int]:
-    """`2(x3),1` is `[2, 2, 2, 1]`."""
+    """Expand SLURM's list of the tasks on each node, so that `2(x3),1` becomes `[2, 2, 2, 1]`."""
     counts = []
     for part in "".join(text.split()).split(","):
         match = re.fullmatch(r"(\d+)(?:\(x(\d+)\))?", part)
@@ -204,15 +216,16 @@ def task_counts(variable: str, text: str) -> list[int]:
 
 
 # The innermost launcher wins: torchrun and mpiexec are run under srun, and inherit its variables.
-_ROWS: tuple[Callable[[_Variables], ClusterEnvironment | None], ...] = (_torchrun, _plain, _open_mpi, _mpich, _slurm)
+_DETECTORS = (_torchrun, _plain, _open_mpi, _mpich, _slurm)
 
 
 def detect(environment: Mapping[str, str] = os.environ) -> ClusterEnvironment | None:
     """This process's place in a world that a launcher has made, or `None` if it is on its own."""
     variables = _Variables(environment)
     if variables.text(RANK_PROCESS) not in (None, str(os.getpid())):
+        # A rank has started this process, which has only inherited that rank's variables.
         return None
     ours = _fabricore(variables)
     if ours is not None or read_choice("FABRICORE_CLUSTER", "auto", "none", environment=environment) == "none":
         return ours
-    return next((placement for row in _ROWS if (placement := row(variables)) is not None), None)
+    return next((found for detector in _DETECTORS if (found := detector(variables)) is not None), None)

@@ -1,4 +1,4 @@
-"""The flags of `fabricore run`, on their way to the script's `Fabric`."""
+"""Passing the flags of `fabricore run` to the script's `Fabric`, through environment variables."""
 
 import os
 from collections.abc import Mapping
@@ -8,21 +8,25 @@ from fabricore._utils.env import read_variable
 from fabricore.launch.store import RANK_PROCESS
 
 _PREFIX = "FABRICORE_RUN_"
-_MARK = f"{_PREFIX}ACTIVE"
+# This variable is set even if no flag was given.
+_IS_ACTIVE = f"{_PREFIX}ACTIVE"
+# Spellings of one value, which must not count as a conflict between the script and the command line.
+_ALIASES = {"gpu": "cuda", "32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 
 
 def as_variables(flags: Mapping[str, object]) -> dict[str, str]:
+    """The variables that carry these flags. A flag that is `None` was not given."""
     given = {f"{_PREFIX}{name.upper()}": str(value) for name, value in flags.items() if value is not None}
-    return {_MARK: "1", **given}
+    return {_IS_ACTIVE: "1", **given}
 
 
 def is_active() -> bool:
     """Whether `fabricore run` started this script, which then need not call `launch`."""
-    return _MARK in os.environ and read_variable(RANK_PROCESS) in (None, str(os.getpid()))
+    return _IS_ACTIVE in os.environ and read_variable(RANK_PROCESS) in (None, str(os.getpid()))
 
 
 def merged(name: str, in_script: Any) -> Any:
-    """The flag's value, unless the script has chosen, in which case the two must agree."""
+    """The value of an argument of `Fabric`, from the flag or the script. Raises `ValueError` if the two conflict."""
     flag = read_variable(f"{_PREFIX}{name.upper()}")
     if flag is None or flag == "auto":
         return in_script
@@ -32,6 +36,3 @@ def merged(name: str, in_script: Any) -> Any:
     if _ALIASES.get(written, written) != _ALIASES.get(flag, flag):
         raise ValueError(f"The script has {name}={in_script!r}, but the command line has --{name}={flag}. Drop one.")
     return in_script
-
-
-_ALIASES = {"gpu": "cuda", "32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}

@@ -1,9 +1,10 @@
-"""`launch(fn)`: run a job in fresh processes and supervise them. When it returns or raises, no child lives."""
+"""`launch(fn)`: run a job in new processes and supervise them. When it returns or raises, no child lives."""
 
 import contextlib
 import functools
 import os
 import resource
+import socket
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -19,41 +20,63 @@ from fabricore.errors import RankDiedError, SerializationError, UsageError
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.forkserver import client, messages
 from fabricore.launch.forkserver.client import ReaperHandle
-from fabricore.launch.forkserver.reaper import Command
-from fabricore.launch.interruptions import Interruptions
 from fabricore.launch.job import Job
+from fabricore.launch.signals import DeferredSignals
 from fabricore.launch.store import LaunchStore, check_variables, open_launch_store
 from fabricore.launch.supervisor import Supervisor
-from fabricore.launch.worker import main as worker
-from fabricore.launch.worker.inheritance import ProcessEnv, State, threads_per_rank, working_directory
+from fabricore.launch.worker.inheritance import GlobalState, ProcessEnv, threads_per_rank, working_directory
+from fabricore.launch.worker.main import run_rank, spawned_main
+from fabricore.launch.worker.messages import WorkerSpec
 from fabricore.launch.worker.payload import Payload, pack_job
 from fabricore.serialization import classes
 
+_DESCRIPTORS_PER_RANK = 6  # Two pipes, the control socket and a connection to the store, with two to spare.
+_OTHER_DESCRIPTORS = 512  # Left for the caller's own files: half of the usual soft limit.
+
 # Lets the pytest plugin run something in each rank before the job's modules are imported.
 rank_preparation: ContextVar[Callable[[], None] | None] = ContextVar("rank_preparation", default=None)
-# How many launches this process has made.
-count = 0
+
+# Whether this process has started ranks. It is per process on purpose: script mode runs the whole script again, and
+# so would repeat the earlier launches of every `Fabric`.
+_has_launched = False
 
 
-def launch_function(job: Job, plan: LaunchConfig, fork_caller: bool) -> list[Any]:
-    """The wanted results, by rank."""
-    global count
-    check_variables(plan)
+def has_launched() -> bool:
+    """Whether any `Fabric` of this process has started ranks before."""
+    return _has_launched
+
+
+def record_launch() -> None:
+    """Make `has_launched` true from now on."""
+    global _has_launched
+    _has_launched = True
+
+
+def launch_function(job: Job, config: LaunchConfig, fork_caller: bool) -> list[Any]:
+    """Run the job on this node's ranks, and return the results that it wants, by rank.
+
+    With `fork_caller`, the ranks are forks of this process and the job is not pickled. If a rank fails, this raises
+    the root cause. If one dies, all are started again, up to `config.max_restarts` times.
+    """
+    check_variables(config)
     if fork_caller:
         _check_can_fork()
     payload = None if fork_caller else pack_job(job)
-    state = State.capture()
-    count += 1
+    global_state = GlobalState.capture()
+    record_launch()
     restart_count = 0
-    with _room_for_descriptors(len(plan.devices)), Interruptions() as interruptions:
+    with _room_for_descriptors(len(config.devices)), DeferredSignals() as deferred:
         while True:
             try:
-                return _Attempt(job, plan, payload, state, interruptions).run(restart_count)
+                return _Attempt(job, config, payload, global_state, deferred).run(restart_count)
             except RankDiedError as error:
-                if restart_count == plan.max_restarts or hasattr(error, "remote_rank") or interruptions.any_so_far:
+                # With `remote_rank`, a live rank raised this error, for example from a launch of its own.
+                if restart_count == config.max_restarts or hasattr(error, "remote_rank") or deferred.any_received:
                     raise
                 restart_count += 1
-                log.warning("%s Starting the ranks again (restart %d of %d).", error, restart_count, plan.max_restarts)
+                log.warning(
+                    "%s Starting the ranks again (restart %d of %d).", error, restart_count, config.max_restarts
+                )
 
 
 def _check_can_fork() -> None:
@@ -64,10 +87,10 @@ def _check_can_fork() -> None:
 
 
 def _room_for_descriptors(ranks: int) -> contextlib.ExitStack:
-    """The caller holds four descriptors a rank, and the usual soft limit is 1,024."""
+    """Raise the soft limit on open files for the length of a launch, if that many ranks could exceed it."""
     stack = contextlib.ExitStack()
     soft, hard = limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 6 * ranks + 512
+    wanted = _DESCRIPTORS_PER_RANK * ranks + _OTHER_DESCRIPTORS
     if soft != resource.RLIM_INFINITY and soft < wanted:
         raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
@@ -76,30 +99,40 @@ def _room_for_descriptors(ranks: int) -> contextlib.ExitStack:
 
 
 class _Attempt:
+    """One start of the ranks, with a reaper, a store and a supervisor of its own. A restart is a new attempt."""
+
     def __init__(
-        self, job: Job, plan: LaunchConfig, payload: Payload | None, state: State, interruptions: Interruptions
+        self,
+        job: Job,
+        config: LaunchConfig,
+        payload: Payload | None,
+        global_state: GlobalState,
+        deferred: DeferredSignals,
     ) -> None:
         self._job = job
-        self._plan = plan
+        self._config = config
+        # `None` if the ranks are forks of the caller.
         self._payload = payload
-        self._state = state
-        self._interruptions = interruptions
-        self._command: Command | None = None
+        self._global_state = global_state
+        self._deferred = deferred
+        # Set if the ranks are new interpreters.
+        self._command: messages.Command | None = None
         self._inherited_classes: list[type] = []
 
     def run(self, restart_count: int) -> list[Any]:
+        """Return the wanted results by rank, or raise the root cause, once every process has gone."""
         with contextlib.ExitStack() as stack:
-            # The supervisor closes last, so that it relays what the ranks' children wrote until they were ended.
-            last = stack.enter_context(contextlib.ExitStack())
-            # The keeper comes before the store, whose sockets and threads a fork of the caller must not inherit.
-            with contextlib.ExitStack() as keeping:
-                lease = keeping.enter_context(self._keeper())
-                with self._interruptions.breaking_in() if self._plan.num_nodes > 1 else contextlib.nullcontext():
-                    venue = stack.enter_context(open_launch_store(self._plan))
-                last.callback(venue.summarise_trace)
-                supervisor = last.enter_context(contextlib.closing(Supervisor(lease, venue)))
-                self._supervise(supervisor, lease, venue, restart_count)
-        if self._interruptions.are_fatal:
+            # The supervisor closes last, so that it forwards what the ranks' children wrote until they were ended.
+            closed_last = stack.enter_context(contextlib.ExitStack())
+            # The reaper starts before the store, whose sockets and threads a fork of the caller must not inherit. It
+            # also ends before the store, so that no rank sees the store vanish.
+            with self._start_reaper() as reaper:
+                with self._deferred.interruptible() if self._config.num_nodes > 1 else contextlib.nullcontext():
+                    store = stack.enter_context(open_launch_store(self._config))
+                closed_last.callback(store.summarise_trace)
+                supervisor = closed_last.enter_context(contextlib.closing(Supervisor(reaper, store)))
+                self._supervise(supervisor, reaper, store, restart_count)
+        if self._deferred.any_fatal:
             return []
         if (error := supervisor.error()) is not None:
             raise error
@@ -109,53 +142,61 @@ class _Attempt:
             raise SerializationError(f"A rank's result cannot be unpickled here: {name_error(cause)}") from cause
         return [results[rank] for rank in sorted(results)]
 
-    def _keeper(self) -> contextlib.AbstractContextManager[ReaperHandle]:
+    def _start_reaper(self) -> contextlib.AbstractContextManager[ReaperHandle]:
+        """Choose how the ranks come to be: as forks of the caller or of the fork server, or as new interpreters."""
         if self._payload is None:
+            # Classes get their tokens before the fork, so that a result's class maps back to the caller's own.
             self._inherited_classes = classes.tokenize_all()
-            return client.fork_keeper(self._forked_rank)
+            return client.forked_reaper(self._run_forked_rank)
         if read_choice("FABRICORE_START", "auto", "spawn") == "auto" and sys.platform == "linux":
-            return client.template_keeper()
-        self._command = Command(
-            client.boot_command("worker.main", "spawned_main"), dict(os.environ), working_directory()
-        )
-        return client.command_keeper()
+            return client.fork_server_reaper()
+        arguments = client.boot_command(spawned_main.__module__, spawned_main.__name__)
+        self._command = messages.Command(arguments, dict(os.environ), working_directory())
+        return client.command_reaper()
 
-    def _forked_rank(self, control: Any) -> None:
-        if self._plan.num_nodes == 1:
+    def _run_forked_rank(self, control: socket.socket) -> None:
+        if self._config.num_nodes == 1:
             classes.share(self._inherited_classes)
-        worker.main(control, self._job)
+        run_rank(control, self._job)
 
-    def _supervise(self, supervisor: Supervisor, lease: ReaperHandle, venue: LaunchStore, restart_count: int) -> None:
-        while not lease.is_ready and not self._interruptions.are_fatal:
+    def _supervise(self, supervisor: Supervisor, reaper: ReaperHandle, store: LaunchStore, restart_count: int) -> None:
+        """Start the ranks, give them their work, and wait until all have exited."""
+        while not reaper.is_ready and not self._deferred.any_fatal:
             supervisor.step()
-        if self._interruptions.are_fatal:
+        if self._deferred.any_fatal:
             return
-        plan, payload = self._plan, self._payload
-        for rank in plan.ranks:
-            supervisor.start(rank, self._command, is_script=False, reads_stdin=rank == plan.ranks[0])
+        for rank in self._config.ranks:
+            supervisor.start(rank, self._command, is_script=False, reads_stdin=rank == self._config.ranks[0])
+            # Unread answers would fill the socket, and the reaper and the caller would then block on each other.
             supervisor.step(0)
-        threads = 1 if payload is None else threads_per_rank(len(plan.devices))
-        assign = functools.partial(
-            worker.WorkerSpec,
-            one_node=plan.num_nodes == 1,
+        self._send_work(supervisor, store, restart_count)
+        while supervisor.running:
+            self._deferred.forward(supervisor)
+            supervisor.step()
+
+    def _send_work(self, supervisor: Supervisor, store: LaunchStore, restart_count: int) -> None:
+        """Send each rank its `WorkerSpec` and, unless it is a fork of the caller, the job."""
+        config, payload = self._config, self._payload
+        # OpenMP's threads do not survive a fork, so a fork of a caller that has used them hangs with more than one.
+        threads = 1 if payload is None else threads_per_rank(len(config.devices))
+        make_spec = functools.partial(
+            WorkerSpec,
+            one_node=config.num_nodes == 1,
             threads=threads,
-            surroundings=ProcessEnv.capture(),
-            state=self._state,
+            process_env=ProcessEnv.capture(),
+            global_state=self._global_state,
             module_files=payload.module_files if payload else {},
             script_file=payload.script_file if payload else None,
             prepare=rank_preparation.get(),
         )
-        for rank, device in zip(plan.ranks, plan.devices, strict=True):
-            variables = venue.variables(rank, restart_count)
+        for rank, device in zip(config.ranks, config.devices, strict=True):
+            variables = store.variables(rank, restart_count)
             if not read_variable("OMP_NUM_THREADS"):
                 variables["OMP_NUM_THREADS"] = str(threads)
-            assignment = assign(rank=rank, is_first_on_node=rank == plan.ranks[0], device=device, variables=variables)
-            # A rank that is dead already is reported by the keeper.
+            spec = make_spec(rank=rank, is_first_on_node=rank == config.ranks[0], device=device, variables=variables)
+            # A rank that is dead already is reported by the reaper.
             with contextlib.suppress(ConnectionError):
                 if (control := supervisor.control_of(rank)) is not None:
-                    messages.send(control, assignment)
+                    messages.send(control, spec)
                     if payload is not None:
-                        payload.shipment.send(control)
-        while supervisor.running:
-            self._interruptions.pass_on(supervisor)
-            supervisor.step()
+                        payload.job.send(control)

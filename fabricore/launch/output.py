@@ -1,4 +1,4 @@
-"""Passing ranks' output on to the caller's streams, live and in whole lines."""
+"""Forwarding the ranks' output to the caller's streams, live and in whole lines."""
 
 import codecs
 import contextlib
@@ -6,39 +6,50 @@ import io
 import os
 import sys
 
-_LONGEST_LINE = 2**24
+_MAX_LINE_CHARACTERS = 2**24  # A longer line is forwarded unfinished, which bounds the caller's memory.
+_READ_BYTES = 2**20  # The most that a pipe can hold by default, so one read empties it.
+
+# The streams that `reopen_standard_streams` has replaced in this process. They are kept alive because collecting one
+# could close a descriptor that now belongs to its replacement.
+_replaced_streams: list[object] = []
 
 
 class OutputForwarder:
-    """One stream of one rank. It writes to whatever `sys.stdout` is at the time, as pytest and notebooks need."""
+    """A pipe from one stream of one rank to the caller's stream of the same name.
+
+    Only whole lines are forwarded, so that those of different ranks do not mix. They go to whatever `sys.stdout` or
+    `sys.stderr` is at the time, because pytest and notebooks replace these objects and do not watch the descriptors.
+    """
 
     def __init__(self, stream_name: str) -> None:
-        self.descriptor, self.write_end = os.pipe()
-        os.set_blocking(self.descriptor, False)
+        self.read_end, self.write_end = os.pipe()
+        os.set_blocking(self.read_end, False)
         self._stream_name = stream_name
+        # A read can end in the middle of a character.
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        self._partial = ""
+        self._unfinished_line = ""
 
-    def pump(self) -> bool:
-        """Pass on what has arrived. False once nothing more can."""
+    def forward(self) -> bool:
+        """Forward what has arrived. Returns `False` once every writer has closed the pipe."""
         try:
-            data = os.read(self.descriptor, 2**20)
+            data = os.read(self.read_end, _READ_BYTES)
         except BlockingIOError:
             return True
-        text = self._partial + self._decoder.decode(data)
+        text = self._unfinished_line + self._decoder.decode(data)
         cut = text.rfind("\n") + 1
         # A progress bar redraws its line and may never end it.
-        if "\r" in text[cut:] or len(text) > _LONGEST_LINE:
+        if "\r" in text[cut:] or len(text) > _MAX_LINE_CHARACTERS:
             cut = len(text)
         self._write(text[:cut])
-        self._partial = text[cut:]
+        self._unfinished_line = text[cut:]
         return bool(data)
 
     def close(self) -> None:
-        self.pump()
-        if rest := self._partial + self._decoder.decode(b"", final=True):
+        """Forward the rest, with an end of line if it lacks one, and close the pipe."""
+        self.forward()
+        if rest := self._unfinished_line + self._decoder.decode(b"", final=True):
             self._write(rest + "\n")
-        os.close(self.descriptor)
+        os.close(self.read_end)
 
     def _write(self, text: str) -> None:
         stream = getattr(sys, self._stream_name)
@@ -53,8 +64,8 @@ class OutputForwarder:
 
 
 def reopen_standard_streams() -> None:
-    """In a rank: streams over the descriptors, whatever the process that it was forked from had put in their place."""
-    _replaced.extend([sys.stdin, sys.stdout, sys.stderr])
+    """In a rank: make new streams over descriptors 0 to 2. The inherited ones may write to pytest or a notebook."""
+    _replaced_streams.extend([sys.stdin, sys.stdout, sys.stderr])
     sys.stdin = io.TextIOWrapper(open(0, "rb", closefd=False))  # noqa: SIM115
     sys.stdout, sys.stderr = (
         io.TextIOWrapper(open(number, "wb", closefd=False), "utf-8", "backslashreplace", line_buffering=True)  # noqa: SIM115
@@ -63,11 +74,8 @@ def reopen_standard_streams() -> None:
     vars(sys).update(__stdin__=sys.stdin, __stdout__=sys.stdout, __stderr__=sys.stderr)
 
 
-# Collecting a replaced stream could close a descriptor that is now ours.
-_replaced: list[object] = []
-
-
 def flush_standard_streams() -> None:
+    """Flush the current and the original streams, any of which may be missing, closed or broken."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()  # type: ignore[union-attr]

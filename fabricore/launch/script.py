@@ -1,8 +1,13 @@
-"""`launch()`: the caller becomes the first rank, and its script is run again for the others."""
+"""`launch()`, or script mode: the caller becomes the first rank, and its script is run again for the others.
+
+The caller's main thread is busy being a rank, so the supervisor runs in a thread. When another rank fails, that thread
+sends the main thread a signal, whose handler raises the failure there.
+"""
 
 import atexit
 import contextlib
 import io
+import math
 import os
 import signal
 import socket
@@ -15,55 +20,67 @@ from collections.abc import Iterator
 import torch
 
 from fabricore._utils.env import read_variable, variables_set
-from fabricore._utils.python_compat import uncaught_exception
+from fabricore._utils.poll import poll
+from fabricore._utils.python_compat import frames_of_all_threads, run_exit_functions, uncaught_exception
 from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
 from fabricore.control.rendezvous import JoinRequests
 from fabricore.errors import UsageError
-from fabricore.launch import function, signals
+from fabricore.launch import signals
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.forkserver import client
-from fabricore.launch.forkserver.reaper import Command, die_with_parent, use_keepers_scratch
-from fabricore.launch.interruptions import sigterm_grace
+from fabricore.launch.forkserver.messages import Command
+from fabricore.launch.forkserver.reaper import die_with_parent, use_scratch_folder
+from fabricore.launch.function import has_launched, record_launch
 from fabricore.launch.output import flush_standard_streams
 from fabricore.launch.store import check_variables, open_launch_store
-from fabricore.launch.supervisor import INTERRUPT_AFTER, KILL_AFTER, Supervisor
+from fabricore.launch.supervisor import INTERRUPT_AFTER_SECONDS, KILL_AFTER_SECONDS, STEP_SECONDS, Supervisor
 from fabricore.launch.worker.inheritance import threads_per_rank, use_threads
 
-# Set for the ranks that run the script again.
+# This variable is set for the ranks that run the script again.
 _IS_RERUN = "FABRICORE_SCRIPT_RANK"
 _USE_A_FUNCTION = "Put the work in a function and call `fabric.launch(fn)`."
 
-# The script may change directory before it launches, and its copies will do the same.
-_first_directory = os.getcwd() if os.path.exists(".") and os.stat(".").st_nlink else None
+_EXIT_AFTER_SECONDS = KILL_AFTER_SECONDS + 0.5  # From a failure to the caller's forced exit, just after the others'.
+_FINISH_POLL_SECONDS = 0.01  # Short, because this wait delays `teardown` and the script's next launch.
+
+# The directory at import. The script may change directory before it launches, and its copies will do the same.
+_FIRST_DIRECTORY = os.getcwd() if client.has_directory() else None
+_MAIN_THREAD_ID = threading.main_thread().ident
+
+# The launch in which this process is the first rank. It is per process on purpose: a process has one default group,
+# and the other ranks run the whole script, so they go on into the next launch of any `Fabric` that the script makes.
 _session: "_Session | None" = None
 
 
-def start(plan: LaunchConfig) -> None:
+def start(config: LaunchConfig) -> None:
     """Start this node's other ranks, and set the variables that make this process the first."""
     global _session
-    arguments = _script_arguments() if len(plan.devices) > 1 else []
-    if plan.max_restarts:
+    arguments = _script_arguments() if len(config.devices) > 1 else []
+    if config.max_restarts:
         raise UsageError(f"max_restarts cannot restart the calling script. {_USE_A_FUNCTION}")
-    check_variables(plan)
-    _session = _Session(plan, arguments)
+    check_variables(config)
+    _session = _Session(config, arguments)
 
 
 def on_join() -> None:
-    """Called whenever a rank has joined its world."""
+    """Finish setting up a rank of script mode. Every rank calls this once it has joined its world."""
     if _session is not None and _session.pid == os.getpid() and (world := World.current()) is not None:
         # This rank is the script that the user started, so it gets other ranks' exceptions as their own types.
         world.raise_root_causes()
     is_rerun = os.environ.pop(_IS_RERUN, "")
     if is_rerun and threading.current_thread() is threading.main_thread():
-        use_keepers_scratch()
+        use_scratch_folder()
         signals.raise_on_stop()
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signals.raise_on_sigterm()
 
 
 def on_leave() -> None:
-    """Called whenever a rank has left its world. The first rank waits here until the others exit or launch again."""
+    """On the first rank, wait until the others exit or launch again, and raise their failure if that is still due.
+
+    Every rank calls this once it has left its world.
+    """
     session = _session
     if session is not None and session.pid == os.getpid():
         in_flight = sys.exc_info()[1]
@@ -73,16 +90,16 @@ def on_leave() -> None:
 
 
 def _script_arguments() -> list[str]:
+    """The command that runs this script again. Raises `UsageError` where there is none, or it would do harm."""
     main = sys.modules["__main__"]
     spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None)
     module = spec.name.removesuffix(".__main__") if spec is not None else ""
-    # A script that a test starts inherits pytest's variables, so only the stack tells.
-    frames = [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]
-    if any(frame.f_globals.get("__name__") == "_pytest.main" for frame in frames):
+    # A script that a test starts inherits pytest's variables, so only the stack tells whether this is pytest itself.
+    if any(frame.f_globals.get("__name__") == "_pytest.main" for frame in frames_of_all_threads()):
         raise UsageError(f"`launch()` would run all of pytest again on every rank. {_USE_A_FUNCTION}")
     if file is None or not (spec or os.path.isfile(file)) or hasattr(sys, "ps1") or _in_ipython():
         raise UsageError(f"`launch()` runs the script again, and a notebook or prompt has none. {_USE_A_FUNCTION}")
-    if function.count:
+    if has_launched():
         raise UsageError(f"`launch()` would repeat this script's earlier launches on every rank. {_USE_A_FUNCTION}")
     target = ["-m", module] if module and module != "__main__" else [os.path.abspath(sys.argv[0] if spec else file)]
     return [*client.interpreter(), *target, *sys.argv[1:]]
@@ -93,30 +110,33 @@ def _in_ipython() -> bool:
 
 
 class _Session:
-    """The supervisor runs in a thread here, since the main thread is a rank."""
+    """The store, the reaper and the supervisor's thread of script mode, from `launch()` until the other ranks exit."""
 
-    def __init__(self, plan: LaunchConfig, arguments: list[str]) -> None:
+    def __init__(self, config: LaunchConfig, arguments: list[str]) -> None:
+        # A fork of the first rank inherits the session, and must leave it alone.
         self.pid = os.getpid()
         # Whether the main thread has been told of the failure.
         self.is_delivered = False
-        self._plan = plan
+        self._config = config
         self._is_finishing = self._is_over = False
-        self._crash: BaseException | None = None
-        self._grace = sigterm_grace()
+        # What the supervisor itself has raised, for example because the reaper died.
+        self._supervisor_error: BaseException | None = None
+        self._grace = signals.sigterm_grace()
         self._thread = threading.Thread(target=self._supervise, name="fabricore-supervisor", daemon=True)
         with contextlib.ExitStack() as stack:
-            last = stack.enter_context(contextlib.ExitStack())
-            self._venue = stack.enter_context(open_launch_store(plan))
-            last.callback(self._venue.summarise_trace)
-            lease = stack.enter_context(client.command_keeper())
-            self._supervisor = last.enter_context(contextlib.closing(Supervisor(lease, self._venue)))
-            while not lease.is_ready:
+            # The supervisor closes last, so that it forwards what the ranks' children wrote until they were ended.
+            closed_last = stack.enter_context(contextlib.ExitStack())
+            self._store = stack.enter_context(open_launch_store(config))
+            closed_last.callback(self._store.summarise_trace)
+            reaper = stack.enter_context(client.command_reaper())
+            self._supervisor = closed_last.enter_context(contextlib.closing(Supervisor(reaper, self._store)))
+            while not reaper.is_ready:
                 self._supervisor.step()
-            threads = threads_per_rank(len(plan.devices))
+            threads = threads_per_rank(len(config.devices))
             extra = {_IS_RERUN: "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
             extra["OMP_NUM_THREADS"] = read_variable("OMP_NUM_THREADS") or str(threads)
-            for rank in plan.ranks[1:]:
-                command = Command(arguments, {**os.environ, **self._venue.variables(rank), **extra}, _first_directory)
+            for rank in config.ranks[1:]:
+                command = Command(arguments, {**os.environ, **self._store.variables(rank), **extra}, _FIRST_DIRECTORY)
                 self._supervisor.start(rank, command, is_script=True, reads_stdin=False)
                 self._supervisor.step(0)
             stack.enter_context(self._as_first_rank(threads))
@@ -129,6 +149,7 @@ class _Session:
 
     @contextlib.contextmanager
     def _as_first_rank(self, threads: int) -> Iterator[None]:
+        """Give this process the threads, the buffering and the variables of a rank, and undo that afterwards."""
         with contextlib.ExitStack() as stack:
             stack.callback(use_threads, torch.get_num_threads())
             use_threads(threads)
@@ -138,27 +159,27 @@ class _Session:
                     modes = {"line_buffering": stream.line_buffering, "write_through": stream.write_through}
                     stack.callback(lambda stream=stream, modes=modes: stream.closed or stream.reconfigure(**modes))  # type: ignore[misc]
                     stream.reconfigure(line_buffering=True, write_through=False)
-            stack.enter_context(variables_set(self._venue.variables(self._plan.ranks[0])))
+            stack.enter_context(variables_set(self._store.variables(self._config.ranks[0])))
             yield
 
     @contextlib.contextmanager
     def _handling_signals(self) -> Iterator[None]:
+        """Forward SIGTERM to the other ranks, and let `STOP` raise their failure in the main thread."""
         # Python writes the number of every handled signal here, so SIGTERM is seen whoever handles it.
-        heard, writer = socket.socketpair()
+        reader, writer = socket.socketpair()
         writer.setblocking(False)
 
-        def pass_on() -> None:
-            if signal.SIGTERM in heard.recv(4096):
-                self._supervisor.terminate(
-                    float("inf") if signal.getsignal(signal.SIGTERM) is not ours else self._grace
-                )
+        def forward_sigterm() -> None:
+            if signal.SIGTERM in reader.recv(4096):
+                # A script that handles SIGTERM itself means to live on, so the ranks may take their time.
+                self._supervisor.terminate(self._grace if signal.getsignal(signal.SIGTERM) is ours else math.inf)
 
-        self._supervisor.listen(heard, pass_on)
+        self._supervisor.watch(reader, forward_sigterm)
         before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signals.STOP)}
         if before[signal.SIGTERM] == signal.SIG_DFL:
             signals.raise_on_sigterm()
         ours = signal.getsignal(signal.SIGTERM) if before[signal.SIGTERM] == signal.SIG_DFL else None
-        signals.raise_on_stop(self._deliver)
+        signals.raise_on_stop(self._take_error)
         wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         try:
             yield
@@ -168,90 +189,110 @@ class _Session:
                 signal.signal(signals.STOP, before[signals.STOP])
                 if signal.getsignal(signal.SIGTERM) is ours:
                     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            heard.close()
+            reader.close()
             writer.close()
 
     def _error(self) -> BaseException | None:
-        return self._crash or self._supervisor.error()
+        return self._supervisor_error or self._supervisor.error()
 
-    def _deliver(self) -> BaseException | None:
+    def _take_error(self) -> BaseException | None:
+        """The failure for the main thread's signal handler to raise, unless that thread knows of it or soon will."""
         if self.is_delivered or self._is_finishing:
             return None
         self.is_delivered = True
         return self._error()
 
     def _supervise(self) -> None:
-        supervisor = self._supervisor
-        while not self._is_over:
-            if self._crash is None:
-                try:
-                    supervisor.step()
-                except Exception as error:
-                    self._crash = error
-                    supervisor.stop()
-            else:
-                time.sleep(0.05)
-            if supervisor.failed_at is None or self._is_finishing or supervisor.is_terminating:
-                continue
-            self.is_delivered |= any_communicator_aborted()
-            since = time.monotonic() - supervisor.failed_at
-            if not self.is_delivered and since > KILL_AFTER + 0.5:
-                # The main thread is deep in native code. The keeper will clean up after us.
-                _exit_with(self._error())
-            if not self.is_delivered and since > INTERRUPT_AFTER and callable(signal.getsignal(signals.STOP)):
-                signal.pthread_kill(threading.main_thread().ident or 0, signals.STOP)
+        """The body of the supervisor's thread."""
+        while not self._is_over and self._supervisor_error is None:
+            try:
+                self._supervisor.step()
+            except Exception as error:
+                self._supervisor_error = error
+                self._supervisor.stop()
+            self._stop_main_thread_after_failure()
+        # A supervisor that has raised can take no more steps, but the main thread must still learn of it.
+        for _ in poll(STEP_SECONDS):
+            if self._is_over:
+                return
+            self._stop_main_thread_after_failure()
 
-    def finish(self, in_flight: BaseException | None, may_go_on: bool = True) -> BaseException | None:
-        """Wait for the other ranks. Returns their failure."""
+    def _stop_main_thread_after_failure(self) -> None:
+        """Treat the first rank as the supervisor treats the others: wait, then interrupt it, and at last end it."""
+        failed_at = self._supervisor.failed_at
+        if failed_at is None or self._is_finishing or self._supervisor.is_terminating:
+            return
+        # A collective that was aborted has raised the failure in the main thread already.
+        self.is_delivered |= any_communicator_aborted()
+        if self.is_delivered:
+            return
+        elapsed = time.monotonic() - failed_at
+        if elapsed > _EXIT_AFTER_SECONDS:
+            # The main thread is in native code, where no handler runs. The reaper cleans up once this process is gone.
+            _exit_with(self._error())
+        if elapsed > INTERRUPT_AFTER_SECONDS and callable(signal.getsignal(signals.STOP)):
+            signal.pthread_kill(threading.main_thread().ident or 0, signals.STOP)
+
+    def finish(self, in_flight: BaseException | None, may_launch_again: bool = True) -> BaseException | None:
+        """Wait for the other ranks to exit, end the session, and return their failure if there was one.
+
+        `in_flight` is the exception that the first rank is leaving with. If the others ask to join a new world, the
+        script has another launch ahead. With `may_launch_again`, the session then stays open for it.
+        """
         global _session
         supervisor = self._supervisor
         self._is_finishing = True
-        knocks = JoinRequests(self._venue.link.store, range(self._plan.world_size))
+        join_requests = JoinRequests(self._store.connection.store, range(self._config.world_size))
         try:
             if isinstance(in_flight, KeyboardInterrupt):
                 supervisor.interrupt()
             elif in_flight is not None and not isinstance(in_flight, SystemExit):
                 supervisor.stop()
-            supervisor.expect_finish()
-            while supervisor.running and self._crash is None:
-                if supervisor.failed_at is None and knocks.any_unanswered():
-                    if may_go_on:
-                        supervisor.carry_on()
+            supervisor.start_finish_deadline()
+            for _ in poll(_FINISH_POLL_SECONDS):
+                if not supervisor.running or self._supervisor_error is not None:
+                    break
+                if supervisor.failed_at is None and join_requests.any_unanswered():
+                    if may_launch_again:
+                        supervisor.cancel_finish_deadline()
                         self._is_finishing = False
                         return None
-                    supervisor.announce_finished(self._plan.ranks[0])
-                time.sleep(0.01)
+                    supervisor.announce_finished(self._config.ranks[0])
         finally:
             if self._is_finishing:
                 self._is_over, _session = True, None
-                function.count += len(self._plan.devices) > 1
-                del knocks
+                if len(self._config.devices) > 1:
+                    record_launch()
+                # A reference to the store would keep its server running and its port taken.
+                del join_requests
                 self._thread.join()
                 self._resources.close()
         return self._error()
 
     def _at_exit(self) -> None:
+        """End the session of a script that has not called `teardown`, and exit non-zero if another rank failed."""
         if self.pid == os.getpid():
             uncaught = uncaught_exception()
-            error = self.finish(uncaught, may_go_on=False)
+            error = self.finish(uncaught, may_launch_again=False)
             if error is not None and uncaught is None and not self._supervisor.is_terminating:
-                atexit._run_exitfuncs()
+                run_exit_functions()
                 _exit_with(error)
 
 
 def _exit_with(error: BaseException | None) -> None:
-    """From a thread or an exit function, this is the only way to set the exit code."""
+    """Print the error and exit with code 1. From a thread or an exit function, only `os._exit` can set the code."""
     traceback.print_exception(error)
     flush_standard_streams()
     os._exit(1)
 
 
-def _tie_fork_to_rank() -> None:
-    """The keeper cannot reach the first rank's loader workers, so the kernel must end them with it."""
-    if _session is not None and _session.pid == os.getppid() and threading.get_ident() == _main_thread:
+def _tie_fork_to_first_rank() -> None:
+    """Have the kernel end the first rank's loader workers with it, since they are not the reaper's descendants."""
+    # The kernel's signal comes when the forking thread ends, so forks from other threads would be killed too early.
+    if _session is not None and _session.pid == os.getppid() and threading.get_ident() == _MAIN_THREAD_ID:
+        # Otherwise a SIGTERM to this fork would be written to the parent's socket, and forwarded to all ranks.
         signal.set_wakeup_fd(-1)
         die_with_parent(_session.pid)
 
 
-_main_thread = threading.main_thread().ident
-os.register_at_fork(after_in_child=_tie_fork_to_rank)
+os.register_at_fork(after_in_child=_tie_fork_to_first_rank)

@@ -1,24 +1,37 @@
-"""The signals that end a rank while still letting its `finally` blocks run."""
+"""Signals during a launch: how they end a rank, and how the caller holds them back and forwards them.
 
+In a rank, a signal becomes an exception, so that `finally` blocks run before the process ends. In the caller of
+`launch(fn)`, Ctrl-C and SIGTERM are only counted until the ranks have gone. This module imports no torch.
+"""
+
+import contextlib
+import math
 import os
 import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any, Protocol
 
-# Not SIGTERM or SIGINT: the user's handlers for those may save with collectives, or only set a flag.
+from fabricore._utils.env import read_variable
+
+# Interrupts a busy rank after another has failed. It is neither SIGTERM nor SIGINT, because the user's handlers for
+# those may save with collectives, or only set a flag.
 STOP = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
+
+_DEFAULT_SIGTERM_GRACE_SECONDS = 15.0  # Half of what SLURM and Kubernetes allow before they send SIGKILL.
 
 
 class Stopped(SystemExit):
-    """Unwinds a busy rank because another has failed."""
+    """Unwinds a busy rank because another has failed. As a `SystemExit`, it passes `except Exception`."""
 
     def __init__(self) -> None:
         super().__init__(1)
 
 
 class Terminated(SystemExit):
-    """Unwinds a rank that got SIGTERM and has no handler of its own."""
+    """Unwinds a process that got SIGTERM and has no handler of its own."""
 
     def __init__(self) -> None:
         super().__init__(128 + signal.SIGTERM)
@@ -27,7 +40,11 @@ class Terminated(SystemExit):
 def raise_on_stop(
     make_error: Callable[[], BaseException | None] = Stopped, ambient: BaseException | None = None
 ) -> None:
-    """The supervisor repeats the signal, so it can be ignored while the rank is cleaning up anyway."""
+    """Make `STOP` raise what `make_error` returns, at most once.
+
+    The signal is ignored while an exception other than `ambient` is being handled, so that it does not cut a rank's
+    own clean-up short. The supervisor repeats it, so a rank that carries on afterwards is still interrupted.
+    """
     raised = False
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -40,12 +57,14 @@ def raise_on_stop(
 
 
 def raise_on_sigterm() -> None:
-    rank = os.getpid()
+    """Make the first SIGTERM raise `Terminated` in this process."""
+    rank_pid = os.getpid()
 
     def handle(number: int, frame: FrameType | None) -> None:
-        if os.getpid() != rank:
+        if os.getpid() != rank_pid:
+            # A fork of the rank has inherited the handler, and must not unwind through the rank's frames.
             die_of_sigterm()
-        # A scheduler signals the rank and the caller, which passes it on. Once is enough.
+        # A scheduler signals both the rank and the caller, which forwards it. The second must not stop the unwinding.
         signal.signal(signal.SIGTERM, lambda *_: None)
         raise Terminated
 
@@ -53,5 +72,108 @@ def raise_on_sigterm() -> None:
 
 
 def die_of_sigterm() -> None:
+    """End this process in such a way that its parent sees SIGTERM as the cause."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
+
+
+def sigterm_grace() -> float:
+    """How many seconds the ranks get between SIGTERM and SIGKILL."""
+    value = read_variable("FABRICORE_SIGTERM_GRACE")
+    try:
+        return _DEFAULT_SIGTERM_GRACE_SECONDS if value is None else float(value)
+    except ValueError:
+        raise ValueError(f"FABRICORE_SIGTERM_GRACE={value!r} is not a number of seconds.") from None
+
+
+class SignalTarget(Protocol):
+    """The part of `Supervisor` that signals are forwarded to."""
+
+    def interrupt(self) -> None: ...
+
+    def terminate(self, grace: float) -> None: ...
+
+    def kill_in(self, seconds: float) -> None: ...
+
+
+class DeferredSignals:
+    """Holds back the caller's Ctrl-C and SIGTERM during a launch, so that none can cut the clean-up short.
+
+    Inside the `with` block they are counted, and `forward` passes them on to the ranks. At its end they take effect
+    in the caller, through the handlers that it had before.
+    """
+
+    def __init__(self) -> None:
+        self._interrupts = 0
+        self._terminations = 0
+        self._forwarded = (0, 0)
+        self._raises_at_once = False
+        self._grace = sigterm_grace()
+        self._previous_handlers: dict[int, Any] = {}
+
+    @property
+    def any_received(self) -> bool:
+        return bool(self._interrupts or self._terminations)
+
+    @property
+    def any_fatal(self) -> bool:
+        """Whether the end of the block will raise or end the caller, so that the launch needs no result."""
+        return bool(self._interrupts or (self._terminations and not self._caller_handles_sigterm))
+
+    @property
+    def _caller_handles_sigterm(self) -> bool:
+        return callable(self._previous_handlers[signal.SIGTERM])
+
+    def __enter__(self) -> "DeferredSignals":
+        # Python lets only the main thread set handlers.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                # `None` stands for a handler that native code has set, which Python could not put back.
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous_handlers[number] = signal.signal(number, self._handle)
+        return self
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT:
+            self._interrupts += 1
+        else:
+            self._terminations += 1
+        if self._raises_at_once and self.any_fatal:
+            self._raises_at_once = False
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let a fatal signal raise at once. This is for a long wait before any rank has started."""
+        self._raises_at_once = True
+        try:
+            yield
+        finally:
+            self._raises_at_once = False
+
+    def forward(self, ranks: SignalTarget) -> None:
+        """Pass on the signals that have come since the last call. A second Ctrl-C kills the ranks."""
+        old_interrupts, old_terminations = self._forwarded
+        interrupts, terminations = self._forwarded = self._interrupts, self._terminations
+        if interrupts > old_interrupts:
+            if not old_interrupts:
+                ranks.interrupt()
+            if interrupts > 1:
+                ranks.kill_in(0)
+        if terminations > old_terminations:
+            # A caller that handles SIGTERM itself means to live on, so the ranks may take their time.
+            ranks.terminate(math.inf if self._caller_handles_sigterm else self._grace)
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous_handlers.items():
+            signal.signal(number, handler)
+        if self._terminations:
+            signal.raise_signal(signal.SIGTERM)
+            if not self._caller_handles_sigterm:
+                # This is reached only by process 1 of a container, which the default action does not end.
+                raise Terminated
+        if self._interrupts:
+            handler = self._previous_handlers[signal.SIGINT]
+            if callable(handler) and handler is not signal.default_int_handler:
+                handler(signal.SIGINT, None)
+            raise KeyboardInterrupt from None

@@ -1,7 +1,13 @@
-"""The caller's side of a launch: it relays output, hears how ranks end, and stops the rest when one fails."""
+"""The caller's side of a running launch: it forwards output, learns how ranks end, and stops the rest if one fails.
+
+The supervisor has three sources. The reaper reports the exit of each process. A rank of `launch(fn)` reports its
+result or exception on its control socket. The event log in the store has the failures of other nodes, and those of
+ranks that run a script, which have no control socket.
+"""
 
 import contextlib
 import functools
+import math
 import os
 import selectors
 import signal
@@ -21,24 +27,30 @@ from fabricore.launch import signals
 from fabricore.launch.failures import RankFailure, root_error
 from fabricore.launch.forkserver import messages
 from fabricore.launch.forkserver.client import ReaperHandle
-from fabricore.launch.forkserver.reaper import Command
 from fabricore.launch.output import OutputForwarder
 from fabricore.launch.store import LaunchStore
-from fabricore.launch.worker.payload import receive_shipment
+from fabricore.launch.worker.messages import Failed, MayExit, Returned
+from fabricore.launch.worker.payload import receive_packed
 
-TICK = 0.05
-# After a failure, ranks in a collective end by themselves. The busy ones are interrupted, and in the end killed.
-INTERRUPT_AFTER, KILL_AFTER = 1.0, 4.0
-# The least time that ranks get to finish after the first has. More if a time-out was caught: someone is known late.
-_FINISH_TIME, _FINISH_TIME_IF_BROKEN = 5.0, 30.0
-_EXIT_TIME = 60.0
+STEP_SECONDS = 0.05  # The longest wait of one step, and so how late a deadline, a signal or an event is noticed.
+INTERRUPT_AFTER_SECONDS = (
+    1.0  # From a failure to `STOP`. Ranks that are in a collective end by themselves in this time.
+)
+KILL_AFTER_SECONDS = 4.0  # From a failure to SIGKILL. It leaves interrupted ranks time for their `finally` blocks.
+_REPEAT_STOP_SECONDS = 0.1  # A rank ignores `STOP` while it handles an exception, so the signal is repeated.
+_MIN_FINISH_SECONDS = 5.0  # For the others once a rank has returned, so that a tiny timeout does not fail them.
+_MIN_FINISH_SECONDS_AFTER_ABORT = 30.0  # The same after a caught timeout, when some rank is known to be late.
+_EXIT_SECONDS = 60.0  # For ranks to exit once all have returned. Their exit functions may have files to write.
 
 
 @dataclass
 class _Rank:
+    """What is known of one rank on this node."""
+
     is_script: bool
+    # `None` for a script, and once the rank has closed its end.
     control: socket.socket | None = None
-    relays: list[OutputForwarder] = field(default_factory=list)
+    forwarders: list[OutputForwarder] = field(default_factory=list)
     pid: int | None = None
     exitcode: int | None = None
     has_returned: bool = False
@@ -46,245 +58,272 @@ class _Rank:
 
 
 class Supervisor:
-    def __init__(self, lease: ReaperHandle, venue: LaunchStore) -> None:
+    """Watches the ranks of this node. It has no thread: its owner calls `step` until none is `running`.
+
+    Attributes:
+        results: For each rank that has sent results, a function that unpickles them into a dict by rank.
+        failed_at: When `stop` was first called, on the monotonic clock.
+        is_terminating: Whether SIGTERM has been forwarded to the ranks.
+    """
+
+    def __init__(self, reaper: ReaperHandle, store: LaunchStore) -> None:
         self.results: list[Callable[..., dict[int, Any]]] = []
-        self.mishaps: list[RankFailure] = []
         self.failed_at: float | None = None
-        self._lease = lease
-        self._venue = venue
+        self.is_terminating = False
+        self._reaper = reaper
+        self._store = store
         self._process = this_process()
         self._ranks: dict[int, _Rank] = {}
-        self._error: BaseException | None = None
-        self._news_seen = 0
-        self._interrupt_at = self._kill_at = self._finish_by = self._notice_at = float("inf")
-        self.is_terminating = False
-        self._roll: StatusReplies | None = None
+        self._failures: list[RankFailure] = []
+        self._timeout_error: BaseException | None = None
+        self._events_seen = 0
+        self._status_replies: StatusReplies | None = None
+        # Deadlines on the monotonic clock, each infinite until something sets it.
+        self._interrupt_at = self._kill_at = self._finish_by = self._warn_at = math.inf
         self._selector = selectors.PollSelector()
-        self.listen(lease.connection, self._hear_keeper)
+        self.watch(reaper.connection, self._read_from_reaper)
 
-    def listen(self, source: Any, handler: Callable[[], None]) -> None:
+    def watch(self, source: Any, handler: Callable[[], None]) -> None:
+        """Have `step` call `handler` whenever the socket or descriptor `source` can be read."""
         self._selector.register(source, selectors.EVENT_READ, handler)
 
-    def start(self, rank: int, command: Command | None, is_script: bool, reads_stdin: bool) -> None:
-        """`command` is `None` for a fork of the keeper."""
-        with contextlib.ExitStack() as theirs:
+    def start(self, rank: int, command: messages.Command | None, is_script: bool, reads_stdin: bool) -> None:
+        """Ask the reaper to start a rank, as `command` or, if that is `None`, as a fork of itself."""
+        # Our copies of the rank's ends are closed once they are sent, or we would never see the rank close them.
+        with contextlib.ExitStack() as their_ends:
             entry = self._ranks[rank] = _Rank(is_script)
             descriptors = [_standard_input(reads_stdin)]
-            theirs.callback(os.close, descriptors[0])
+            their_ends.callback(os.close, descriptors[0])
             for name in ("stdout", "stderr"):
-                relay = OutputForwarder(name)
-                entry.relays.append(relay)
-                descriptors.append(relay.write_end)
-                theirs.callback(os.close, relay.write_end)
-                self.listen(relay.descriptor, functools.partial(self._relay, relay))
+                forwarder = OutputForwarder(name)
+                entry.forwarders.append(forwarder)
+                descriptors.append(forwarder.write_end)
+                their_ends.callback(os.close, forwarder.write_end)
+                self.watch(forwarder.read_end, functools.partial(self._forward_output, forwarder))
             if not is_script:
-                entry.control, their_end = socket.socketpair()
-                entry.control.settimeout(max(self._venue.plan.timeout, _EXIT_TIME))
-                descriptors.append(theirs.enter_context(their_end).fileno())
-                self.listen(entry.control, functools.partial(self._hear_rank, rank))
-            with contextlib.suppress(ConnectionError):  # The keeper's death is heard in the next step.
-                messages.send(self._lease.connection, ("start", rank, command), descriptors)
+                entry.control, their_control = socket.socketpair()
+                entry.control.settimeout(max(self._store.config.timeout, _EXIT_SECONDS))
+                descriptors.append(their_ends.enter_context(their_control).fileno())
+                self.watch(entry.control, functools.partial(self._read_from_rank, rank))
+            # If the reaper has died, the next step reports it.
+            with contextlib.suppress(ConnectionError):
+                messages.send(self._reaper.connection, messages.StartRank(rank, command), descriptors)
 
     def control_of(self, rank: int) -> socket.socket | None:
+        """The rank's control socket, or `None` if the rank has already closed it."""
         return self._ranks[rank].control
 
     @property
     def running(self) -> list[int]:
+        """The ranks whose processes have not exited."""
         return [rank for rank, entry in self._ranks.items() if entry.exitcode is None]
 
-    def step(self, wait: float = TICK) -> None:
+    def step(self, wait: float = STEP_SECONDS) -> None:
+        """Wait up to `wait` seconds for input, deal with it, and act on the deadlines that have passed."""
         for key, _ in self._selector.select(wait):
+            # An earlier handler of this round may have closed the source.
             if key.fd in self._selector.get_map():
                 key.data()
-        self._read_news()
+        self._read_events()
         now = time.monotonic()
         if now >= self._kill_at:
-            self.signal_all(signal.SIGKILL)
+            self._signal_all(signal.SIGKILL)
         elif now >= self._interrupt_at:
-            self._interrupt_at = now + 2 * TICK
-            self.signal_all(signals.STOP)
-            self.signal_all(signal.SIGCONT)
+            self._interrupt_at = now + _REPEAT_STOP_SECONDS
+            self._signal_all(signals.STOP)
+            # A suspended rank runs no handler until it is continued.
+            self._signal_all(signal.SIGCONT)
         elif self.failed_at is None:
             self._watch_stragglers(now)
 
-    def signal_all(self, number: int) -> None:
-        with contextlib.suppress(OSError):
-            for rank in self.running:
-                messages.send(self._lease.connection, ("signal", rank, number))
-
     def stop(self) -> None:
-        """Begin to end all ranks, gently at first."""
+        """Begin to end all ranks: they get time to end by themselves, are then interrupted, and at last killed."""
         if self.failed_at is None:
             self.failed_at = now = time.monotonic()
-            self._release()
+            self._let_returned_ranks_exit()
             if not self.is_terminating:
-                self._interrupt_at = now + INTERRUPT_AFTER
-                self.kill_in(KILL_AFTER)
+                self._interrupt_at = now + INTERRUPT_AFTER_SECONDS
+                self.kill_in(KILL_AFTER_SECONDS)
 
     def interrupt(self) -> None:
-        """Pass Ctrl-C on."""
-        self.signal_all(signal.SIGINT)
+        """Forward Ctrl-C to the ranks, and begin to end them."""
+        self._signal_all(signal.SIGINT)
         self.stop()
 
-    def announce_finished(self, rank: int) -> None:
-        self._venue.monitor.post(RankExit(rank, self._process.host, "finished", final=True))
-
-    def kill_in(self, seconds: float) -> None:
-        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
-
     def terminate(self, grace: float) -> None:
-        """Pass SIGTERM on. One rank's exit must then not cut short another's saving."""
+        """Forward SIGTERM. Every rank gets all `grace` seconds to save, even if another exits before that."""
         self.is_terminating = True
-        self.signal_all(signal.SIGTERM)
+        self._signal_all(signal.SIGTERM)
         self.kill_in(grace)
 
-    def expect_finish(self, was_broken: bool = False) -> None:
-        """A rank is done, so from now on the others keep it waiting."""
-        if self._finish_by == float("inf"):
-            now = time.monotonic()
-            self._finish_by = now + max(
-                self._venue.plan.timeout, _FINISH_TIME_IF_BROKEN if was_broken else _FINISH_TIME
-            )
-            self._notice_at = now + NOTICE_AFTER
+    def kill_in(self, seconds: float) -> None:
+        """Kill the ranks that are left after `seconds`, unless an earlier time is set already."""
+        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
 
-    def carry_on(self) -> None:
-        self._finish_by = self._notice_at = float("inf")
+    def announce_finished(self, rank: int) -> None:
+        """Tell all ranks that `rank` will make no more calls, so that none waits for it until the timeout."""
+        self._store.monitor.post(RankExit(rank, self._process.host, "finished", final=True))
+
+    def start_finish_deadline(self, group_aborted: bool = False) -> None:
+        """Limit the time that the other ranks have to finish, now that one has. Only the first call counts."""
+        if self._finish_by == math.inf:
+            now = time.monotonic()
+            least = _MIN_FINISH_SECONDS_AFTER_ABORT if group_aborted else _MIN_FINISH_SECONDS
+            self._finish_by = now + max(self._store.config.timeout, least)
+            self._warn_at = now + NOTICE_AFTER
+
+    def cancel_finish_deadline(self) -> None:
+        self._finish_by = self._warn_at = math.inf
 
     def error(self) -> BaseException | None:
-        if self._error is not None or not self.mishaps:
-            return self._error
-        return root_error(self.mishaps, [rank for rank, entry in self._ranks.items() if entry.has_returned])
+        """The exception that the launch should raise, or `None` if nothing has failed."""
+        if self._timeout_error is not None or not self._failures:
+            return self._timeout_error
+        return root_error(self._failures, [rank for rank, entry in self._ranks.items() if entry.has_returned])
 
     def close(self) -> None:
+        """Forward the output that is left, and close all descriptors."""
         self._selector.close()
         for entry in self._ranks.values():
-            for relay in entry.relays:
-                relay.close()
+            for forwarder in entry.forwarders:
+                forwarder.close()
             if entry.control is not None:
                 entry.control.close()
 
-    def _relay(self, relay: OutputForwarder) -> None:
-        if not relay.pump():
-            self._selector.unregister(relay.descriptor)
+    def _signal_all(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            for rank in self.running:
+                messages.send(self._reaper.connection, messages.SignalRank(rank, number))
 
-    def _hear_keeper(self) -> None:
+    def _forward_output(self, forwarder: OutputForwarder) -> None:
+        if not forwarder.forward():
+            self._selector.unregister(forwarder.read_end)
+
+    def _read_from_reaper(self) -> None:
         try:
-            verb, *details = messages.receive(self._lease.connection)
+            message = messages.receive(self._reaper.connection)
         except EOFError:
-            # Its ranks die with it, but their children would not.
+            # The kernel kills the ranks of a dead reaper, but not their children, which are in the ranks' groups.
             for entry in self._ranks.values():
                 if entry.pid is not None and entry.exitcode is None:
                     with contextlib.suppress(OSError):
                         os.killpg(entry.pid, signal.SIGKILL)
-            self._lease.is_ready = False
-            raise FabricoreError(f"The process that starts the ranks has died. {self._lease.last_words()}") from None
-        if verb == "ready":
-            self._lease.is_ready = True
-        elif verb == "started":
-            self._ranks[details[0]].pid = details[1]
-        elif verb == "refused":
-            raise FabricoreError(f"rank {details[0]} cannot be started: {details[1]}. Use fewer devices.")
-        else:
-            self._on_exit(*details)
+            self._reaper.is_ready = False
+            raise FabricoreError(f"The process that starts the ranks has died. {self._reaper.read_output()}") from None
+        match message:
+            case messages.Ready():
+                self._reaper.is_ready = True
+            case messages.RankStarted(rank, pid):
+                self._ranks[rank].pid = pid
+            case messages.StartFailed(rank, error):
+                raise FabricoreError(f"rank {rank} cannot be started: {error}. Use fewer devices.")
+            case messages.RankExited(rank, exitcode):
+                self._on_exit(rank, exitcode)
 
-    def _hear_rank(self, rank: int) -> None:
+    def _read_from_rank(self, rank: int) -> None:
         entry = self._ranks[rank]
         assert entry.control is not None
         try:
-            verb, *details = messages.receive(entry.control)
-            if verb == "returned" and details[0]:
-                self.results.append(receive_shipment(entry.control))
+            message: Returned | Failed = messages.receive(entry.control)
+            if isinstance(message, Returned) and message.has_result:
+                self.results.append(receive_packed(entry.control))
         except (EOFError, BlockingIOError, TimeoutError) as error:
-            # It died, or froze half-way through a message. Its exit says the rest.
+            # The rank has exited, or has frozen half-way through a message. The reaper will report how it ended.
             if isinstance(error, TimeoutError):
                 self.kill_in(0)
             self._selector.unregister(entry.control)
             entry.control.close()
             entry.control = None
             return
-        if verb == "failed":
-            mishap, announced = details
+        if isinstance(message, Failed):
             entry.has_failed = True
-            self._record(mishap, announce=not announced)
+            self._record(message.failure, announce=not message.is_announced)
             return
         entry.has_returned = True
-        self._lease.preload.update(details[2])
-        self.expect_finish(was_broken=details[1])
+        self._reaper.preload.update(message.imported)
+        self.start_finish_deadline(message.group_aborted)
         if all(other.has_returned for other in self._ranks.values()):
-            self._release()
-            self.carry_on()
-            self.kill_in(_EXIT_TIME)
+            self._let_returned_ranks_exit()
+            self.cancel_finish_deadline()
+            self.kill_in(_EXIT_SECONDS)
 
-    def _release(self) -> None:
+    def _let_returned_ranks_exit(self) -> None:
         for entry in self._ranks.values():
             if entry.control is not None and entry.has_returned:
                 with contextlib.suppress(OSError):
-                    entry.control.send(b".")
+                    messages.send(entry.control, MayExit())
 
     def _on_exit(self, rank: int, exitcode: int) -> None:
         entry = self._ranks[rank]
         entry.exitcode = exitcode
         while entry.control is not None:
-            # Its last words may still be unread, and a child of its may hold the socket open.
+            # The rank's report may still be unread. A child of the rank may hold the socket open, so do not block.
             entry.control.setblocking(False)
-            self._hear_rank(rank)
+            self._read_from_rank(rank)
         if entry.has_failed or entry.has_returned:
             return
-        ended = RankExit(rank, self._process.host, "died", final=True, exitcode=exitcode)
-        if self.failed_at is not None and time.monotonic() - self.failed_at >= INTERRUPT_AFTER:
-            return  # Our own doing.
+        if self.failed_at is not None and time.monotonic() - self.failed_at >= INTERRUPT_AFTER_SECONDS:
+            # Our own signals have ended it, so this is no failure of the rank's.
+            return
+        rank_exit = RankExit(rank, self._process.host, "died", final=True, exitcode=exitcode)
         if entry.is_script:
-            self._on_script_exit(ended)
+            self._on_script_exit(rank_exit)
         else:
-            self._record(RankFailure(ended, time.time()), announce=True)
+            self._record(RankFailure(rank_exit, time.time()), announce=True)
 
-    def _on_script_exit(self, ended: RankExit) -> None:
-        """A script has no control socket, so what it raised is only in the news."""
-        monitor = self._venue.monitor
-        monitor.post(replace(ended, how="died" if ended.exitcode else "finished"))
-        if ended.exitcode:
-            raised = [other for other in monitor.exits if other.rank == ended.rank and other.is_failure]
-            self._record(_mishap_from_news(raised[0] if raised else ended), announce=False)
+    def _on_script_exit(self, rank_exit: RankExit) -> None:
+        """Publish the exit of a script. It has no control socket, so what it raised is only in the event log."""
+        monitor = self._store.monitor
+        # `post` waits until the log has been read up to this event, and so past any that the script wrote.
+        monitor.post(replace(rank_exit, how="died" if rank_exit.exitcode else "finished"))
+        if rank_exit.exitcode:
+            reported = [event for event in monitor.exits if event.rank == rank_exit.rank and event.is_failure]
+            self._record(_failure_from_event(reported[0] if reported else rank_exit), announce=False)
 
-    def _record(self, mishap: RankFailure, announce: bool) -> None:
-        self.mishaps.append(mishap)
+    def _record(self, failure: RankFailure, announce: bool) -> None:
+        """Keep a failure and begin to end the ranks. `announce` also publishes it, which wakes the ranks that wait."""
+        self._failures.append(failure)
         if announce:
-            self._venue.monitor.post(mishap.ended.for_the_event_log(), patience=0)
+            self._store.monitor.post(failure.rank_exit.for_the_event_log(), patience=0)
         self.stop()
 
-    def _read_news(self) -> None:
-        """Failures on other nodes, and those of scripts."""
-        news = self._venue.monitor.exits[self._news_seen :]
-        self._news_seen += len(news)
-        for ended in news:
-            entry = self._ranks.get(ended.rank)
-            if ended.final and ended.is_failure and (entry is None or entry.is_script):
-                self._record(_mishap_from_news(ended), announce=False)
+    def _read_events(self) -> None:
+        """Record the failures that no control socket reports: those on other nodes, and those of scripts."""
+        events = self._store.monitor.exits[self._events_seen :]
+        self._events_seen += len(events)
+        for event in events:
+            entry = self._ranks.get(event.rank)
+            if event.final and event.is_failure and (entry is None or entry.is_script):
+                self._record(_failure_from_event(event), announce=False)
 
     def _watch_stragglers(self, now: float) -> None:
-        if now < min(self._finish_by, self._notice_at):
+        """Warn of ranks that run on long after another has finished. At the deadline, get their stacks and fail."""
+        if now < min(self._finish_by, self._warn_at):
             return
         late = [rank for rank in self.running if not self._ranks[rank].has_returned]
-        done = [rank for rank in self._venue.plan.ranks if rank not in late]
-        if late and now < self._finish_by:
-            self._notice_at = float("inf")
+        if not late:
+            return
+        done = [rank for rank in self._store.config.ranks if rank not in late]
+        if now < self._finish_by:
+            self._warn_at = math.inf
             log.warning("%s: finished, and waiting for %s for a minute so far.", name_ranks(done), name_ranks(late))
-        elif late and self._roll is None:
-            self._roll = self._venue.monitor.request_status()
-        elif late and self._roll is not None and self._roll.is_over(late):
+        elif self._status_replies is None:
+            self._status_replies = self._store.monitor.request_status()
+        elif self._status_replies.is_over(late):
             processes = {rank: self._process._replace(pid=self._ranks[rank].pid or 0) for rank in late}
-            timeout = self._venue.plan.timeout
+            timeout = self._store.config.timeout
             headline = f"{name_ranks(late)} did not finish within {timeout:g} s of {name_ranks(done)}."
-            self._error = timeout_error(headline, late, self._roll, processes)
+            self._timeout_error = timeout_error(headline, late, self._status_replies, processes)
             self.stop()
 
 
-def _mishap_from_news(ended: RankExit) -> RankFailure:
-    moment = time.time() if ended.failure is None else ended.failure.time
-    return RankFailure(ended, moment, is_secondary=ended.root_rank is not None)
+def _failure_from_event(event: RankExit) -> RankFailure:
+    moment = time.time() if event.failure is None else event.failure.time
+    return RankFailure(event, moment, is_secondary=event.root_rank is not None)
 
 
 def _standard_input(wanted: bool) -> int:
+    """A new descriptor of the caller's standard input, or of /dev/null if that is not wanted or is closed."""
     if wanted:
         with contextlib.suppress(OSError):
             return os.dup(0)

@@ -1,4 +1,4 @@
-"""Handing a script to torchrun."""
+"""Running a script under torchrun, for `fabricore run`."""
 
 import os
 import sys
@@ -14,16 +14,17 @@ from fabricore.launch.worker.inheritance import threads_per_rank
 
 
 def run_script(command: list[str], local_ranks: int, num_nodes: int, node_rank: int, max_restarts: int) -> int:
-    """The exit code."""
+    """Run `command`, a script with its arguments, on this node's ranks. Returns the exit code for the shell."""
     flags = [f"--nproc-per-node={local_ranks}", f"--max-restarts={max_restarts}"]
     port = read_variable("MASTER_PORT")
     if port is None:
+        # torchrun picks a free port. Without an address it would use the host name, which may not resolve.
         flags += ["--standalone", f"--local-addr={LOOPBACK}"]
     else:
         address = (read_variable("MASTER_ADDR") or LOOPBACK).strip("[]")
         host = f"[{address}]" if ":" in address else address
         flags += [f"--nnodes={num_nodes}", f"--node-rank={node_rank}", f"--rdzv-endpoint={host}:{port}"]
-    # torchrun would leave each rank one thread.
+    # Where this is unset, torchrun sets it to 1 and leaves most cores idle.
     os.environ.update(where_unset({"OMP_NUM_THREADS": str(threads_per_rank(local_ranks))}))
     try:
         run.run(run.parse_args([*flags, "--", *command]))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from fabricore.control import store as link
+from fabricore.control.store import await_server
 from support import cpu_fabric, free_port, started, wait_until, without_gloo_lines, write_script
 
 JOB = Path(__file__).with_name("cluster_job.py")
@@ -164,12 +164,14 @@ def test_nodes_that_are_missing_or_twice_there(node_ranks, options, expected):
 
 
 def test_a_node_that_connects_while_the_last_launchs_store_closes(monkeypatch):
-    port, await_server = free_port(), link.await_server
+    port = free_port()
     stale, closed = socket.socketpair()
     closed.close()
     # The race cannot be timed from outside: the first connection is to the old store, the next to the new one.
     first = [stale]
-    monkeypatch.setattr(link, "await_server", lambda *args: first.pop() if first else await_server(*args))
+    monkeypatch.setattr(
+        "fabricore.launch.store.await_server", lambda *args: first.pop() if first else await_server(*args)
+    )
     options = {"num_nodes": 2, "devices": 1, "timeout": 30}
     with started(*job("healthy", **options), env=rendezvous(port, NODE_RANK=0)) as node_0:
         for name, value in rendezvous(port, NODE_RANK=1).items():

@@ -45,8 +45,8 @@ MPICH = variables("PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 MAS
 )
 @pytest.mark.parametrize("dress", ["{}", ' "{}" ', "'{}'\r"])
 def test_each_launcher(environment, expected, dress):
-    placement = asdict(detect({"OMPI_COMM_WORLD_RANK": "", **{k: dress.format(v) for k, v in environment.items()}}))
-    assert {name: placement[name] for name in expected} == expected
+    detected = asdict(detect({"OMPI_COMM_WORLD_RANK": "", **{k: dress.format(v) for k, v in environment.items()}}))
+    assert {name: detected[name] for name in expected} == expected
 
 
 @pytest.mark.parametrize(

@@ -100,9 +100,9 @@ def test_exceptions_that_resist():
         cpu_fabric().launch(fail_on_rank_1, Unprintable)
 
     def unpicklable_class():
-        return type("Homeless", (Exception,), {"lock": threading.Lock()})("the text")
+        return type("Unpicklable", (Exception,), {"lock": threading.Lock()})("the text")
 
-    with pytest.raises(RemoteError, match=r"(?s)rank 1 .*Homeless: the text.*fail_on_rank_1"):
+    with pytest.raises(RemoteError, match=r"(?s)rank 1 .*Unpicklable: the text.*fail_on_rank_1"):
         cpu_fabric().launch(fail_on_rank_1, unpicklable_class)
 
 
@@ -149,15 +149,17 @@ def test_the_earliest_failure_is_raised_and_the_others_are_attached(tmp_path):
     assert "OSError: second" in printed(caught.value)
 
 
-@pytest.mark.parametrize("victim", ["plain torch", "wraps the error", "culprit has a barrier in finally", "tears down"])
-@pytest.mark.parametrize("culprit", ["raises", "dies"])
-def test_always_the_root_cause(transport, victim, culprit):
+@pytest.mark.parametrize(
+    "victim", ["plain torch", "wraps the error", "root rank has a barrier in finally", "tears down"]
+)
+@pytest.mark.parametrize("root_rank", ["raises", "dies"])
+def test_always_the_root_cause(transport, victim, root_rank):
     def work(fabric):
         if fabric.global_rank == 1:
             try:
-                os.kill(os.getpid(), signal.SIGSEGV) if culprit == "dies" else int("root cause")
+                os.kill(os.getpid(), signal.SIGSEGV) if root_rank == "dies" else int("root cause")
             finally:
-                if victim == "culprit has a barrier in finally":
+                if victim == "root rank has a barrier in finally":
                     fabric.barrier()
                 if victim == "tears down":
                     fabric.teardown()
@@ -171,7 +173,7 @@ def test_always_the_root_cause(transport, victim, culprit):
                 raise OSError("victim") from error
             raise
 
-    with pytest.raises(RankDiedError if culprit == "dies" else ValueError, match=r"SIGSEGV|root cause"):
+    with pytest.raises(RankDiedError if root_rank == "dies" else ValueError, match=r"SIGSEGV|root cause"):
         cpu_fabric().launch(work)
 
 

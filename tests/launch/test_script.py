@@ -95,12 +95,12 @@ def test_the_example_notebook_launches_is_interrupted_and_launches_again(tmp_pat
     def run(code):
         output = []
 
-        def hear(message):
+        def collect(message):
             output.append(message["content"].get("text", "") + "".join(message["content"].get("traceback", ())))
             if output[-1] == f"training for {10**9} steps\n":
                 manager.interrupt_kernel()
 
-        client.execute_interactive(code, output_hook=hear, timeout=60)
+        client.execute_interactive(code, output_hook=collect, timeout=60)
         return "".join(output)
 
     cells = json.loads((ROOT / "docs/examples/notebook.ipynb").read_text())["cells"]

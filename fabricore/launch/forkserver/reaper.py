@@ -1,11 +1,11 @@
-"""The parent of a launch's ranks. It outlives them, and the caller too, by just long enough to end every descendant.
+"""The reaper: the parent of a launch's ranks, which ends all their descendants when the launch or the caller ends.
 
-It has one thread and no other job, so it cannot be stuck when the caller dies.
+The caller cannot do this itself, since it may be killed. The reaper has one thread and no other job, so it cannot be
+stuck at that moment. This module imports no torch, so a reaper that only runs commands starts quickly.
 """
 
 import contextlib
 import ctypes
-import multiprocessing
 import os
 import selectors
 import shutil
@@ -13,29 +13,29 @@ import signal
 import socket
 import sys
 import tempfile
-import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
+from fabricore._utils.poll import poll
+from fabricore._utils.python_compat import set_multiprocessing_temp_folder
 from fabricore.launch.forkserver import messages
+from fabricore.launch.forkserver.messages import Command
 
-PARENT_POLL = 0.2
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-# Lets multiprocessing's resource tracker remove its semaphores, which it does once its clients are gone.
-_LEFTOVER_GRACE = 0.5
-_SCRATCH = "FABRICORE_SCRATCH"
+PARENT_CHECK_SECONDS = 0.2  # A fork of a dead caller may hold its socket open, so the parent's id is checked too.
+_SIGTERM_GRACE_SECONDS = 0.5  # Lets multiprocessing's resource tracker remove its semaphores before it is killed.
+_REAP_INTERVAL_SECONDS = 0.005  # Short, because `launch` does not return until every descendant has gone.
+_MAX_SCRATCH_PATH_BYTES = 80  # The path of a socket inside the folder must fit in 104 bytes.
 
+_PR_SET_PDEATHSIG = 1  # From linux/prctl.h: get a signal when the parent dies.
+_PR_SET_CHILD_SUBREAPER = 36  # From linux/prctl.h: adopt orphaned descendants.
+
+# Tells a rank the temporary folder that the reaper removes at the end of the launch.
+_SCRATCH_VARIABLE = "FABRICORE_SCRATCH"
+
+# What a forked rank runs. It gets the rank's control socket.
 RankMain = Callable[[socket.socket], None]
-
-
-class Command(NamedTuple):
-    """A program to run as a rank. If the rank has a control socket, its descriptor is added to `arguments`."""
-
-    arguments: list[str]
-    environment: dict[str, str]
-    directory: str | None
 
 
 def _prctl(option: int, value: int) -> None:
@@ -44,52 +44,55 @@ def _prctl(option: int, value: int) -> None:
 
 
 def die_with_parent(parent: int) -> None:
+    """In a new fork: have the kernel kill this process when `parent` dies."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # No signal comes if the parent has died between the fork and the request.
     if os.getppid() != parent:
         os._exit(1)
 
 
-def use_keepers_scratch() -> None:
-    """In a rank. Loader workers keep sockets in a temporary folder, which stays if they are killed. This one goes."""
-    settings = multiprocessing.current_process()._config  # type: ignore[attr-defined]
-    folder = os.environ.pop(_SCRATCH, "")
-    # A socket's whole path must fit in 104 bytes.
-    settings["tempdir"] = folder if 0 < len(os.fsencode(folder)) < 80 else None
+def use_scratch_folder() -> None:
+    """In a rank: put the sockets of loader workers in the reaper's folder. A killed worker would leave its own."""
+    folder = os.environ.pop(_SCRATCH_VARIABLE, "")
+    set_multiprocessing_temp_folder(folder if 0 < len(os.fsencode(folder)) < _MAX_SCRATCH_PATH_BYTES else None)
 
 
 class Reaper:
-    """Serves one launch.
+    """Starts, signals and waits for the ranks of one launch, on the caller's behalf.
 
-    Takes `("start", rank, command)` with the rank's descriptors, and `("signal", rank, number)`. Sends
-    `("started", rank, pid)` and `("exited", rank, exitcode)`. The launch is over when the caller stops writing.
+    It takes `StartRank` and `SignalRank`, and sends `Ready`, `RankStarted`, `StartFailed` and `RankExited`. The launch
+    is over when the caller stops writing or dies. The reaper closes the connection once no descendant is left.
     """
 
     def __init__(self, connection: socket.socket, caller: int, rank_main: RankMain | None) -> None:
         self._connection = connection
         self._caller = caller
         self._rank_main = rank_main
+        # The rank of each child that has not been waited for, by process id.
         self._running: dict[int, int] = {}
-        self._groups: list[int] = []
+        self._process_groups: list[int] = []
         self._selector = selectors.PollSelector()
-        self._alarm, self._alarm_writer = socket.socketpair()
+        # Python writes here when SIGCHLD arrives, which wakes the selector as soon as a child exits.
+        self._wakeup, self._wakeup_writer = socket.socketpair()
         self._scratch = ""
 
     def serve(self) -> None:
+        """Run until the launch is over and all its processes have gone."""
         # Orphans become our children instead of init's, even those that left their process group.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-        self._alarm_writer.setblocking(False)
+        self._wakeup_writer.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._alarm_writer.fileno(), warn_on_full_buffer=False)
-        # A scheduler signals every process of a job. The ranks must get their chance to save.
+        signal.set_wakeup_fd(self._wakeup_writer.fileno(), warn_on_full_buffer=False)
+        # A scheduler signals every process of a job. If the reaper died of that, the ranks would be killed unsaved.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, signal.SIG_IGN)
-        for source in (self._connection, self._alarm):
+        for source in (self._connection, self._wakeup):
             self._selector.register(source, selectors.EVENT_READ)
         try:
             with contextlib.suppress(OSError):
                 self._scratch = tempfile.mkdtemp(prefix="pymp-")
             with contextlib.suppress(EOFError, ConnectionError):
-                messages.send(self._connection, ("ready",))
+                messages.send(self._connection, messages.Ready())
                 while os.getppid() == self._caller:
                     self._step()
         finally:
@@ -100,46 +103,48 @@ class Reaper:
             self._close()
 
     def _close(self) -> None:
-        for resource in (self._selector, self._alarm, self._alarm_writer, self._connection):
+        for resource in (self._selector, self._wakeup, self._wakeup_writer, self._connection):
             resource.close()
 
     def _step(self) -> None:
-        for key, _ in self._selector.select(PARENT_POLL):
-            if key.fileobj is self._alarm:
-                self._alarm.recv(4096)
+        """Wait briefly for a request or the exit of a child, and deal with what has happened."""
+        for key, _ in self._selector.select(PARENT_CHECK_SECONDS):
+            if key.fileobj is self._wakeup:
+                self._wakeup.recv(4096)
                 continue
             descriptors: list[int] = []
-            verb, rank, argument = messages.receive(self._connection, descriptors)
-            if verb == "start":
-                self._start(rank, argument, descriptors)
-            else:
-                for pid in [pid for pid, running in self._running.items() if running == rank]:
-                    os.kill(pid, argument)
+            match messages.receive(self._connection, descriptors):
+                case messages.StartRank(rank, command):
+                    self._start(rank, command, descriptors)
+                case messages.SignalRank(rank, number):
+                    for pid in [pid for pid, its_rank in self._running.items() if its_rank == rank]:
+                        os.kill(pid, number)
         for pid, exitcode in _reap()[0]:
             if pid in self._running:
-                messages.send(self._connection, ("exited", self._running.pop(pid), exitcode))
+                messages.send(self._connection, messages.RankExited(self._running.pop(pid), exitcode))
 
     def _start(self, rank: int, command: Command | None, descriptors: list[int]) -> None:
-        keeper = os.getpid()
+        reaper = os.getpid()
         try:
             pid = os.fork()
             if pid == 0:
-                self._become_rank(keeper, command, descriptors)
+                self._become_rank(reaper, command, descriptors)
         except OSError as error:
-            messages.send(self._connection, ("refused", rank, error))
+            messages.send(self._connection, messages.StartFailed(rank, error))
             return
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
         self._running[pid] = rank
-        self._groups.append(pid)
-        messages.send(self._connection, ("started", rank, pid))
+        self._process_groups.append(pid)
+        messages.send(self._connection, messages.RankStarted(rank, pid))
 
-    def _become_rank(self, keeper: int, command: Command | None, descriptors: list[int]) -> NoReturn:
+    def _become_rank(self, reaper: int, command: Command | None, descriptors: list[int]) -> NoReturn:
+        """In a new fork: undo the reaper's signal handling, take over the descriptors, and run the rank."""
         exitcode = 1
         try:
             os.setpgid(0, 0)
-            die_with_parent(keeper)
+            die_with_parent(reaper)
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
                 signal.signal(number, signal.SIG_DFL)
@@ -149,7 +154,7 @@ class Reaper:
                 os.dup2(descriptor, standard)
                 os.close(descriptor)
             control = descriptors[3:]
-            (os.environ if command is None else command.environment)[_SCRATCH] = self._scratch
+            (os.environ if command is None else command.environment)[_SCRATCH_VARIABLE] = self._scratch
             if command is None:
                 assert self._rank_main is not None
                 with socket.socket(fileno=control[0]) as connection:
@@ -167,24 +172,25 @@ class Reaper:
             os._exit(exitcode)
 
     def _end_descendants(self) -> None:
+        """Kill the ranks, and then each generation of orphans as it becomes our children."""
         for pid in self._running:
             os.kill(pid, signal.SIGKILL)
-        patience = time.monotonic() + _LEFTOVER_GRACE
-        while _reap()[1]:
-            number = signal.SIGTERM if time.monotonic() < patience else signal.SIGKILL
-            for pid in children_of(os.getpid()):
+        for waited in poll(_REAP_INTERVAL_SECONDS):
+            _, any_left = _reap()
+            if not any_left:
+                break
+            for pid in _children_of(os.getpid()):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, number)
-            time.sleep(0.005)
+                    os.kill(pid, signal.SIGTERM if waited < _SIGTERM_GRACE_SECONDS else signal.SIGKILL)
         if sys.platform != "linux":
             # With no subreaper, process groups are the only hold on grandchildren.
-            for group in self._groups:
+            for group in self._process_groups:
                 with contextlib.suppress(OSError):
                     os.killpg(group, signal.SIGKILL)
 
 
 def _reap() -> tuple[list[tuple[int, int]], bool]:
-    """The children that have exited, with their exit codes, and whether any are left."""
+    """Without blocking, return the id and exit code of each child that has exited, and whether any are left."""
     exited: list[tuple[int, int]] = []
     while True:
         try:
@@ -197,20 +203,21 @@ def _reap() -> tuple[list[tuple[int, int]], bool]:
 
 
 def parents() -> dict[int, int]:
-    """Every visible process's parent. Empty without /proc."""
+    """The parent of every visible process, by process id. Empty on a system without /proc."""
     found = {}
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
+            # The name of the command comes before the fields, and may itself hold spaces and brackets.
             found[int(entry.name)] = int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1])
     return found
 
 
-def children_of(parent: int) -> list[int]:
+def _children_of(parent: int) -> list[int]:
     return [pid for pid, its_parent in parents().items() if its_parent == parent]
 
 
 def main(caller: str, descriptor: str) -> None:
-    """A keeper that only runs commands."""
+    """The entry point of a reaper that is a new interpreter, and so can only run commands."""
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
     Reaper(connection, int(caller), None).serve()

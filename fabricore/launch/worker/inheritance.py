@@ -1,4 +1,8 @@
-"""What a fresh rank takes over from the caller, as the caller is at the moment of the launch."""
+"""What a rank takes over from the caller, as the caller is at the moment of the launch.
+
+A fork of the fork server has the state of that server, which may have started long ago. So the caller captures its
+own state in two parts: `ProcessEnv` is applied before the user's modules are imported, and `GlobalState` after.
+"""
 
 import contextlib
 import functools
@@ -6,21 +10,21 @@ import importlib
 import linecache
 import operator
 import os
-import random
 import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
 from fabricore._utils import torch_compat
 from fabricore._utils.env import read_variable
+from fabricore._utils.rng import RngState
 from fabricore.control.peers import usable_cores
 from fabricore.serialization.classes import find_in
 
+# Attributes of `torch.backends`. A general flag comes before the specific ones, because setting it overwrites them.
 _BACKEND_FLAGS = (
     "cudnn.enabled",
     "cudnn.benchmark",
@@ -46,7 +50,7 @@ def _set_flag(path: str, value: Any) -> None:
     setattr(operator.attrgetter(owner)(torch), name, value)
 
 
-# name: (get, set), in the order in which they must be set.
+# The getter and the setter of each of torch's global settings, in the order in which they must be set.
 _TORCH_SETTINGS: dict[str, tuple[Any, Any]] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "device": (torch.get_default_device, torch.set_default_device),
@@ -75,6 +79,7 @@ _TORCH_SETTINGS: dict[str, tuple[Any, Any]] = {
 
 
 def _read_setting(name: str) -> Any:
+    """The value of one of `_TORCH_SETTINGS`, or `None` if this torch does not tell it."""
     try:
         return _TORCH_SETTINGS[name][0]()
     except (AttributeError, RuntimeError):
@@ -83,6 +88,7 @@ def _read_setting(name: str) -> Any:
 
 
 def working_directory() -> str | None:
+    """The working directory, or `None` if it has been deleted."""
     try:
         return os.getcwd()
     except FileNotFoundError:
@@ -91,7 +97,7 @@ def working_directory() -> str | None:
 
 @dataclass(frozen=True)
 class ProcessEnv:
-    """Needed before any of the user's code is imported."""
+    """The settings of the process and the interpreter that must be in place before the user's code is imported."""
 
     environment: dict[str, str]
     directory: str | None
@@ -133,43 +139,41 @@ class ProcessEnv:
         sys.setrecursionlimit(self.recursion_limit)
         sys.dont_write_bytecode = self.dont_write_bytecode
         linecache.cache.update(self.cells)
-        # Files and folders may have appeared since the template looked.
+        # Files and folders may have appeared since the fork server last searched for a module.
         sys.path_importer_cache.clear()
         importlib.invalidate_caches()
 
 
 def _is_cell(name: str, modified: float | None) -> bool:
+    """Whether an entry of `linecache` is a notebook cell, which has no file and so no time of modification."""
     return modified is None and ("ipython-input" in name or "ipykernel" in name)
 
 
 def _umask() -> int | None:
-    """`os.umask` can only read by writing, which other threads would see."""
+    """Read the umask from /proc. `os.umask` can only read it by changing it, which other threads would see."""
     with contextlib.suppress(OSError), open("/proc/self/status") as status:
         return next((int(line.split()[1], 8) for line in status if line.startswith("Umask:")), None)
     return None
 
 
 @dataclass(frozen=True)
-class State:
-    """Applied after the user's modules are imported, so that nothing they do at import undoes it."""
+class GlobalState:
+    """Random state, torch's settings and warning filters.
 
-    python_rng: Any
-    numpy_rng: Any
-    torch_rng: bytes
-    cuda_rngs: list[bytes]
+    These are applied after the user's modules are imported, so that nothing those do at import undoes them.
+    """
+
+    rng: RngState
     torch_settings: dict[str, Any]
     warning_filters: list[tuple[Any, ...]]
 
     @classmethod
-    def capture(cls) -> "State":
-        cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    def capture(cls) -> "GlobalState":
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         return cls(
-            random.getstate(),
-            np.random.get_state(),
-            torch.get_rng_state().numpy().tobytes(),
-            [state.numpy().tobytes() for state in cuda_states],
+            RngState.capture(torch.device("cuda", index) for index in gpus),
             {name: _read_setting(name) for name in _TORCH_SETTINGS},
-            # By name, since unpickling a category would import its whole package.
+            # Categories go by name, since unpickling one would import its whole package.
             [
                 (action, text, (kind.__module__, kind.__qualname__), *rest)
                 for action, text, kind, *rest in warnings.filters
@@ -178,37 +182,32 @@ class State:
         )
 
     def apply(self) -> None:
-        random.setstate(self.python_rng)
-        np.random.set_state(self.numpy_rng)
-        torch.set_rng_state(_byte_tensor(self.torch_rng))
-        if torch.backends.cuda.is_built():
+        self.rng.restore()
+        if torch.backends.cuda.is_built() and not self.rng.devices:
             torch.cuda.manual_seed_all(torch.initial_seed())
-        for device, state in enumerate(self.cuda_rngs):
-            torch.cuda.set_rng_state(_byte_tensor(state), device)
         for name, value in self.torch_settings.items():
             if value is not None and value != _read_setting(name):
                 _TORCH_SETTINGS[name][1](value)
+        # A filter is dropped if the rank has not imported its category.
         filters = [(action, text, find_in(*kind), *rest) for action, text, kind, *rest in self.warning_filters]
         warnings.resetwarnings()
         warnings.filters.extend(entry for entry in filters if entry[2] is not None)  # type: ignore[attr-defined]
 
 
-def _byte_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
 def threads_per_rank(ranks: int) -> int:
-    """The cores shared out, unless the user has chosen."""
+    """An equal share of the usable cores, unless the user has set OMP_NUM_THREADS."""
     chosen = (read_variable("OMP_NUM_THREADS") or "").partition(",")[0]
     return int(chosen) if chosen.isdigit() and int(chosen) else max(1, usable_cores() // ranks)
 
 
 @functools.cache
 def blas_libraries() -> Any:
+    """The loaded BLAS libraries. Finding them is slow, so the fork server does it once for all its forks."""
     return ThreadpoolController().select(user_api="blas")
 
 
 def use_threads(count: int) -> None:
+    """Limit torch and NumPy to `count` threads, so that the ranks of a node do not compete for its cores."""
     torch.set_num_threads(count)
     # NumPy's BLAS sized its pool when it was imported, for the whole machine.
     if not any(read_variable(name) for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")):

@@ -1,14 +1,15 @@
-"""The life of a rank that `launch(fn)` started."""
+"""The life of a rank that `launch(fn)` started.
 
-import atexit
+It reads its `WorkerSpec` and the job from the control socket, takes over the caller's state, joins the world, calls
+the function and reports the outcome. It ends with `os._exit`, so it does the interpreter's exit work itself.
+"""
+
 import contextlib
 import ctypes
 import gc
 import importlib
 import io
 import logging
-import multiprocessing
-import multiprocessing.util
 import os
 import pickle
 import select
@@ -17,91 +18,83 @@ import socket
 import sys
 import threading
 import time
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from fabricore._utils import python_compat
 from fabricore._utils.text import name_error
 from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
 from fabricore.errors import SerializationError
 from fabricore.launch import signals
 from fabricore.launch.failures import failure_of
-from fabricore.launch.forkserver import messages
-from fabricore.launch.forkserver.reaper import use_keepers_scratch
-from fabricore.launch.forkserver.server import WORTH_PRELOADING
+from fabricore.launch.forkserver.messages import receive, send
+from fabricore.launch.forkserver.reaper import use_scratch_folder
 from fabricore.launch.job import Job
 from fabricore.launch.output import flush_standard_streams, reopen_standard_streams
-from fabricore.launch.worker.inheritance import ProcessEnv, State, blas_libraries, use_threads
-from fabricore.launch.worker.payload import ModuleFinder, PackedObject, receive_shipment, unpack_job
+from fabricore.launch.worker.inheritance import GlobalState, blas_libraries, use_threads
+from fabricore.launch.worker.messages import Failed, Returned, WorkerSpec
+from fabricore.launch.worker.payload import ModuleFinder, PackedObject, receive_packed, unpack_job
 from fabricore.serialization.pickler import pack
 
-# A finished rank keeps its connections this long, since closing one can drop what a slower rank has yet to read.
-_LINGER = 1.0
-_THREAD_PATIENCE = 10.0
-# gloo's destructor waits for its threads, which takes a tenth of a short launch. Exiting closes its sockets as well.
-_left_to_the_kernel: list[object] = []
+_LINGER_SECONDS = 1.0  # A finished rank stays this long at most, since closing a connection can drop unread data.
+_THREAD_JOIN_SECONDS = 10.0  # For the user's threads at exit. Python would wait for ever, and the launch with it.
 
+# Slow to import, and safe for the fork server to hold because nobody edits them. It imports each once a rank has.
+_WORTH_PRELOADING = (
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor",
+    "torch.distributed.tensor.parallel",
+    "pytest",
+)
 
-@dataclass(frozen=True)
-class WorkerSpec:
-    """The first message to a rank. Unless the rank is a fork of the caller, the job's shipment follows."""
-
-    rank: int
-    is_first_on_node: bool
-    one_node: bool
-    device: torch.device
-    threads: int
-    variables: dict[str, str]
-    surroundings: ProcessEnv
-    state: State
-    module_files: dict[str, Any]
-    script_file: str | None
-    # Called before the job is unpickled.
-    prepare: Callable[[], None] | None
+# Objects that must live until this process exits. gloo's destructor waits for its threads, which takes a tenth of a
+# short launch, and exiting closes its sockets just as well.
+_kept_until_exit: list[object] = []
 
 
 def warm_up() -> None:
-    """Do once, in the template, what every rank would otherwise repeat."""
+    """Do once, in the fork server, what every rank would otherwise repeat."""
     for name in ("fabricore.fabric", "numpy.random", "importlib.metadata"):
         importlib.import_module(name)
     blas_libraries()
     # Reading torch's settings imports more of it, and unpickling warning filters compiles their patterns.
-    pickle.loads(pickle.dumps(State.capture()))
+    pickle.loads(pickle.dumps(GlobalState.capture()))
 
 
 def spawned_main(descriptor: str) -> None:
+    """The entry point of a rank that is a new interpreter. `descriptor` is its control socket."""
     with socket.socket(fileno=int(descriptor)) as control:
         control.set_inheritable(False)
-        main(control)
+        run_rank(control)
     os._exit(0)
 
 
-def main(control: socket.socket, job: Job | None = None) -> None:
-    """Reports `("failed", mishap, announced)`, or `("returned", has_result, was_broken, modules)` and the result."""
+def run_rank(control: socket.socket, job: Job | None = None) -> None:
+    """Be one rank, and send `Returned` or `Failed`. Only a fork of the caller has the `job` already."""
+    # A fork of a caller that is inside an `except` block inherits that exception, which is none of the rank's.
     ambient = sys.exc_info()[1]
     signals.raise_on_stop(ambient=ambient)
     signals.raise_on_sigterm()
     reopen_standard_streams()
     _drop_inherited_exit_work()
-    use_keepers_scratch()
+    use_scratch_folder()
     pid, rank, terminated = os.getpid(), -1, False
     try:
-        assignment: WorkerSpec = messages.receive(control)
-        rank = assignment.rank
-        job = _settle_in(control, assignment, job)
-        _work(control, assignment, job)
+        spec: WorkerSpec = receive(control)
+        rank = spec.rank
+        job = _set_up_process(control, spec, job)
+        _run_job(control, spec, job)
     except BaseException as error:
         if os.getpid() != pid:
-            # The user's own `os.fork` is unwinding.
+            # This is a child from the user's own `os.fork`, which must not report in the rank's name.
             os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         terminated = isinstance(error, signals.Terminated)
         if not terminated:
-            _report(control, error, rank, ambient)
+            _report_failure(control, error, rank, ambient)
         with contextlib.suppress(Exception):
             if job is not None:
                 job.member.teardown()
@@ -112,97 +105,94 @@ def main(control: socket.socket, job: Job | None = None) -> None:
         signals.die_of_sigterm()
 
 
-def _settle_in(control: socket.socket, assignment: WorkerSpec, job: Job | None) -> Job:
-    load = receive_shipment(control) if job is None else None
-    assignment.surroundings.apply()
-    os.environ.update(assignment.variables)
-    use_threads(assignment.threads)
+def _set_up_process(control: socket.socket, spec: WorkerSpec, job: Job | None) -> Job:
+    """Make this process resemble the caller, and return the job."""
+    # The bytes are read first, so that the caller can go on to the next rank while this one imports.
+    load = receive_packed(control) if job is None else None
+    spec.process_env.apply()
+    os.environ.update(spec.variables)
+    use_threads(spec.threads)
     if load is not None:
-        sys.meta_path.insert(0, ModuleFinder(assignment.module_files))
-        if assignment.prepare is not None:
-            assignment.prepare()
-        job = unpack_job(load, assignment.device, assignment.script_file, assignment.one_node)
+        sys.meta_path.insert(0, ModuleFinder(spec.module_files))
+        if spec.prepare is not None:
+            spec.prepare()
+        job = unpack_job(load, spec.device, spec.script_file, spec.one_node)
     assert job is not None
-    assignment.state.apply()
+    spec.global_state.apply()
     return job
 
 
-def _work(control: socket.socket, assignment: WorkerSpec, job: Job) -> None:
+def _run_job(control: socket.socket, spec: WorkerSpec, job: Job) -> None:
+    """Join the world, call the function, send the results that the caller wants, and leave the world."""
     job.member.setup_environment()
     result = job.call()
-    if assignment.one_node:
-        results = {assignment.rank: result} if job.all_results or assignment.rank == 0 else None
+    if spec.one_node:
+        results = {spec.rank: result} if job.all_results or spec.rank == 0 else None
     else:
+        # Every node's caller returns the same results, but has a control socket only to the ranks of its own node.
         shared = job.share(result)
-        results = dict(enumerate(shared)) if assignment.is_first_on_node else None
+        results = dict(enumerate(shared)) if spec.is_first_on_node else None
     try:
-        shipment = None if results is None else PackedObject(pack(results))
+        packed = None if results is None else PackedObject(pack(results))
     except Exception as error:
         raise SerializationError(
-            f"The result of rank {assignment.rank} cannot be pickled ({name_error(error)}). Return plain data, or "
+            f"The result of rank {spec.rank} cannot be pickled ({name_error(error)}). Return plain data, or "
             "save it to a file."
         ) from error
-    was_broken = any_communicator_aborted()
+    group_aborted = any_communicator_aborted()
     if (world := World.current()) is not None:
         world.announce("finished")
     flush_standard_streams()
-    modules = [name for name in WORTH_PRELOADING if name in sys.modules]
-    messages.send(control, ("returned", shipment is not None, was_broken, modules))
-    if shipment is not None:
-        shipment.send(control)
+    imported = [name for name in _WORTH_PRELOADING if name in sys.modules]
+    send(control, Returned(has_result=packed is not None, group_aborted=group_aborted, imported=imported))
+    if packed is not None:
+        packed.send(control)
+    # The only message that can arrive now is `MayExit`, so there is no need to read it.
     poller = select.poll()
     poller.register(control, select.POLLIN)
-    poller.poll(_LINGER * 1000)
-    _left_to_the_kernel.append(torch.distributed.group.WORLD)
+    poller.poll(_LINGER_SECONDS * 1000)
+    _kept_until_exit.append(torch.distributed.group.WORLD)
     job.member.teardown()
 
 
-def _report(control: socket.socket, error: BaseException, rank: int, ambient: BaseException | None) -> None:
-    mishap = failure_of(error, rank, ambient)
+def _report_failure(control: socket.socket, error: BaseException, rank: int, ambient: BaseException | None) -> None:
+    """Tell the caller first and then the other ranks, so that the cause reaches the caller before its effects."""
+    failure = failure_of(error, rank, ambient)
     world = World.current()
     flush_standard_streams()
     with contextlib.suppress(OSError):
-        messages.send(control, ("failed", mishap, world is not None))
+        send(control, Failed(failure, is_announced=world is not None))
     if world is not None:
-        world.announce_failure(mishap.ended)
+        world.announce_failure(failure.rank_exit)
 
 
 def _drop_inherited_exit_work() -> None:
-    """What the caller or the template means to do at exit is not for their forks to do."""
-    atexit._clear()
+    """Keep a fork from doing its parent's exit work, such as removing the parent's temporary folders."""
+    python_compat.clear_exit_functions()
+    # Frozen objects are neither collected nor listed, so the parent's files are not closed or flushed here.
     gc.freeze()
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        finalizer.atexit = False
-    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
-    process: Any = multiprocessing.current_process()
-    process._config.pop("daemon", None)
-    multiprocessing.process._children.clear()  # type: ignore[attr-defined]
-    multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
-    # The fork server, which starts loader workers from Python 3.14 on, can be used only by its own parent.
-    if (module := sys.modules.get("multiprocessing.forkserver")) and module._forkserver._forkserver_pid is not None:
-        os.close(module._forkserver._forkserver_alive_fd)
-        vars(module._forkserver).update(_forkserver_pid=None, _forkserver_address=None, _forkserver_alive_fd=None)
+    python_compat.reset_multiprocessing_after_fork()
 
 
 def _do_exit_work() -> None:
-    """What the interpreter would do at exit. Tearing the interpreter down, with torch in it, takes half a second."""
+    """Do what the interpreter does at exit, in its order. A real exit, with torch loaded, takes half a second."""
     with contextlib.suppress(Exception):
-        for function in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
-            function()
-    deadline = time.monotonic() + _THREAD_PATIENCE
+        python_compat.run_threading_exit_functions()
+    deadline = time.monotonic() + _THREAD_JOIN_SECONDS
     for thread in threading.enumerate():
         if not thread.daemon and thread is not threading.current_thread():
             thread.join(max(0, deadline - time.monotonic()))
-    atexit._run_exitfuncs()
+    python_compat.run_exit_functions()
     with contextlib.suppress(Exception):
-        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
+        python_compat.run_multiprocessing_finalizers()
     logging.shutdown()
     _flush_open_files()
+    # Native code buffers its output in the C library.
     ctypes.CDLL(None).fflush(None)
 
 
 def _flush_open_files() -> None:
-    """Those that the rank opened and never closed. Inherited objects are frozen, so they are not listed."""
+    """Flush the files that the rank opened and never closed. Inherited objects are frozen, so they are not listed."""
     for obj in gc.get_objects():
         if issubclass(type(obj), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(Exception):

@@ -1,4 +1,8 @@
-"""Sending the job to fresh ranks, and results back."""
+"""Sending the job to ranks that are not forks of the caller, and sending results back.
+
+The ranks never run the caller's script. Its functions and classes are pickled by value, and put into a new `__main__`
+on the rank. Everything else is pickled by name, and imported from the same file that the caller has it from.
+"""
 
 import contextlib
 import importlib.abc
@@ -23,42 +27,60 @@ from fabricore.serialization import classes
 from fabricore.serialization.buffers import CPU, Buffer, buffer_of
 from fabricore.serialization.pickler import Packed, Packer, allocate_leaves, from_bytes, unpack
 
+# The `__file__` and the `__path__` of modules, by name.
+ModuleFiles = dict[str, tuple[str | None, list[str] | None]]
+
+
+@dataclass(frozen=True)
+class _Header:
+    """The message before the raw bytes of a `PackedObject`, from which the receiver allocates room for them."""
+
+    stream_bytes: int
+    # The type and shape of each tensor and array.
+    specs: Sequence[Any]
+
 
 class PackedObject:
-    """A packed object, ready to be written to any number of sockets."""
+    """A pickled object that can be written to any number of sockets. Tensors go straight from their own memory."""
 
     def __init__(self, packed: Packed) -> None:
-        self._head = (len(packed.stream), packed.specs)
-        self._spans = [buffer_of(packed.stream), *packed.spans()]
+        self._header = _Header(len(packed.stream), packed.specs)
+        self._buffers = [buffer_of(packed.stream), *packed.spans()]
 
     def send(self, connection: socket.socket) -> None:
-        messages.send(connection, self._head)
-        for span in self._spans:
-            if span.size:
-                connection.sendall(_view(span))
+        messages.send(connection, self._header)
+        for buffer in self._buffers:
+            if buffer.size:
+                connection.sendall(_view(buffer))
 
 
-def receive_shipment(connection: socket.socket) -> Callable[[torch.device], Any]:
-    """Read a shipment. Returns what unpickles it, which runs the user's code and may fail."""
-    length, specs = messages.receive(connection)
-    stream, leaves = bytearray(length), allocate_leaves(specs)
-    for span in (buffer_of(stream), *map(buffer_of, leaves)):
-        if span.size:
-            messages.receive_into(connection, _view(span))
-    return lambda device=CPU: unpack(stream, specs, leaves, device)  # type: ignore[misc]
+def receive_packed(connection: socket.socket) -> Callable[[torch.device], Any]:
+    """Read a `PackedObject`, and return a function that unpickles it with its GPU tensors on a given device.
+
+    Unpickling is a step of its own because it runs the user's code, and so may be slow or fail.
+    """
+    header: _Header = messages.receive(connection)
+    stream, leaves = bytearray(header.stream_bytes), allocate_leaves(header.specs)
+    for buffer in (buffer_of(stream), *map(buffer_of, leaves)):
+        if buffer.size:
+            messages.receive_into(connection, _view(buffer))
+    return lambda device=CPU: unpack(stream, header.specs, leaves, device)  # type: ignore[misc]
 
 
-def _view(span: Buffer) -> memoryview:
-    return span.as_array().data
+def _view(buffer: Buffer) -> memoryview:
+    return buffer.as_array().data
 
 
 class _JobPacker(Packer):
-    """Notes on the way what the ranks need in order to give the job's definitions a home."""
+    """A pickler that records which definitions and modules the job refers to."""
 
     def __init__(self) -> None:
         super().__init__(defining=True)
+        # The script's top-level functions and classes, by name.
         self.script: dict[str, Any] = {}
+        # The classes that are pickled by value.
         self.classes: list[type] = []
+        # The modules that the ranks will import.
         self.modules: set[str] = set()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -76,8 +98,12 @@ class _JobPacker(Packer):
         return reduction
 
 
-class _Afterwards:
-    """Pickled last, when the packer has seen the whole job. What it lists is in the pickler's memo by then."""
+class _Definitions:
+    """Unpickles as the packer's `script` and `classes`.
+
+    It is pickled last, when the packer has seen the whole job. What it lists is in the pickler's memo by then, so the
+    rank gets the very objects that the job uses and not second copies.
+    """
 
     def __init__(self, packer: _JobPacker) -> None:
         self._packer = packer
@@ -88,25 +114,28 @@ class _Afterwards:
 
 @dataclass
 class Payload:
-    shipment: PackedObject
+    """A pickled job, with what a rank needs in order to unpickle it."""
+
+    job: PackedObject
     # Where the job's modules are, for those that were loaded from a path that `import` would not search.
-    module_files: dict[str, tuple[str | None, list[str] | None]]
+    module_files: ModuleFiles
     script_file: str | None
     # Results name these by token, so they must live as long as the launch.
     classes: list[type] = field(repr=False)
 
 
 def pack_job(job: Job) -> Payload:
+    """Pickle the job once for all ranks. Raises `UnpicklableArgumentError`, which names the part at fault."""
     try:
         packer, packed = _pack(job)
         # A module that was made in memory cannot be imported from anywhere, so its contents travel.
-        if homeless := [module for module in map(sys.modules.get, packer.modules) if _is_homeless(module)]:
-            with _by_value(homeless):
+        if in_memory := [module for module in map(sys.modules.get, packer.modules) if _is_in_memory_only(module)]:
+            with _by_value(in_memory):
                 packer, packed = _pack(job)
     except Exception as error:
         raise UnpicklableArgumentError(
-            f"{_culprit(job)} cannot be pickled, so it cannot reach the ranks ({name_error(error)}). Make it inside "
-            'the function, or use strategy="ddp_fork", which pickles nothing.'
+            f"{_name_unpicklable_part(job)} cannot be pickled, so it cannot reach the ranks ({name_error(error)}). "
+            'Make it inside the function, or use strategy="ddp_fork", which pickles nothing.'
         ) from error
     files = {}
     for name in packer.modules:
@@ -119,10 +148,11 @@ def pack_job(job: Job) -> Payload:
 
 def _pack(job: Job) -> tuple[_JobPacker, Packed]:
     packer = _JobPacker()
-    return packer, packer.pack((job, _Afterwards(packer)))
+    return packer, packer.pack((job, _Definitions(packer)))
 
 
-def _is_homeless(module: Any) -> bool:
+def _is_in_memory_only(module: Any) -> bool:
+    """Whether this is a top-level module with neither a file nor a loader, as `types.ModuleType` makes one."""
     if type(module) is not ModuleType or module.__name__ == "__main__" or "." in module.__name__:
         return False
     spec = module.__spec__
@@ -131,6 +161,7 @@ def _is_homeless(module: Any) -> bool:
 
 @contextlib.contextmanager
 def _by_value(modules: Sequence[Any]) -> Iterator[None]:
+    """Have cloudpickle send the contents of these modules during the block, and leave its registry as it was."""
     with contextlib.ExitStack() as stack:
         for module in modules:
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
@@ -139,7 +170,7 @@ def _by_value(modules: Sequence[Any]) -> Iterator[None]:
         yield
 
 
-def can_pickle(obj: Any) -> bool:
+def _can_pickle(obj: Any) -> bool:
     try:
         Packer(defining=True).pack(obj)
     except Exception:
@@ -147,45 +178,47 @@ def can_pickle(obj: Any) -> bool:
     return True
 
 
-def _culprit(job: Job) -> str:
-    """Name the part of the job that cannot be pickled."""
+def _name_unpicklable_part(job: Job) -> str:
+    """Find what cannot be pickled, by trying each argument and then each variable that the function uses."""
     name = getattr(job.function, "__qualname__", repr(job.function))
     parameters: list[str] = []
     with contextlib.suppress(TypeError, ValueError):
         positional = inspect.signature(job.function).parameters.values()
         parameters = [p.name for p in positional if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    suspects = []
+    parts = []
     for position, value in enumerate(job.args):
         label = f"Argument {position} of {name}" if position else "The Fabric, with its callbacks and loggers,"
         if position and position < len(parameters):
             label += f", `{parameters[position]}`,"
-        suspects.append((label, value))
-    suspects += [(f"The argument `{key}` of {name}", value) for key, value in job.kwargs.items()]
-    if not can_pickle(job.function):
+        parts.append((label, value))
+    parts += [(f"The argument `{key}` of {name}", value) for key, value in job.kwargs.items()]
+    if not _can_pickle(job.function):
         with contextlib.suppress(TypeError, ValueError):
             used = inspect.getclosurevars(job.function)
-            suspects += [
+            parts += [
                 (f"`{key}`, which {name} uses,", value) for key, value in {**used.nonlocals, **used.globals}.items()
             ]
-    return next((label for label, value in suspects if not can_pickle(value)), f"The function {name}")
+    return next((label for label, value in parts if not _can_pickle(value)), f"The function {name}")
 
 
 class ModuleFinder(importlib.abc.MetaPathFinder):
-    """Finds modules at the very files that the caller has them from."""
+    """Finds modules at the very files that the caller has them from, even where `sys.path` leads to others."""
 
-    def __init__(self, files: dict[str, tuple[str | None, list[str] | None]]) -> None:
+    def __init__(self, files: ModuleFiles) -> None:
         self._files = files
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._files:
             return None
         file, search = self._files[name]
+        # The usual finders come first, so that their loaders, such as that of an editable install, stay in use.
         for finder in sys.meta_path:
             spec = None if finder is self else finder.find_spec(name, path, target)
             if spec is not None and (file is None or spec.origin == file):
                 return spec
         if file is not None:
             return importlib.util.spec_from_file_location(name, file, submodule_search_locations=search)
+        # A package without a file is a namespace package.
         spec = ModuleSpec(name, None, is_package=True)
         spec.submodule_search_locations = search or []
         return spec
@@ -208,8 +241,11 @@ def unpack_job(
 
 
 class _MainName(str):
-    """multiprocessing sends a spawned child the name of the main module, to import it again. This name brings the
-    script's definitions along instead, so loader workers find them with no script and no `__main__` guard."""
+    """The name of a rank's `__main__`, which brings the script's definitions along when it is pickled.
+
+    multiprocessing sends a spawned child the name of the main module, for the child to import it again. With this
+    name, loader workers find the definitions with no script to run, and so need no `__main__` guard.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         script = {name: value for name, value in vars(sys.modules["__main__"]).items() if not name.startswith("__")}
@@ -220,6 +256,7 @@ class _MainName(str):
 
 
 def _publish(path: list[str], script: bytes) -> str:
+    """In a spawned child of a rank: put the definitions in `__main__`, and return the name that was pickled."""
     sys.path[:] = path
     vars(sys.modules["__main__"]).update(from_bytes(script))
     return "__main__"

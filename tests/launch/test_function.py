@@ -116,7 +116,7 @@ def test_the_callers_own_group_is_untouched():
         dist.destroy_process_group()
 
 
-def test_the_template_is_reused_replaced_and_ended(monkeypatch):
+def test_the_fork_server_is_reused_replaced_and_ended(monkeypatch):
     fabric = cpu_fabric(1)
     parent = fabric.launch(lambda _: os.getppid())
     monkeypatch.setenv("FABRICORE_HARMLESS", "1")
@@ -185,7 +185,7 @@ def test_launching_after_threads_and_backward_and_starting_loader_workers(strate
     assert cpu_fabric(strategy=strategy).launch(work) == (600, 45, threads)
 
 
-def test_forks_do_not_use_the_callers_fork_server():
+def test_forks_do_not_use_the_callers_multiprocessing_fork_server():
     def work(fabric):
         child = multiprocessing.get_context("forkserver").Process(target=int)
         child.start()
@@ -391,7 +391,7 @@ _lock = threading.Lock()
     ],
 )
 def test_bad_arguments_fail_before_anything_starts(call, kind, text, monkeypatch):
-    for name in ("template_keeper", "command_keeper"):
+    for name in ("fork_server_reaper", "command_reaper"):
         monkeypatch.delattr(f"fabricore.launch.forkserver.client.{name}")
     with pytest.raises(kind, match=text):
         call()

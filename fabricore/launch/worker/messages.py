@@ -1,0 +1,59 @@
+"""The messages on the control socket between the caller and one rank of `launch(fn)`.
+
+The caller sends a `WorkerSpec`. The rank answers once, with `Returned` or `Failed`. After `Returned` it waits for
+`MayExit`. They are sent with the functions of `forkserver.messages`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from fabricore.launch.failures import RankFailure
+from fabricore.launch.worker.inheritance import GlobalState, ProcessEnv
+from fabricore.launch.worker.payload import ModuleFiles
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """Tells a new process which rank it is. Unless it is a fork of the caller, the packed job follows."""
+
+    rank: int
+    is_first_on_node: bool
+    one_node: bool
+    device: torch.device
+    threads: int
+    # RANK, MASTER_PORT and so on, which are set on top of the caller's environment.
+    variables: dict[str, str]
+    process_env: ProcessEnv
+    global_state: GlobalState
+    module_files: ModuleFiles
+    script_file: str | None
+    # Called before the job is unpickled, and so before the user's modules are imported.
+    prepare: Callable[[], None] | None
+
+
+@dataclass(frozen=True)
+class Returned:
+    """The rank's function has returned."""
+
+    # Whether a `PackedObject` follows, with results by rank.
+    has_result: bool
+    # Whether the function caught an error of a collective, such as a timeout. Some rank is then known to be late.
+    group_aborted: bool
+    # Slow modules that the rank has imported, which the fork server can import ahead of the next launch.
+    imported: list[str]
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The rank has raised an exception."""
+
+    failure: RankFailure
+    # Whether the rank tells the other ranks itself. Before it has joined the world it cannot, so the caller must.
+    is_announced: bool
+
+
+@dataclass(frozen=True)
+class MayExit:
+    """No rank needs this one's connections any longer, because all have returned or one has failed."""
