@@ -1,4 +1,7 @@
-"""The `fabricore` command. Exit codes: 0 for success, 1 if the job or the check failed, 2 for bad usage."""
+"""The `fabricore` command and its subcommands.
+
+Each subcommand imports what it needs when it runs, so that `--help` and `--version` do not wait for torch.
+"""
 
 import argparse
 import os
@@ -6,7 +9,12 @@ import sys
 from collections.abc import Sequence
 
 from fabricore import __version__
+from fabricore._utils.env import where_unset
 from fabricore.errors import FabricoreError
+
+_EXIT_INTERRUPTED = 130  # What a shell reports for Ctrl-C: 128 plus the number of SIGINT.
+# For several nodes, where neither a flag nor the environment says otherwise. The port is torchrun's default.
+_DEFAULT_RENDEZVOUS = {"MASTER_PORT": "29400", "MASTER_ADDR": "127.0.0.1", "NODE_RANK": "0"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_world_flags(parser: argparse.ArgumentParser, default_devices: str) -> None:
+    """Add the flags for devices and nodes, which `run` and `check` share."""
     parser.add_argument("--accelerator", help="cpu, cuda, gpu, mps or auto (default: auto)")
     parser.add_argument(
         "--devices",
@@ -89,29 +98,44 @@ def _add_world_flags(parser: argparse.ArgumentParser, default_devices: str) -> N
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit code."""
+    """Run the `fabricore` command.
+
+    Args:
+        arguments: The command line without the program's name. By default, that of this process.
+
+    Returns:
+        The exit code: 0 for success, 1 if the job or the check failed, 2 for bad usage, and 130 after Ctrl-C.
+
+    Raises:
+        SystemExit: For `--help`, for `--version`, and for a command line that cannot be parsed.
+
+    Example:
+        >>> main(["run", "--devices", "2", "train.py", "--epochs", "3"])
+        0
+    """
     options = _parser().parse_args(arguments)
     try:
         return {"run": _run, "check": _check, "consolidate": _consolidate}[options.command](options)
     except KeyboardInterrupt:
-        return 130
+        return _EXIT_INTERRUPTED
     except (FabricoreError, OSError, TypeError, ValueError) as error:
         print(f"fabricore {options.command}: error: {error}", file=sys.stderr)
+        # A `ValueError` from `consolidate` is about the checkpoint and not about the command line.
         return 2 if isinstance(error, TypeError | ValueError) and options.command != "consolidate" else 1
 
 
 def _export_rendezvous(options: argparse.Namespace) -> None:
-    from fabricore._utils.env import where_unset
-
+    """Turn the flags that say where the nodes meet into the variables that `Fabric` and torchrun read."""
     flags = {"NODE_RANK": options.node_rank, "MASTER_ADDR": options.main_address, "MASTER_PORT": options.main_port}
     os.environ.update({name: str(value) for name, value in flags.items() if value is not None})
     if options.node_rank is not None and not 0 <= options.node_rank < options.num_nodes:
         raise ValueError(f"--node-rank={options.node_rank} does not fit --num-nodes={options.num_nodes}.")
     if options.num_nodes > 1:
-        os.environ.update(where_unset({"MASTER_PORT": "29400", "MASTER_ADDR": "127.0.0.1", "NODE_RANK": "0"}))
+        os.environ.update(where_unset(_DEFAULT_RENDEZVOUS))
 
 
 def _run(options: argparse.Namespace) -> int:
+    """`fabricore run`: check the flags once, and start the script on every rank through torchrun."""
     if not os.path.isfile(options.script):
         raise ValueError(f"There is no script {options.script!r}.")
     from fabricore.fabric import Fabric
@@ -124,6 +148,7 @@ def _run(options: argparse.Namespace) -> int:
     settings = resolve_settings(
         options.accelerator or "auto", options.devices or 1, options.num_nodes, max_restarts=options.max_restarts
     )
+    # This raises for an unknown precision, which would otherwise fail on every rank.
     Fabric(accelerator="cpu", strategy="single_device", precision=options.precision)
     one_process = options.strategy not in (None, "auto") and make_strategy(options.strategy)._one_process
     names = ("accelerator", "strategy", "devices", "precision")
@@ -135,6 +160,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
+    """`fabricore check`: try every collective on real ranks, and print the report."""
     import torch
 
     from fabricore.cli.check import examine
@@ -142,21 +168,23 @@ def _check(options: argparse.Namespace) -> int:
     from fabricore.strategies.config import find_outer_world
 
     _export_rendezvous(options)
-    is_given = find_outer_world() is not None or (options.accelerator != "cpu" and torch.cuda.device_count() > 0)
+    has_own_size = find_outer_world() is not None or (options.accelerator != "cpu" and torch.cuda.device_count() > 0)
     fabric = Fabric(
         accelerator=options.accelerator or "auto",
         strategy="ddp",
-        devices=options.devices or ("auto" if is_given else 2),
+        devices=options.devices or ("auto" if has_own_size else 2),
         num_nodes=options.num_nodes,
         timeout=options.timeout,
     )
     report, passed = fabric.launch(examine)
+    # Under an outer launcher every rank gets here, and only one should print.
     if fabric.is_global_zero or find_outer_world() is None:
         print(report)
     return 0 if passed else 1
 
 
 def _consolidate(options: argparse.Namespace) -> int:
+    """`fabricore consolidate`: write a sharded checkpoint as one file."""
     from fabricore.checkpoint.sharded import consolidate
 
     destination = options.destination or options.output_file or f"{options.source.rstrip('/')}.consolidated"

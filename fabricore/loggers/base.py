@@ -1,6 +1,7 @@
-"""The base classes of loggers."""
+"""The base classes of loggers, and what the built-in loggers share."""
 
 import atexit
+import dataclasses
 import os
 import re
 from abc import ABC, abstractmethod
@@ -8,57 +9,95 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
+from fabricore._utils.tree import children_of
 from fabricore.checkpoint.storage import StrPath, storage_path
 from fabricore.launch import cluster
 
 
 class Logger(ABC):
-    """`Fabric` calls a logger on every rank. Only `log_metrics` must be written."""
+    """The base class of loggers. A subclass must define `log_metrics`, and may leave the rest as it is.
+
+    `Fabric` calls a logger on every rank, each with that rank's own values. A logger that writes to one place must
+    therefore check the rank itself, as the built-in ones do.
+
+    Example:
+        >>> class PrintLogger(Logger):
+        ...     def log_metrics(self, metrics, step=None):
+        ...         print(step, metrics)
+        >>> Fabric(loggers=PrintLogger()).log("loss", 0.5, step=1)
+        1 {'loss': 0.5}
+    """
 
     @property
     def name(self) -> str | None:
+        """The name of the experiment, if this kind of logger has one."""
         return None
 
     @property
     def version(self) -> int | str | None:
+        """The number or name of this run within the experiment, if this kind of logger has one."""
         return None
 
     @property
     def root_dir(self) -> str | None:
+        """The folder that holds all experiments, or `None` if the logger writes no files."""
         return None
 
     @property
     def log_dir(self) -> str | None:
+        """The folder of this run, or `None` if the logger writes no files."""
         return None
 
     @abstractmethod
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Record the values of one step."""
+        """Record the values of one step.
+
+        Args:
+            metrics: The values by name. `Fabric.log` has already turned tensors into plain numbers.
+            step: The step that they belong to, or `None` if the caller gave none.
+        """
 
     def log_hyperparams(self, params: Mapping[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:  # noqa: B027
-        """Record the settings of the run."""
+        """Record the settings of the run. By default this does nothing.
+
+        Args:
+            params: The settings by name, which may be nested.
+            *args: For a subclass to define.
+            **kwargs: For a subclass to define.
+        """
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:  # noqa: B027
-        """Record the model's graph, if this kind of logger can."""
+        """Record the model's graph. By default this does nothing.
+
+        Args:
+            model: The module.
+            input_array: An example of its input, to trace it with.
+        """
 
     def save(self) -> None:  # noqa: B027
         """Write what is buffered. `Fabric` calls this when a launch ends, and in `teardown`."""
 
     def finalize(self, status: str) -> None:
-        """The run is over."""
+        """End the run. By default this calls `save`.
+
+        Args:
+            status: How the run ended, such as `"success"` or `"failed"`.
+        """
         self.save()
 
     def _before_launch(self) -> None:  # noqa: B027
-        """The ranks are about to get copies of this logger."""
+        """`Fabric` calls this just before the ranks get their copies of this logger."""
 
     def _after_launch(self) -> None:
+        """`Fabric` calls this when a launch ends, and in `teardown`."""
         self.save()
 
 
 class FolderLogger(Logger):
-    """Writes to `root_dir/name/version_N`, on global rank 0 only."""
+    """The base of loggers that write to `root_dir/name/version_N`, on global rank 0 only."""
 
     def __init__(self, root_dir: StrPath, name: str | None, version: int | str | None, prefix: str) -> None:
         self._root_dir = os.path.expanduser(os.fspath(root_dir))
@@ -75,7 +114,7 @@ class FolderLogger(Logger):
 
     @property
     def version(self) -> int | str:
-        """By default, one more than the highest that exists."""
+        """The run's number or name. By default it is one more than the highest number in the experiment's folder."""
         if self._version is None:
             names = storage_path(os.path.join(self._root_dir, self._name) or ".").names()
             numbers = [int(match[1]) for name in names if (match := re.fullmatch(r"version_([0-9]+)", name))]
@@ -88,17 +127,18 @@ class FolderLogger(Logger):
         return os.path.join(self._root_dir, self._name, folder)
 
     def _before_launch(self) -> None:
-        # Settled now, so that the caller and every rank know the same folder.
+        # The version is chosen now. Later, a rank could see the folder that rank 0 has made, and pick the next one.
         self._version = self.version
         self._after_launch()
 
     def _save_at_exit(self) -> None:
-        """For scripts that end without a teardown. A fork must not write what its parent still holds."""
+        """Save at exit, for scripts that end without a teardown. A fork must not write its parent's rows again."""
         if self._exit_pid != (pid := os.getpid()):
             self._exit_pid = pid
             atexit.register(lambda: self.save() if os.getpid() == pid else None)
 
-    def _named(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    def _with_prefix(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        """The metrics with the prefix before each name."""
         return {f"{self._prefix}-{name}" if self._prefix else str(name): value for name, value in metrics.items()}
 
 
@@ -106,16 +146,27 @@ def is_writer() -> bool:
     """Whether this process is global rank 0, or no rank at all."""
     if dist.is_initialized():
         return dist.get_rank() == 0
-    placement = cluster.detect()
-    return placement is None or placement.rank == 0
+    environment = cluster.detect()
+    return environment is None or environment.rank == 0
 
 
-def flatten(values: Mapping[str, Any] | Namespace, prefix: str = "") -> dict[str, Any]:
-    """Nested names are joined with slashes."""
-    flat = {}
-    for name, value in (values if isinstance(values, Mapping) else vars(values)).items():
-        if isinstance(value, Mapping | Namespace):
-            flat.update(flatten(value, f"{prefix}{name}/"))
-        else:
-            flat[f"{prefix}{name}"] = value
+def flatten(values: Mapping[str, Any] | Namespace) -> dict[str, Any]:
+    """Turn nested mappings, namespaces and dataclasses into one dict, whose names are joined with slashes.
+
+    A list or tuple stays one value. A NumPy scalar becomes a Python number, which TensorBoard would not take it for.
+    """
+    flat: dict[str, Any] = {}
+
+    def visit(node: Any, path: tuple[str, ...], ancestors: tuple[int, ...]) -> None:
+        children = children_of(vars(node) if isinstance(node, Namespace) else node)
+        # A configuration that refers back to its parent would otherwise be followed for ever.
+        if children is None or isinstance(node, list | tuple) or id(node) in ancestors:
+            flat["/".join(path)] = node.item() if isinstance(node, np.number | np.bool_) else node
+            return
+        for name, child in zip(*children, strict=True):
+            visit(child, (*path, f"{name}"), (*ancestors, id(node)))
+
+    # At the top, any object stands for its attributes. A dataclass with slots has no `vars`, but has fields.
+    has_slots = dataclasses.is_dataclass(values) and not hasattr(values, "__dict__")
+    visit(values if isinstance(values, Mapping) or has_slots else vars(values), (), ())
     return flat

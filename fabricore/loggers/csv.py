@@ -21,6 +21,13 @@ class CSVLogger(FolderLogger):
         version: The run's number or folder name. By default the next free number.
         prefix: Put before every name, with a hyphen.
         flush_logs_every_n_steps: How many rows may wait in memory.
+
+    Raises:
+        ValueError: If `flush_logs_every_n_steps` is less than 1.
+
+    Example:
+        >>> fabric = Fabric(loggers=CSVLogger("logs", name="baseline"))
+        >>> fabric.log("loss", 0.5, step=0)  # Goes to logs/baseline/version_0/metrics.csv.
     """
 
     def __init__(
@@ -39,14 +46,23 @@ class CSVLogger(FolderLogger):
         self._calls = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """Rows that wait are the original's to write."""
+        """A copy starts without buffered rows, which would otherwise be written twice."""
         return {**vars(self), "_rows": []}
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Without `step`, that is the metric of this name, or else the number of earlier calls."""
+        """Add one row. On other ranks than 0, this does nothing.
+
+        Args:
+            metrics: The values by name. The names of nested values are joined with slashes.
+            step: The value of the column `step`. By default it is the metric of that name, or else the number of
+                earlier calls.
+
+        Example:
+            >>> logger.log_metrics({"loss": 0.5, "val": {"accuracy": 0.9}}, step=10)
+        """
         if not is_writer():
             return
-        row = {"step": self._calls, **self._named(flatten(metrics)), **({} if step is None else {"step": step})}
+        row = {"step": self._calls, **self._with_prefix(flatten(metrics)), **({} if step is None else {"step": step})}
         self._save_at_exit()
         self._rows.append({_cell(name): _cell(value) for name, value in row.items()})
         self._calls += 1
@@ -54,18 +70,30 @@ class CSVLogger(FolderLogger):
             self.save()
 
     def log_hyperparams(self, params: Mapping[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:
-        """Writes `hparams.csv`, with a row for each setting."""
+        """Add a row for each setting to `hparams.csv`. On other ranks than 0, this does nothing.
+
+        Args:
+            params: The settings by name. The names in nested mappings, namespaces and dataclasses are joined with
+                slashes.
+            *args: Ignored, so that a call that is written for another logger works.
+            **kwargs: Ignored as well.
+
+        Example:
+            >>> logger.log_hyperparams({"optimizer": {"lr": 0.1}, "seed": 0})
+        """
         if is_writer():
             rows = [{"name": _cell(name), "value": _cell(value)} for name, value in flatten(params).items()]
             _add_rows(storage_path(self.log_dir) / "hparams.csv", rows)
 
     def save(self) -> None:
+        """Write the buffered rows to `metrics.csv`."""
         if self._rows:
             _add_rows(storage_path(self.log_dir) / "metrics.csv", self._rows)
             self._rows = []
 
 
 def _cell(value: Any) -> str:
+    """The text of one cell. A tensor or array of one element is written as a plain number."""
     if getattr(value, "shape", None) is not None and all(size == 1 for size in value.shape):
         value = value.item()
     text = "" if value is None else str(value)
@@ -75,18 +103,19 @@ def _cell(value: Any) -> str:
 
 
 def _add_rows(file: StoragePath, rows: list[dict[str, str]]) -> None:
-    """Append if the columns allow it. Otherwise the file is replaced, in such a way that a kill loses nothing."""
+    """Append the rows if the file has their columns. Otherwise replace the file, so that a kill loses nothing."""
     names = {name for row in rows for name in row}
     earlier: list[dict[str, str]] = []
     if file.exists():
         with file.open() as stream:
+            # After a kill the last row may be cut short, and an appended row would then run into it.
             stream.seek(max(stream.seek(0, os.SEEK_END) - 1, 0))
-            ends_well = stream.read(1) == b"\n"
+            ends_with_newline = stream.read(1) == b"\n"
             stream.seek(0)
             with io.TextIOWrapper(stream, "utf-8", "replace", newline="") as text:
                 reader = csv.DictReader(text)
                 columns = list(reader.fieldnames or ())
-                can_append = file.is_local and ends_well and names <= set(columns)
+                can_append = file.is_local and ends_with_newline and names <= set(columns)
                 earlier = [] if can_append else list(reader)
         if can_append:
             with file.open("ab") as stream:

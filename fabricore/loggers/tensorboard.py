@@ -14,15 +14,15 @@ from fabricore.loggers.base import FolderLogger, flatten, is_writer
 from fabricore.training.module import plain_module
 
 
-class _Silent:
-    """The writer of the other ranks."""
+class _NullWriter:
+    """Stands in for the `SummaryWriter` on other ranks than 0. Every method does nothing."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *args, **kwargs: None
 
 
 class TensorBoardLogger(FolderLogger):
-    """Writes through torch's `SummaryWriter`.
+    """Writes TensorBoard's event files on global rank 0, through torch's `SummaryWriter`.
 
     Args:
         root_dir: A path, or a URL that TensorBoard can write to.
@@ -33,6 +33,14 @@ class TensorBoardLogger(FolderLogger):
         prefix: Put before every name, with a hyphen.
         sub_dir: A folder inside that of the run.
         **kwargs: For `SummaryWriter`.
+
+    Raises:
+        ModuleNotFoundError: If TensorBoard is not installed.
+
+    Example:
+        >>> fabric = Fabric(loggers=TensorBoardLogger("logs", name="baseline"))
+        >>> fabric.log("loss", 0.5, step=0)
+        >>> fabric.logger.experiment.add_histogram("weights", model.weight, 0)
     """
 
     def __init__(
@@ -54,17 +62,19 @@ class TensorBoardLogger(FolderLogger):
         self._calls = 0
 
     def __getstate__(self) -> dict[str, Any]:
+        """A copy opens a writer of its own, since one with its thread and its file cannot be pickled."""
         return {**vars(self), "_writer": None}
 
     @property
     def log_dir(self) -> str:
+        """The folder of the event files: that of the run, or `sub_dir` inside it."""
         return super().log_dir if self.sub_dir is None else os.path.join(super().log_dir, self.sub_dir)
 
     @property
     def experiment(self) -> Any:
         """The `SummaryWriter`. On other ranks than 0, an object whose methods do nothing."""
         if not is_writer():
-            return _Silent()
+            return _NullWriter()
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -73,10 +83,21 @@ class TensorBoardLogger(FolderLogger):
         return self._writer
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """A dict of numbers shares one chart, and a string is logged as text. `step` defaults to a count of calls."""
+        """Record the values of one step.
+
+        Args:
+            metrics: The values by name. The numbers in a dict share one chart, and a string is logged as text.
+            step: By default, the number of earlier calls.
+
+        Raises:
+            ValueError: If a value is not a number, a string or a dict of numbers.
+
+        Example:
+            >>> logger.log_metrics({"lr": 0.1, "loss": {"train": 0.5, "val": 0.7}}, step=10)
+        """
         writer, step = self.experiment, self._calls if step is None else step
         self._calls += 1
-        for name, value in self._named(metrics).items():
+        for name, value in self._with_prefix(metrics).items():
             if isinstance(value, Mapping):
                 writer.add_scalars(name, {key: _number(name, item) for key, item in value.items()}, step)
             elif isinstance(value, str):
@@ -87,23 +108,52 @@ class TensorBoardLogger(FolderLogger):
     def log_hyperparams(
         self, params: Mapping[str, Any] | Namespace, metrics: Any = None, step: int | None = None
     ) -> None:
+        """Record the settings of the run, for TensorBoard's table of runs.
+
+        Args:
+            params: The settings by name. The names in nested mappings, namespaces and dataclasses are joined with
+                slashes. A value that is neither a number nor a string is recorded as its text.
+            metrics: The results to show beside them: numbers by name, or one number, which is called `hp_metric`.
+            step: The step of those results.
+
+        Example:
+            >>> logger.log_hyperparams({"optimizer": {"lr": 0.1}}, {"accuracy": 0.9})
+        """
         if metrics is None:
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}
-        metrics = self._named(metrics if isinstance(metrics, Mapping) else {"hp_metric": metrics})
+        metrics = self._with_prefix(metrics if isinstance(metrics, Mapping) else {"hp_metric": metrics})
         plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in flatten(params).items()}
         self.experiment.add_hparams(plain, metrics, run_name=".", global_step=step)
 
     def log_graph(self, model: nn.Module, input_array: Any = None) -> None:
+        """Trace the model, and record its graph.
+
+        Args:
+            model: The module, before or after `setup`.
+            input_array: A tensor, or a tuple of the arguments of `forward`. By default, `model.example_input_array`.
+
+        Raises:
+            TypeError: If there is no such example.
+
+        Example:
+            >>> logger.log_graph(model, torch.zeros(1, 3, 32, 32))
+        """
         example = getattr(model, "example_input_array", None) if input_array is None else input_array
         if not isinstance(example, Tensor | tuple):
             raise TypeError("log_graph needs `input_array`: a tensor, or a tuple of the arguments of `forward`.")
         self.experiment.add_graph(plain_module(model), example)
 
     def save(self) -> None:
+        """Write the buffered events to the file."""
         if self._writer is not None:
             self._writer.flush()
 
     def finalize(self, status: str) -> None:
+        """Write what is buffered and close the file. A later value starts a new file in the same folder.
+
+        Args:
+            status: How the run ended. It is not recorded.
+        """
         self._after_launch()
 
     def _after_launch(self) -> None:
@@ -114,6 +164,7 @@ class TensorBoardLogger(FolderLogger):
 
 
 def _number(name: str, value: Any) -> float:
+    """A number, or a tensor or array of one element, as a float. `name` is the metric's, for the error."""
     if isinstance(value, numbers.Real) or (hasattr(value, "shape") and all(size == 1 for size in value.shape)):
         return float(value if isinstance(value, numbers.Real) else value.item())
     raise ValueError(f"{name!r} is {value!r}. Log a number, a string or a dict of numbers, or use `experiment`.")

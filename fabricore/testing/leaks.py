@@ -1,4 +1,7 @@
-"""Finding what a block of code left behind. Imports no torch: what was never imported cannot have leaked."""
+"""Finding what a block of code left behind.
+
+This module imports no torch. If nothing else has imported it either, no process group can have leaked.
+"""
 
 import contextlib
 import gc
@@ -10,7 +13,8 @@ from pathlib import Path
 from fabricore.launch.forkserver import client
 from fabricore.launch.forkserver.reaper import parents
 
-_VARIABLES = (
+# A variable of these that is left set would make a later `Fabric` join a world that no longer exists.
+_RENDEZVOUS_VARIABLES = (
     "MASTER_ADDR MASTER_PORT RANK LOCAL_RANK NODE_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK "
     "GLOO_SOCKET_IFNAME NCCL_SOCKET_IFNAME FABRICORE_STORE"
 ).split()
@@ -20,12 +24,24 @@ _PYTHONS_OWN = ("multiprocessing.resource_tracker", "multiprocessing.forkserver"
 
 @contextlib.contextmanager
 def assert_no_leaks() -> Iterator[None]:
-    """Raise `AssertionError` if the block leaves a process, a process group, a rendezvous variable or a
-    shared-memory segment behind. The idle template process does not count. If the block raises, that comes first."""
+    """A context manager that checks that its block leaves nothing of a distributed run behind.
+
+    The idle fork server and multiprocessing's own helper processes do not count. If the block raises, that exception
+    is passed on and nothing is checked. Tests with the `distributed` marker are checked in this way already.
+
+    Raises:
+        AssertionError: If the block leaves a process, a process group, a shared-memory segment or a changed
+            rendezvous variable such as MASTER_PORT. The message lists each.
+
+    Example:
+        >>> with assert_no_leaks():
+        ...     Fabric(accelerator="cpu", devices=2).launch(train)
+    """
     before = _inventory()
-    variables = {name: os.environ.get(name) for name in _VARIABLES}
+    variables = {name: os.environ.get(name) for name in _RENDEZVOUS_VARIABLES}
     yield
     if _inventory().keys() - before.keys():
+        # What only a reference cycle holds is no leak. Collecting is slow, so it is done only when it matters.
         gc.collect()
     leaks = [text for key, text in _inventory().items() if key not in before]
     leaks += [
@@ -38,10 +54,12 @@ def assert_no_leaks() -> Iterator[None]:
 
 
 def _inventory() -> dict[object, str]:
+    """A description of everything that could be a leak, each under a key that identifies it."""
     return {**_groups(), **_processes(), **_segments()}
 
 
 def _processes() -> dict[object, str]:
+    """The descendants of this process, except those that are meant to stay."""
     family, parent_of = [os.getpid()], parents()
     for member in family:
         family += [pid for pid, parent in parent_of.items() if parent == member]
@@ -56,6 +74,7 @@ def _processes() -> dict[object, str]:
 
 
 def _groups() -> dict[object, str]:
+    """The process groups of torch.distributed."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available():
         return {}
@@ -70,7 +89,7 @@ def _groups() -> dict[object, str]:
 
 
 def _segments() -> dict[object, str]:
-    """Those that this process maps. A name in /dev/shm alone could be any process's."""
+    """The shared memory that this process maps. A name in /dev/shm alone could be any process's."""
     try:
         rows = [
             line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/" in line
@@ -78,6 +97,7 @@ def _segments() -> dict[object, str]:
     except OSError:
         return {}
     # Semaphores and tensors that loaders have shared live as long as their Python objects, and leave no file.
+    # The last two fields of a row are the inode and the path.
     return {
         ("segment", row[4]): f"shared-memory segment {row[5]}"
         for row in rows

@@ -1,4 +1,8 @@
-"""Running one marked test on its ranks, and giving pytest the outcome as if it had run here."""
+"""Running one marked test on its ranks, and giving pytest the outcome as if the test had run in its own process.
+
+Three things need help to cross between the processes: pytest's rewritten `assert` statements go to the ranks, and
+outcomes such as a skip and the operands of a failed comparison come back.
+"""
 
 import ast
 import contextlib
@@ -7,6 +11,7 @@ import importlib.abc
 import importlib.util
 import marshal
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -23,8 +28,11 @@ from fabricore.launch.function import rank_preparation
 from fabricore.serialization.pickler import from_bytes, pack
 from fabricore.testing.leaks import assert_no_leaks
 
+# The names of pytest's functions that end a test, from the most severe to the least.
 _OUTCOMES = ("fail", "xfail", "skip")
-_LONGEST_EXPLANATION = 40
+# Fixtures go to `launch` as keywords with this prefix, so that an error can name the one that cannot be pickled.
+_FIXTURE_PREFIX = "fixture "
+_MAX_DIFF_LINES = 40  # About a screenful. As in pytest itself, -vv shows all.
 
 
 class _Outcome(Exception):
@@ -32,58 +40,76 @@ class _Outcome(Exception):
 
 
 def run_on_ranks(item: pytest.Function, arguments: dict[str, Any], wants_fabric: bool, options: dict[str, Any]) -> None:
+    """Run the test with the fixtures in `arguments` on every rank of `Fabric(**options)`, and raise its outcome."""
     __tracebackhide__ = True
-    token = rank_preparation.set(_RewrittenModules(_rewritten_code(item.config)).install)
+    with tempfile.TemporaryDirectory(prefix="fabricore-test-") as folder:
+        comparisons = Path(folder)
+        error = _launch(_Body(item.obj, wants_fabric, item.name, comparisons), arguments, options, item.config)
+        if error is None:
+            return
+        if isinstance(error, AssertionError) and hasattr(error, "remote_rank"):
+            _add_diff(error, comparisons / str(error.remote_rank), item.config)
+    if isinstance(error, _Outcome):
+        outcome, reason = error.args
+        if outcome == "fail":
+            pytest.fail("\n".join([reason, *getattr(error, "__notes__", ())]), pytrace=False)
+        getattr(pytest, outcome)(reason)
+    # The frames of the launcher are of no use to the reader. The rank's own are in the error's notes.
+    raise error.with_traceback(None)
+
+
+def _launch(
+    body: "_Body", fixtures: dict[str, Any], options: dict[str, Any], config: pytest.Config
+) -> BaseException | None:
+    """Return the most severe exception of any rank. One that does not come from the test is raised as it is."""
+    __tracebackhide__ = True
+    token = rank_preparation.set(_RewrittenModules(_rewritten_code(config)).install)
     try:
         with assert_no_leaks():
-            # The fixtures go as keywords, so that an error can name the one that cannot be pickled.
-            Fabric(**options).launch(
-                _Body(item.obj, wants_fabric, item.name), **{f"fixture {k}": v for k, v in arguments.items()}
-            )
-        return
+            Fabric(**options).launch(body, **{_FIXTURE_PREFIX + name: value for name, value in fixtures.items()})
     except BaseException as caught:
         if not hasattr(caught, "other_failures") and not isinstance(caught, SerializationError):
             raise
         # A skip on one rank must not hide a failure on another.
-        error = min([caught, *getattr(caught, "other_failures", {}).values()], key=_mildness)
+        errors: list[BaseException] = [caught, *getattr(caught, "other_failures", {}).values()]
+        return min(errors, key=lambda error: _OUTCOMES.index(error.args[0]) if isinstance(error, _Outcome) else 0)
     finally:
         rank_preparation.reset(token)
-    if isinstance(error, _Outcome):
-        verb, reason = error.args
-        if verb == "fail":
-            pytest.fail("\n".join([reason, *getattr(error, "__notes__", ())]), pytrace=False)
-        getattr(pytest, verb)(reason)
-    if (comparison := vars(error).pop("_comparison", None)) is not None:
-        _explain(error, comparison, item.config)
-    raise error.with_traceback(None)
+    return None
 
 
-def _mildness(error: BaseException) -> int:
-    return _OUTCOMES.index(error.args[0]) if isinstance(error, _Outcome) else 0
+def _add_diff(error: BaseException, comparison_file: Path, config: pytest.Config) -> None:
+    """Add pytest's diff of the comparison that a rank has saved, if it saved one that can be unpickled.
 
-
-def _explain(error: BaseException, comparison: bytes, config: pytest.Config) -> None:
-    """The diff of a failed comparison is made here, where pytest's settings and the user's hooks are."""
+    The diff is made here and not on the rank, because pytest's settings and the user's hooks are in this process.
+    """
     with contextlib.suppress(Exception):
-        op, left, right = from_bytes(comparison)
+        op, left, right = from_bytes(comparison_file.read_bytes())
         lines = next(filter(None, config.hook.pytest_assertrepr_compare(config=config, op=op, left=left, right=right)))
-        if config.get_verbosity() < 2 and len(lines) > _LONGEST_EXPLANATION:
-            lines = [*lines[:_LONGEST_EXPLANATION], "... use -vv to see it all"]
+        if config.get_verbosity() < 2 and len(lines) > _MAX_DIFF_LINES:
+            lines = [*lines[:_MAX_DIFF_LINES], "... use -vv to see it all"]
         error.args = ("\n  ".join([str(error), *lines[1:]]),)
 
 
 @dataclass
 class _Body:
+    """The function that is launched. It calls the test on one rank."""
+
     test: Callable[..., Any]
     wants_fabric: bool
     name: str
+    # The folder where a rank saves the operator and operands of a failed comparison, in a file named after the rank.
+    comparisons: Path
 
     def __repr__(self) -> str:
+        # The errors of `launch` name the function by this.
         return self.name
 
     def __call__(self, fabric: Fabric, /, **fixtures: Any) -> None:
-        arguments = {name.removeprefix("fixture "): value for name, value in fixtures.items()}
+        arguments = {name.removeprefix(_FIXTURE_PREFIX): value for name, value in fixtures.items()}
+        comparison_file = self.comparisons / str(fabric.global_rank)
         compared: list[tuple[str, object, object]] = []
+        # A rewritten `assert` calls this private hook of pytest's to get the diff of a comparison.
         previous, util._reprcompare = util._reprcompare, lambda *comparison: compared.append(comparison)
         try:
             self.test(**arguments, **({"fabric": fabric} if self.wants_fabric else {}))
@@ -91,17 +117,18 @@ class _Body:
             # pytest reports comparisons only while it builds the message of a failing `assert`.
             if compared and "assert " in str(error):
                 with contextlib.suppress(Exception):
-                    vars(error)["_comparison"] = pack(compared[-1]).to_bytes()
+                    comparison_file.write_bytes(pack(compared[-1]).to_bytes())
             raise
         except (pytest.skip.Exception, pytest.fail.Exception) as outcome:
-            verb = next(verb for verb in reversed(_OUTCOMES) if isinstance(outcome, getattr(pytest, verb).Exception))
-            raise _Outcome(verb, outcome.msg or "").with_traceback(outcome.__traceback__) from None
+            # In reverse, because the exception of `xfail` is a subclass of that of `fail`.
+            name = next(name for name in reversed(_OUTCOMES) if isinstance(outcome, getattr(pytest, name).Exception))
+            raise _Outcome(name, outcome.msg or "").with_traceback(outcome.__traceback__) from None
         finally:
             util._reprcompare = previous
 
 
 def _rewritten_code(config: pytest.Config) -> dict[str, tuple[str, bytes]]:
-    """The user's modules whose asserts pytest has rewritten, by name."""
+    """The file and the marshalled code of each of the user's modules whose asserts pytest has rewritten, by name."""
     found = {}
     for name, module in list(sys.modules.items()):
         spec = getattr(module, "__dict__", {}).get("__spec__")
@@ -115,6 +142,7 @@ def _rewritten_code(config: pytest.Config) -> dict[str, tuple[str, bytes]]:
 
 @functools.cache
 def _rewrite(file: str, modified: int) -> bytes:
+    """Compile a file with its asserts rewritten. `modified` only keeps the cache from serving an edited file."""
     source = Path(file).read_bytes()
     tree = ast.parse(source, file)
     rewrite.rewrite_asserts(tree, source, file)
@@ -138,6 +166,8 @@ class _RewrittenModules(importlib.abc.MetaPathFinder):
 
 
 class _Loader(SourceFileLoader):
+    """Runs the given code, while tracebacks and `inspect` still find the source in the file."""
+
     def __init__(self, name: str, file: str, code: bytes) -> None:
         super().__init__(name, file)
         self._code = code

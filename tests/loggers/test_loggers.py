@@ -1,5 +1,6 @@
 import argparse
 import csv
+import dataclasses
 import os
 from pathlib import Path
 
@@ -92,6 +93,29 @@ def test_tensorboard(tmp_path):
     assert [(event.step, event.value) for event in events.Scalars("rank")] == [(0, 0), (1, 0.5)]
     assert [event.value for name in ("direct", "hp_metric") for event in events.Scalars(name)] == [5, -1]
     assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
+
+
+def test_hyperparameters_in_a_nested_dataclass(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+
+    options = dataclasses.make_dataclass("Options", ["lr", "depth"])(0.5, 3)
+    logger = TensorBoardLogger(tmp_path)
+    logger.log_hyperparams({"train": options, "width": np.int64(8)})
+    logger.finalize("success")
+    content = EventAccumulator(logger.log_dir).Reload().PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    values = HParamsPluginData.FromString(content).session_start_info.hparams
+    logged = {name: getattr(value, value.WhichOneof("kind")) for name, value in values.items()}
+    assert logged == {"train/lr": 0.5, "train/depth": 3, "width": 8}
+
+
+def test_hyperparameters_with_slots_lists_and_a_cycle(tmp_path):
+    model = argparse.Namespace(sizes=[1, 2], tied=np.bool_(True))
+    options = dataclasses.make_dataclass("Options", ["model"], slots=True)(model)
+    model.parent = options
+    (logger := CSVLogger(tmp_path)).log_hyperparams(options)
+    logged = {row["name"]: row["value"] for row in rows_of(logger, "hparams.csv")}
+    assert logged == {"model/sizes": "[1, 2]", "model/tied": "True", "model/parent": str(options)}
 
 
 def test_any_logger_gets_plain_numbers():
