@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
@@ -55,6 +56,27 @@ def source_rank(work: Any) -> int:
 def print_options() -> dict[str, Any]:
     """The arguments of `set_printoptions`, which has no public getter."""
     return dict(vars(torch._tensor_str.PRINT_OPTS))
+
+
+def default_device() -> torch.device:
+    """The default device as it was given. `torch.get_default_device` turns "cuda" into cuda:0 by starting CUDA."""
+    # The module is loaded by the first `set_default_device` or `with torch.device(...)`.
+    device_mode = getattr(sys.modules.get("torch.utils._device"), "DeviceContext", ())
+    modes: list[Any] = torch.overrides._get_current_function_mode_stack()
+    devices: list[torch.device] = [mode.device for mode in modes if isinstance(mode, device_mode)]
+    return devices[-1] if devices else torch.device("cpu")
+
+
+def pending_cuda_seed() -> int | None:
+    """The latest seed that waits for CUDA to be initialised. The public `initial_seed` would initialise it."""
+    calls = [call for call in torch.cuda._lazy_seed_tracker.get_calls() if call]
+    # Each is a closure over its seed, with a traceback. That of `torch.cuda.seed()` has no seed.
+    return inspect.getclosurevars(calls[-1][0]).nonlocals.get("seed") if calls else None
+
+
+def drop_pending_cuda_seeds() -> None:
+    """When CUDA is initialised, waiting seeds are applied after a waiting `set_rng_state`, even if they are older."""
+    torch.cuda._lazy_seed_tracker = type(torch.cuda._lazy_seed_tracker)()
 
 
 def abort_process_groups() -> None:

@@ -1,6 +1,7 @@
 """`launch(fn)`: run a job in new processes and supervise them. When it returns or raises, no child lives."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import resource
@@ -60,7 +61,7 @@ def launch_function(job: Job, config: LaunchConfig, fork_caller: bool) -> list[A
     """
     check_variables(config)
     if fork_caller:
-        _check_can_fork()
+        _check_can_fork(config)
     payload = None if fork_caller else pack_job(job)
     global_state = GlobalState.capture()
     record_launch()
@@ -79,11 +80,26 @@ def launch_function(job: Job, config: LaunchConfig, fork_caller: bool) -> list[A
                 )
 
 
-def _check_can_fork() -> None:
-    if torch.cuda.is_initialized():
+def _check_can_fork(config: LaunchConfig) -> None:
+    """Raise `UsageError` if this process holds something that the ranks need and that does not survive a fork."""
+    uses_cuda = any(device.type == "cuda" for device in config.devices)
+    if torch.cuda.is_initialized() or (uses_cuda and _cuda_driver_has_started()):
         raise UsageError('CUDA is initialised in this process, so its forks cannot use it. Use strategy="ddp".')
     if dist.is_initialized():
         raise UsageError('This process has a process group, which would not survive a fork. Use strategy="ddp".')
+
+
+def _cuda_driver_has_started() -> bool:
+    """Whether anything in this process has started NVIDIA's driver, after which no fork can use a GPU.
+
+    `torch.cuda.is_available()` does so, and so do other libraries, while `torch.cuda.is_initialized()` stays false.
+    """
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    # Until `cuInit` has been called, this returns CUDA_ERROR_NOT_INITIALIZED and starts nothing. Success is 0.
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 def _room_for_descriptors(ranks: int) -> contextlib.ExitStack:

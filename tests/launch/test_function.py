@@ -28,6 +28,7 @@ import torch.distributed as dist
 
 import fabricore
 from fabricore import Fabric
+from fabricore._utils import torch_compat
 from fabricore.errors import FabricoreError, SerializationError
 from fabricore.launch.forkserver.client import idle_server_pid
 from fabricore.testing import assert_no_leaks
@@ -163,6 +164,28 @@ def test_ranks_start_from_the_callers_state(strategy, tmp_path, monkeypatch):
     finally:
         torch.set_default_dtype(torch.float32)
         torch.set_float32_matmul_precision("highest")
+
+
+def test_a_default_device_without_an_index_is_passed_on_without_starting_cuda(strategy):
+    was_initialised = torch.cuda.is_initialized()
+    torch.set_default_device("cuda")
+    try:
+        found = cpu_fabric(1, "ddp" if was_initialised else strategy).launch(lambda _: torch_compat.default_device())
+    finally:
+        torch.set_default_device(None)
+    assert (found, torch.cuda.is_initialized()) == (torch.device("cuda"), was_initialised)
+
+
+def test_seeds_that_wait_for_cuda_are_read_and_dropped():
+    def work(fabric):
+        seeds = []
+        for seed, value in [(torch.manual_seed, 1), (torch.cuda.manual_seed, 2), (torch.cuda.manual_seed_all, 0)]:
+            seed(value)
+            seeds.append(torch_compat.pending_cuda_seed())
+        torch_compat.drop_pending_cuda_seeds()
+        return [*seeds, torch_compat.pending_cuda_seed()]
+
+    assert cpu_fabric(1).launch(work) == [1, 2, 0, None]
 
 
 def test_launching_after_threads_and_backward_and_starting_loader_workers(strategy, request):

@@ -12,7 +12,7 @@ import operator
 import os
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -53,7 +53,8 @@ def _set_flag(path: str, value: Any) -> None:
 # The getter and the setter of each of torch's global settings, in the order in which they must be set.
 _TORCH_SETTINGS: dict[str, tuple[Any, Any]] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-    "device": (torch.get_default_device, torch.set_default_device),
+    # "cuda" stays without an index, and so means the current device, which each rank sets to its own.
+    "device": (torch_compat.default_device, torch.set_default_device),
     "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "deterministic": (
         lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
@@ -163,15 +164,27 @@ class GlobalState:
     These are applied after the user's modules are imported, so that nothing those do at import undoes them.
     """
 
+    # This has the generator of every GPU if the caller has initialised CUDA, and otherwise of none.
     rng: RngState
+    # The caller's current GPU, if it has initialised CUDA.
+    current_gpu: torch.device | None
+    # Otherwise, the seed that its GPUs would have started with.
+    cuda_seed: int
     torch_settings: dict[str, Any]
     warning_filters: list[tuple[Any, ...]]
 
     @classmethod
     def capture(cls) -> "GlobalState":
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        """Read this process's state, without initialising CUDA."""
+        gpus, current_gpu = [], None
+        if torch.cuda.is_initialized():
+            gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+            current_gpu = gpus[torch.cuda.current_device()]
+        pending_seed = torch_compat.pending_cuda_seed()
         return cls(
-            RngState.capture(torch.device("cuda", index) for index in gpus),
+            RngState.capture(gpus),
+            current_gpu,
+            torch.initial_seed() if pending_seed is None else pending_seed,
             {name: _read_setting(name) for name in _TORCH_SETTINGS},
             # Categories go by name, since unpickling one would import its whole package.
             [
@@ -181,10 +194,9 @@ class GlobalState:
             ],
         )
 
-    def apply(self) -> None:
-        self.rng.restore()
-        if torch.backends.cuda.is_built() and not self.rng.devices:
-            torch.cuda.manual_seed_all(torch.initial_seed())
+    def apply(self, device: torch.device) -> None:
+        """Take the state over, in the rank that computes on `device`."""
+        self._restore_rng(device)
         for name, value in self.torch_settings.items():
             if value is not None and value != _read_setting(name):
                 _TORCH_SETTINGS[name][1](value)
@@ -192,6 +204,23 @@ class GlobalState:
         filters = [(action, text, find_in(*kind), *rest) for action, text, kind, *rest in self.warning_filters]
         warnings.resetwarnings()
         warnings.filters.extend(entry for entry in filters if entry[2] is not None)  # type: ignore[attr-defined]
+
+    def _restore_rng(self, device: torch.device) -> None:
+        """torch defers these calls until CUDA is initialised, and setting a generator makes no context on its GPU."""
+        if self.current_gpu is None:
+            self.rng.restore()
+            if torch.backends.cuda.is_built():
+                torch.cuda.manual_seed_all(self.cuda_seed)
+            return
+        # CUDA_VISIBLE_DEVICES may have changed since the caller initialised CUDA, and leave this rank fewer GPUs.
+        visible = torch.cuda.device_count()
+        states = {gpu: state for gpu, state in self.rng.devices.items() if gpu.index < visible}
+        if device.type == "cuda":
+            # Every rank goes on from the caller's draws on "cuda", so that all get the same numbers, as on the CPU.
+            states[device] = self.rng.devices[self.current_gpu]
+        # A module of the user's may have seeded when it was imported.
+        torch_compat.drop_pending_cuda_seeds()
+        replace(self.rng, devices=states).restore()
 
 
 def threads_per_rank(ranks: int) -> int:

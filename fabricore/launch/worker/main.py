@@ -118,7 +118,7 @@ def _set_up_process(control: socket.socket, spec: WorkerSpec, job: Job | None) -
             spec.prepare()
         job = unpack_job(load, spec.device, spec.script_file, spec.one_node)
     assert job is not None
-    spec.global_state.apply()
+    spec.global_state.apply(spec.device)
     return job
 
 
