@@ -6,6 +6,7 @@ nav:
   - collectives.md
   - tensor-ops.md
   - training.md
+  - data.md
   - sharding.md
   - checkpoints.md
   - spatial.md

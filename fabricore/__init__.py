@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from fabricore.fabric import Fabric
     from fabricore.launch.forkserver.client import shutdown
     from fabricore.strategies import register_strategy
-    from fabricore.training.results import is_wrapped
+    from fabricore.strategies.results import is_wrapped
     from fabricore.training.seed import seed_everything
 
 __version__ = "0.1.0"
@@ -18,7 +18,7 @@ _HOMES = {
     "Fabric": "fabric",
     "register_strategy": "strategies",
     "shutdown": "launch.forkserver.client",
-    "is_wrapped": "training.results",
+    "is_wrapped": "strategies.results",
     "seed_everything": "training.seed",
 }
 _SUBMODULES = ("collectives", "errors", "loggers", "ops", "spatial", "strategies", "testing")

@@ -1,31 +1,51 @@
-"""The facade that users hold. It talks to its strategy and to nothing else."""
+"""The class that users hold. It checks their arguments, and leaves everything that involves ranks to its strategy."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, TypeVar, overload
 
+import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 from typing_extensions import Self
 
+from fabricore._utils import torch_compat
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout
+from fabricore._utils.tree import Stateful, map_leaves, move_to
+from fabricore.checkpoint.state import Filter
+from fabricore.checkpoint.storage import StrPath
 from fabricore.collectives import Collective
 from fabricore.collectives.groups import Group
+from fabricore.data.loader import FabricDataLoader
 from fabricore.errors import UsageError
 from fabricore.launch import flags
-from fabricore.session import FabricJob, launching
+from fabricore.launch.job import Job
 from fabricore.strategies import Strategy
 from fabricore.strategies.config import Devices, find_outer_world, resolve_settings
 from fabricore.strategies.registry import make_strategy
-from fabricore.training.seed import chosen_seed
-from fabricore.verbs import TrainingVerbs
+from fabricore.strategies.results import is_wrapped
+from fabricore.training.module import FabricModule, LocalCopy
+from fabricore.training.optimizer import FabricOptimizer
+from fabricore.training.seed import RandomState, chosen_seed, remember_seed, seed_everything
 
 T = TypeVar("T")
 
 _NO_FUNCTION: Any = object()
 
 
-class Fabric(TrainingVerbs):
+class Fabric:
     """Runs a function on N ranks and lets them talk.
+
+    Every collective method, from `barrier` to `save`, must be called by all ranks in the same order. Each can raise
+    `DesyncError` if they make different calls, `RemoteError` or `RankDiedError` if another rank has failed,
+    `CollectiveTimeoutError` if one is late, and `FabricoreError` if the ranks are not running.
 
     Args:
         accelerator: `"cpu"`, `"cuda"`, `"gpu"`, `"mps"` or `"auto"`.
@@ -38,14 +58,32 @@ class Fabric(TrainingVerbs):
         loggers: A logger or a list of loggers, for `log` and `log_dict`.
         timeout: How long a rank waits for another, in seconds or as a `timedelta`.
         max_restarts: How often `launch(fn)` starts the ranks again after one has died.
+        plugins: Lightning's argument. Anything but `None` is an error that says what to use instead.
+
+    Raises:
+        ValueError: If a value is not known, asks for more devices than there are, or contradicts an outer launcher.
+        TypeError: If an argument is of the wrong type.
+
+    Example:
+        ```python
+        def work(fabric):
+            return fabric.all_reduce(fabric.global_rank, reduce_op="sum").item()
+
+
+        assert Fabric(accelerator="cpu", devices=4).launch(work) == 6
+        ```
     """
 
+    seed_everything = staticmethod(seed_everything)
+    is_wrapped = staticmethod(is_wrapped)
+
+    # Whether a subclass's `run` is executing, in which case calling it again must not launch.
     _is_in_run = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls.run is not Fabric.run:
-            cls.run = launching(cls.run)  # type: ignore[method-assign]
+            cls.run = _self_launching(cls.run)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -72,19 +110,30 @@ class Fabric(TrainingVerbs):
         if not isinstance(strategy, str | Strategy):
             raise TypeError(f'strategy must be a name such as "ddp", or a fabricore Strategy object, not {strategy!r}.')
         chosen = None if strategy == "auto" else make_strategy(strategy) if isinstance(strategy, str) else strategy
-        outer = None if chosen is not None and chosen._one_process else find_outer_world()
+        outer = None if chosen is not None and chosen.runs_in_one_process else find_outer_world()
         settings = resolve_settings(accelerator, devices, num_nodes, timeout, max_restarts, outer)
         if chosen is None:
             needs_ranks = settings.world_size > 1 or outer is not None or settings.max_restarts > 0
             chosen = make_strategy("ddp" if needs_ranks else "single_device")
         chosen._configure(settings)
         chosen._choose_precision(precision)
-        super().__init__(chosen, callbacks, loggers)
+        self._strategy = chosen
+        self._callbacks = _as_list(callbacks)
+        self._loggers = _as_list(loggers)
+        for logger in self._loggers:
+            if isinstance(logger, type) or not callable(getattr(logger, "log_metrics", None)):
+                raise TypeError(
+                    f'loggers must be objects with a `log_metrics` method, such as `CSVLogger("logs")`, not {logger!r}.'
+                )
         if flags.is_active():
+            # `fabricore run` has started the ranks, and scripts written for it never call `launch`.
             chosen._launch_script()
+
+    # Devices and ranks
 
     @property
     def strategy(self) -> Strategy:
+        """The object that starts the ranks, wraps modules and owns the low-level `collective`."""
         return self._strategy
 
     @property
@@ -94,28 +143,35 @@ class Fabric(TrainingVerbs):
 
     @property
     def global_rank(self) -> int:
+        """This rank's number in the world."""
         return self._strategy.global_rank
 
     @property
     def local_rank(self) -> int:
+        """This rank's number on its node."""
         return self._strategy.local_rank
 
     @property
     def node_rank(self) -> int:
+        """The number of this rank's node."""
         return self._strategy.node_rank
 
     @property
     def world_size(self) -> int:
+        """How many ranks there are, or will be once they are launched."""
         return self._strategy.world_size
 
     @property
     def is_global_zero(self) -> bool:
+        """Whether this is rank 0."""
         return self._strategy.is_global_zero
 
     @property
     def restart_count(self) -> int:
         """How many times the ranks have been started again after a death."""
         return self._strategy.restart_count
+
+    # Launching
 
     @overload
     def launch(self) -> None: ...
@@ -127,6 +183,21 @@ class Fabric(TrainingVerbs):
         """Run `function(fabric, *args, **kwargs)` on every rank and return the result of rank 0.
 
         Without a function, this process becomes rank 0 and the script is run again for the others, until `teardown`.
+
+        Args:
+            function: Any callable that cloudpickle can send, such as a closure or a function from a notebook.
+            *args: Copied to every rank, like `kwargs`.
+
+        Raises:
+            Exception: The first exception of any rank, as its own type and with that rank's traceback.
+            RankDiedError: If a rank was killed or exited, and no restart is left.
+            SerializationError: If the function, an argument or the result cannot be pickled.
+            TypeError: If `function` cannot be called with these arguments.
+
+        Example:
+            ```python
+            model = fabric.launch(train, epochs=3)
+            ```
         """
         if function is _NO_FUNCTION:
             if kwargs:
@@ -137,23 +208,35 @@ class Fabric(TrainingVerbs):
         return self._launch(function, args, kwargs, all_results=False)[0]
 
     def launch_all(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> list[T]:
-        """Like `launch(function)`, but returns every rank's result, by rank."""
+        """Like `launch(function)`, with the same arguments and errors, but returns every rank's result, by rank.
+
+        Example:
+            ```python
+            assert Fabric(devices=2).launch_all(lambda fabric: fabric.global_rank) == [0, 1]
+            ```
+        """
         return self._launch(function, args, kwargs, all_results=True)
 
-    def _launch(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], all_results: bool
-    ) -> list[Any]:
-        job = FabricJob(self._strategy, function, (self, *args), kwargs, all_results, chosen_seed())
-        job.check()
-        self._tell_loggers("_before_launch")
-        return self._strategy._launch_job(job)
-
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Override this in a subclass. Calling it then launches it, and returns the result of rank 0."""
+        """Override this in a subclass. Calling it then launches it, and returns the result of rank 0.
+
+        Example:
+            ```python
+            class Trainer(Fabric):
+                def run(self, epochs): ...
+
+
+            Trainer(devices=2).run(epochs=3)
+            ```
+        """
         raise UsageError("Override `run` in a subclass of Fabric, or call `launch(fn)`.")
 
     def teardown(self) -> None:
-        """Leave the world. After `launch()`, rank 0 waits here for the other ranks and raises if one failed."""
+        """Leave the world. May be repeated. Leaving a `with Fabric(...) as fabric:` block calls this.
+
+        Raises:
+            Exception: After `launch()`, rank 0 waits here for the other ranks, and raises the failure of one.
+        """
         try:
             self._tell_loggers("_after_launch")
         finally:
@@ -167,55 +250,734 @@ class Fabric(TrainingVerbs):
     ) -> None:
         self.teardown()
 
+    def _launch(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], all_results: bool
+    ) -> list[Any]:
+        around = functools.partial(Fabric._call_on_rank, self, chosen_seed())
+        job = Job(self._strategy, function, (self, *args), kwargs, all_results, around)
+        job.check()
+        self._tell_loggers("_before_launch")
+        return self._strategy._launch_job(job)
+
+    def _call_on_rank(self, seed: int | None, function: Callable[[], Any]) -> Any:
+        """`seed` is that of the caller's `seed_everything`, which decides the order of shuffled loaders."""
+        remember_seed(seed)
+        try:
+            result = function()
+        except BaseException:
+            # The logs are worth most after a failure, but an error in saving them must not hide that failure.
+            with contextlib.suppress(Exception):
+                self._tell_loggers("_after_launch")
+            raise
+        self._tell_loggers("_after_launch")
+        return self._strategy._plain_result(result)
+
+    # Collectives
+
+    def new_group(self, ranks: Iterable[int] | None = None) -> Collective:
+        """A collective of some ranks, to pass as `group=`. Every rank calls this, member or not.
+
+        Args:
+            ranks: Global ranks. By default all.
+
+        Raises:
+            ValueError: If a rank is repeated or not in the world.
+
+        Example:
+            ```python
+            pair = fabric.new_group([0, 1])
+            if fabric.global_rank < 2:
+                total = fabric.all_reduce(loss, group=pair, reduce_op="sum")
+            ```
+        """
+        return self._strategy.new_group(ranks)
+
+    def barrier(self, name: str | None = None, group: Group = None) -> None:
+        """Wait for every rank. It does not wait for work that is queued on a GPU.
+
+        Args:
+            name: Ranks that pass different names get a `DesyncError`.
+            group: A result of `new_group` or a torch process group. By default the world.
+
+        Example:
+            ```python
+            fabric.barrier("data is ready")
+            ```
+        """
+        self._strategy.barrier(name, group)
+
+    def monitored_barrier(self, timeout: Timeout | None = None, name: str | None = None, group: Group = None) -> None:
+        """A barrier with its own deadline.
+
+        Args:
+            timeout: In seconds or as a `timedelta`. By default that of the `Fabric`.
+            name: As for `barrier`.
+            group: As for `barrier`.
+
+        Raises:
+            CollectiveTimeoutError: On every waiting rank, with the full list of absent ranks in `missing_ranks`.
+
+        Example:
+            ```python
+            fabric.monitored_barrier(timeout=60)
+            ```
+        """
+        self._strategy.monitored_barrier(timeout, name, group)
+
+    def all_gather_object(self, obj: T, group: Group = None) -> list[T]:
+        """A copy of every rank's object, by rank.
+
+        Args:
+            obj: Anything that cloudpickle can send. Tensors and arrays in it travel as raw bytes.
+            group: As for `barrier`.
+
+        Raises:
+            SerializationError: On every rank, if an object cannot be pickled or is too large. The group stays usable.
+
+        Example:
+            ```python
+            hosts = fabric.all_gather_object(socket.gethostname())
+            ```
+        """
+        return self._strategy.all_gather_object(obj, group)
+
+    def gather_object(self, obj: T, dst: int | None = None, group: Group = None) -> list[T] | None:
+        """A copy of every rank's object on `dst`, and `None` elsewhere. Raises as `all_gather_object` does.
+
+        Args:
+            obj: As for `all_gather_object`.
+            dst: A global rank. By default rank 0, or the group's first member.
+            group: As for `barrier`.
+
+        Example:
+            ```python
+            if (parts := fabric.gather_object(predictions)) is not None:
+                write(parts)
+            ```
+        """
+        return self._strategy.gather_object(obj, dst, group)
+
+    def broadcast(self, obj: T, src: int | None = None, group: Group = None) -> T:
+        """A copy of the object of `src`, on every rank. Raises as `all_gather_object` does.
+
+        Args:
+            obj: As for `all_gather_object`. It is ignored on the other ranks.
+            src: A global rank. By default rank 0, or the group's first member.
+            group: As for `barrier`.
+
+        Example:
+            ```python
+            folder = fabric.broadcast(f"runs/{time.time()}")
+            ```
+        """
+        return self._strategy.broadcast(obj, src, group)
+
+    def scatter_object(self, objs: Sequence[T] | None, src: int | None = None, group: Group = None) -> T:
+        """This rank's item of the list that `src` passes.
+
+        Args:
+            objs: One object for each rank. It is ignored on the other ranks.
+            src: A global rank. By default rank 0, or the group's first member.
+            group: As for `barrier`.
+
+        Raises:
+            ValueError: On every rank, if the list has another length.
+            SerializationError: As for `all_gather_object`.
+
+        Example:
+            ```python
+            files = fabric.scatter_object([all_files[rank :: fabric.world_size] for rank in range(fabric.world_size)])
+            ```
+        """
+        return self._strategy.scatter_object(objs, src, group)
+
+    def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean", sync_grads: bool = False) -> Any:
+        """Reduce over the ranks, and return new tensors in the same nesting. `data` is left as it is.
+
+        Args:
+            data: Tensors, numbers and arrays in any nesting. Entries of dicts are matched by key.
+            group: As for `barrier`.
+            reduce_op: `"mean"`, `"sum"`, `"min"`, `"max"`, `"product"`, a bitwise op, or torch's `ReduceOp`.
+            sync_grads: Whether gradients flow through the result. Otherwise it is detached.
+
+        Raises:
+            DesyncError: If the ranks' keys, shapes or dtypes differ.
+            TypeError: On every rank, if a leaf is not a tensor, array or number.
+            OverflowError: If a sum or product of integers does not fit in 64 bits.
+
+        Example:
+            ```python
+            totals = fabric.all_reduce({"loss": loss_sum, "count": len(batch)}, reduce_op="sum")
+            ```
+        """
+        return self._strategy.all_reduce(data, group, reduce_op, sync_grads)
+
+    def all_gather(self, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
+        """Stack each leaf of `data` to `(world_size, ...)`. The arguments and errors are those of `all_reduce`.
+
+        Example:
+            ```python
+            everyone = fabric.all_gather(embeddings, sync_grads=True).flatten(0, 1)
+            ```
+        """
+        return self._strategy.all_gather(data, group, sync_grads)
+
+    def gather_all_tensors(self, tensor: Tensor, group: Group = None, sync_grads: bool = False) -> list[Tensor]:
+        """Every rank's tensor, by rank.
+
+        Args:
+            tensor: Any dimension may differ between the ranks, or be 0.
+            group: As for `barrier`.
+            sync_grads: Whether gradients flow to every rank's tensor. Otherwise only this rank's entry has a graph.
+
+        Raises:
+            TypeError: On every rank, if one passes something other than a dense tensor.
+
+        Example:
+            ```python
+            boxes = torch.cat(fabric.gather_all_tensors(my_boxes))
+            ```
+        """
+        return self._strategy.gather_all_tensors(tensor, group, sync_grads)
+
+    def rank_zero_first(self, local: bool = False) -> AbstractContextManager[None]:
+        """A block that rank 0 finishes before the others start it. It may take any time.
+
+        Args:
+            local: Whether the first rank of each node goes first, for nodes that share no disk.
+
+        Raises:
+            RemoteError: On the other ranks, if the block raises on one.
+
+        Example:
+            ```python
+            with fabric.rank_zero_first():
+                dataset = MNIST("data", download=True)
+            ```
+        """
+        return self._strategy.rank_zero_first(local)
+
+    # Setting up
+
+    def setup(
+        self,
+        module: nn.Module,
+        *optimizers: Optimizer,
+        scheduler: Any = None,
+        move_to_device: bool = True,
+        _reapply_compile: bool = True,
+    ) -> Any:
+        """Set up a module and its optimizers. Every rank calls this.
+
+        Args:
+            module: A plain or compiled module. It is converted and moved in place.
+            *optimizers: Optimizers of its parameters.
+            scheduler: Returned as it is, after the optimizers.
+            move_to_device: Whether to move the module to this rank's device.
+            _reapply_compile: Lightning's argument. It has no effect: a compiled module stays compiled.
+
+        Returns:
+            The module alone, or a tuple of the module, the optimizers and, if one was given, the scheduler.
+
+        Raises:
+            TypeError: If an argument is not a module or an optimizer.
+            ValueError: If one has been set up already.
+
+        Example:
+            ```python
+            model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+            ```
+        """
+        _check_optimizers(optimizers)
+        prepared = self.setup_module(module, move_to_device)
+        ready = [self._setup_optimizer(optimizer) for optimizer in optimizers]
+        self.call("on_after_setup", fabric=self, module=prepared)
+        return (prepared, *ready, *([] if scheduler is None else [scheduler])) if ready else prepared
+
+    def setup_module(self, module: nn.Module, move_to_device: bool = True, _reapply_compile: bool = True) -> Any:
+        """Convert a module to the precision, move it to the device, and let the strategy wrap it.
+
+        The arguments and errors are those of `setup`.
+
+        Example:
+            ```python
+            model = fabric.setup_module(model)
+            optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters()))
+            ```
+        """
+        self._strategy._joined_collective()
+        if isinstance(module, LocalCopy):
+            module = module.module
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"setup needs a torch.nn.Module first, not {type(module).__name__}.")
+        if isinstance(torch_compat.uncompiled(module), FabricModule):
+            raise ValueError("This module is set up already. Set up each module only once.")
+        return self._strategy._prepare_module(module, move_to_device)
+
+    def setup_optimizers(self, *optimizers: Optimizer) -> Any:
+        """Set up optimizers whose module has been through `setup_module`. Returns one, or a tuple for several.
+
+        Raises:
+            ValueError: If none is given, one has been set up already, or one holds parameters on the meta device.
+        """
+        self._strategy._joined_collective()
+        if not optimizers:
+            raise ValueError("setup_optimizers needs at least one optimizer.")
+        _check_optimizers(optimizers)
+        ready = tuple(self._setup_optimizer(optimizer) for optimizer in optimizers)
+        return ready if len(ready) > 1 else ready[0]
+
+    def _setup_optimizer(self, optimizer: Optimizer) -> FabricOptimizer:
+        return FabricOptimizer(self._strategy._prepare_optimizer(optimizer), self._step, self._strategy.precision)
+
+    @contextlib.contextmanager
+    def _init_context(self, placement: AbstractContextManager[Any]) -> Iterator[None]:
+        with placement, self._strategy.precision.init_context():
+            yield
+
+    def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
+        """A block in which modules are made on this rank's device, in the chosen precision.
+
+        Args:
+            empty_init: Skip random initialization, for weights that will be loaded. With a sharding strategy nothing
+                is allocated instead, and `setup` initializes one layer at a time.
+
+        Example:
+            ```python
+            with fabric.init_module(empty_init=True):
+                model = Transformer(config)
+            ```
+        """
+        self._strategy._joined_collective()
+        return self._init_context(self._strategy.module_init_context(bool(empty_init)))
+
+    def init_tensor(self) -> AbstractContextManager[None]:
+        """A block in which tensors are made on this rank's device, in the chosen precision."""
+        return self._init_context(torch.device(self.device))
+
+    def to_device(self, obj: T) -> T:
+        """Move a module in place, or return the tensors in any nesting on this rank's device.
+
+        Example:
+            ```python
+            batch = fabric.to_device({"image": image, "label": label})
+            ```
+        """
+        moved: T = move_to(obj, self._strategy.root_device)
+        return moved
+
+    # Data
+
+    def setup_dataloaders(
+        self,
+        *dataloaders: DataLoader[Any],
+        use_distributed_sampler: bool = True,
+        move_to_device: bool = True,
+        shard_iterable: bool = False,
+    ) -> Any:
+        """Give each rank its shard of each loader. Returns one, or a list for several.
+
+        Args:
+            *dataloaders: torch's `DataLoader`s, or instances of subclasses.
+            use_distributed_sampler: Whether to divide map-style datasets among the ranks.
+            move_to_device: Whether batches arrive on this rank's device.
+            shard_iterable: Whether to divide iterable datasets, each of which every rank then reads in full.
+
+        Raises:
+            TypeError: If an argument is not a `DataLoader`.
+            ValueError: If none is given, or one has been set up already.
+
+        Example:
+            ```python
+            train_loader, test_loader = fabric.setup_dataloaders(train_loader, test_loader)
+            ```
+        """
+        if not dataloaders:
+            raise ValueError("setup_dataloaders needs at least one DataLoader.")
+        for loader in dataloaders:
+            if isinstance(loader, FabricDataLoader):
+                raise ValueError("This loader is set up already. Set up each loader only once.")
+            if not isinstance(loader, DataLoader):
+                raise TypeError(
+                    f"setup_dataloaders needs torch DataLoaders, not {type(loader).__name__}. Wrap a dataset in one, "
+                    "or move the batches of another iterable with `fabric.to_device`."
+                )
+        ready = [
+            self._strategy._prepare_loader(
+                loader,
+                use_distributed_sampler=use_distributed_sampler,
+                move_to_device=move_to_device,
+                shard_iterable=shard_iterable,
+            )
+            for loader in dataloaders
+        ]
+        return ready if len(ready) > 1 else ready[0]
+
+    def gather_for_metrics(self, data: Any, loader: Any = None) -> Any:
+        """This step's rows from all ranks, in the loader's order and without the sampler's padding.
+
+        Args:
+            data: Dicts and tuples are structure. Lists, and dimension 0 of tensors and arrays, hold one row for each
+                sample of this step's batch.
+            loader: A result of `setup_dataloaders`. By default the innermost one that is being iterated.
+
+        Raises:
+            ValueError: On every rank, if no loader is being iterated, or a value does not have a row for each sample.
+
+        Example:
+            ```python
+            for images, labels in test_loader:
+                guesses, labels = fabric.gather_for_metrics((model(images).argmax(1), labels))
+            ```
+        """
+        return self._strategy.gather_for_metrics(data, loader)
+
+    def lockstep(self, iterable: Iterable[T]) -> Iterator[T]:
+        """Yield from `iterable`, and stop on every rank when the first one runs out. Each step is a collective.
+
+        Example:
+            ```python
+            for batch in fabric.lockstep(stream_loader):
+                fabric.backward(model(batch))
+            ```
+        """
+        return self._strategy.lockstep(iterable)
+
+    # A training step
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """A block that computes in the chosen precision, as the forward pass of a set-up module does.
+
+        Example:
+            ```python
+            with fabric.autocast():
+                loss = loss_function(output, target)
+            ```
+        """
+        return self._strategy.precision.forward_context()
+
+    def backward(self, tensor: Tensor, *args: Any, model: nn.Module | None = None, **kwargs: Any) -> None:
+        """In place of `tensor.backward(*args, **kwargs)`. Under `16-mixed` it scales the loss first.
+
+        Args:
+            tensor: The loss.
+            model: A result of `setup`. It is only passed on to the strategy, and no built-in one needs it.
+
+        Raises:
+            DesyncError: If the ranks have run different numbers of passes.
+            TypeError: If `tensor` is not a tensor.
+
+        Example:
+            ```python
+            fabric.backward(loss)
+            optimizer.step()
+            ```
+        """
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"backward needs the loss as a tensor, not {type(tensor).__name__}.")
+        strategy = self._strategy
+        runner = None if model is None else _runner_of(model, "backward")
+        strategy.backward(strategy.precision.scale(tensor), runner, *args, **kwargs)
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
+        """A block, around forward and backward, in which gradients add up on each rank without being exchanged.
+
+        Args:
+            module: A result of `setup`.
+            enabled: If false, the block does nothing.
+
+        Raises:
+            TypeError: If the module has not been set up.
+
+        Example:
+            ```python
+            with fabric.no_backward_sync(model, enabled=step % 4 != 3):
+                fabric.backward(model(batch))
+            ```
+        """
+        return self._strategy.no_backward_sync(_runner_of(module, "no_backward_sync"), enabled)
+
+    def clip_gradients(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        clip_val: float | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor | None:
+        """Unscale and clip the optimizer's gradients, whether they are whole or sharded.
+
+        Args:
+            module: The module that the optimizer trains.
+            optimizer: Whose parameters' gradients are clipped.
+            clip_val: Clip each value to this magnitude.
+            max_norm: Scale all gradients so that their joint norm is at most this.
+            norm_type: The order of that norm.
+            error_if_nonfinite: Whether an infinite or NaN norm is an error. It never is under `16-mixed`.
+
+        Returns:
+            With `max_norm`, the norm before clipping.
+
+        Raises:
+            ValueError: Unless exactly one of `clip_val` and `max_norm` is given, and is not negative.
+            RuntimeError: If the norm is not finite.
+
+        Example:
+            ```python
+            norm = fabric.clip_gradients(model, optimizer, max_norm=1.0)
+            ```
+        """
+        limits = [limit for limit in (clip_val, max_norm) if limit is not None]
+        if len(limits) != 1:
+            raise ValueError("clip_gradients needs exactly one of `clip_val` (by value) and `max_norm` (by norm).")
+        if not limits[0] >= 0:
+            raise ValueError(f"Gradients cannot be clipped to {limits[0]}. Pass a limit that is not negative.")
+        if type(optimizer) is FabricOptimizer:  # type: ignore[comparison-overlap]
+            optimizer = optimizer.optimizer
+        if isinstance(torch_compat.uncompiled(module), FabricModule):
+            module = _runner_of(module, "clip_gradients")
+        precision = self._strategy.precision
+        precision.unscale(optimizer, self._strategy.collective)
+        # The gradient scaler finds its scale by overflowing and skipping that step, so there it is no error.
+        strict = error_if_nonfinite and not precision.scales_gradients
+        return self._strategy.clip_gradients(module, optimizer, clip_val, max_norm, norm_type, strict)
+
+    def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """What `step` of a set-up optimizer does."""
+        result = self._strategy.optimizer_step(optimizer, *args, **kwargs)
+        if self._callbacks:
+            self.call("on_after_optimizer_step", strategy=self._strategy, optimizer=optimizer)
+        return result
+
+    # Checkpoints
+
+    @property
+    def rng(self) -> RandomState:
+        """Every rank's Python, NumPy and torch generators. Put it in the state to resume with the same numbers."""
+        return RandomState(self._strategy)
+
+    def save(self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None) -> None:
+        """Write a checkpoint, atomically. Every rank calls this, and an error on one is raised on all.
+
+        Args:
+            path: A local path or an fsspec URL, the same on every rank. A sharded checkpoint is a folder.
+            state: Objects with a `state_dict` are stored as that, and anything else as it is on rank 0.
+            filter: Maps keys of `state` to functions of an entry's name and value, which say whether to keep it.
+
+        Raises:
+            OSError: If it cannot be written. An earlier checkpoint at `path` is then still whole.
+            DesyncError: If the ranks pass different paths.
+
+        Example:
+            ```python
+            fabric.save("last.pt", {"model": model, "optimizer": optimizer, "loader": loader, "step": step})
+            ```
+        """
+        self._strategy.save_checkpoint(path, state, filter)
+
+    def load(
+        self,
+        path: StrPath,
+        state: dict[str, Any] | None = None,
+        strict: bool = True,
+        *,
+        weights_only: bool | None = None,
+    ) -> dict[str, Any]:
+        """Restore `state` in place, and return the checkpoint's other entries. Every rank calls this.
+
+        Args:
+            path: A checkpoint of either kind, saved by any number of ranks.
+            state: Objects with a `load_state_dict` load their entries, and other values are replaced in the dict.
+            strict: Whether keys that the checkpoint lacks are an error.
+            weights_only: Pickled code runs only if this is `False`.
+
+        Raises:
+            FileNotFoundError: If there is no checkpoint.
+            KeyError: If `strict` is set and a key is missing.
+            pickle.UnpicklingError: If the file holds objects that need `weights_only=False`.
+            FabricoreError: If the file is damaged, or is from a newer fabricore.
+
+        Example:
+            ```python
+            state = {"model": model, "optimizer": optimizer, "step": 0}
+            fabric.load("last.pt", state)
+            step = state["step"]
+            ```
+        """
+        if isinstance(state, Stateful):
+            raise TypeError('load needs a dict such as {"model": model}. For a file of bare weights use `load_raw`.')
+        rest: dict[str, Any] = self._strategy.load_checkpoint(path, state, strict, weights_only is not False)
+        return rest
+
+    def load_raw(
+        self, path: StrPath, obj: nn.Module | Optimizer, strict: bool = True, *, weights_only: bool | None = None
+    ) -> None:
+        """Load a file that holds nothing but the `state_dict` of the module or optimizer `obj`.
+
+        It is not a collective. The other arguments and the errors are those of `load`.
+
+        Example:
+            ```python
+            fabric.load_raw("pretrained.pt", model)
+            ```
+        """
+        if not isinstance(obj, Stateful):
+            raise TypeError(
+                f"load_raw needs a module or an optimizer, not {type(obj).__name__}. For a dict use `load`."
+            )
+        self._strategy.load_checkpoint(path, obj, strict, weights_only is not False)
+
+    # Output, loggers and callbacks
+
     def print(self, *args: Any, **kwargs: Any) -> None:
         """`print`, on the first rank of each node only."""
         if self.local_rank == 0:
             print(*args, **kwargs)
 
-    def new_group(self, ranks: Iterable[int] | None = None) -> Collective:
-        """A collective of some global ranks, to pass as `group=`. Every rank calls this, member or not."""
-        return self._strategy.new_group(ranks)
+    def progress(self, iterable: Iterable[T], *args: Any, **kwargs: Any) -> Any:
+        """A `tqdm` bar over `iterable` that only global rank 0 draws. The other arguments are those of `tqdm`.
 
-    def barrier(self, name: str | None = None, group: Group = None) -> None:
-        """Wait for every rank. Ranks must agree on `name`."""
-        self._strategy.barrier(name, group)
-
-    def monitored_barrier(self, timeout: Timeout | None = None, name: str | None = None, group: Group = None) -> None:
-        """A barrier with its own deadline. Every waiting rank learns the full list of absent ranks."""
-        self._strategy.monitored_barrier(timeout, name, group)
-
-    def all_gather_object(self, obj: T, group: Group = None) -> list[T]:
-        """Every rank's object, by rank."""
-        return self._strategy.all_gather_object(obj, group)
-
-    def gather_object(self, obj: T, dst: int | None = None, group: Group = None) -> list[T] | None:
-        """Every rank's object on `dst`, and `None` elsewhere. `dst` defaults to rank 0, or a group's first member."""
-        return self._strategy.gather_object(obj, dst, group)
-
-    def broadcast(self, obj: T, src: int | None = None, group: Group = None) -> T:
-        """A copy of the object of `src`, which defaults to rank 0, or a group's first member."""
-        return self._strategy.broadcast(obj, src, group)
-
-    def scatter_object(self, objs: Sequence[T] | None, src: int | None = None, group: Group = None) -> T:
-        """This rank's item of the list that `src` passes. `src` defaults to rank 0, or a group's first member."""
-        return self._strategy.scatter_object(objs, src, group)
-
-    def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean", sync_grads: bool = False) -> Any:
-        """Reduce tensors, numbers and arrays in any nesting, matched by key.
-
-        Returns new tensors, which are detached unless `sync_grads` is set.
+        Example:
+            ```python
+            for batch in fabric.progress(loader, desc="train"):
+                ...
+            ```
         """
-        return self._strategy.all_reduce(data, group, reduce_op, sync_grads)
+        from tqdm.auto import tqdm
 
-    def all_gather(self, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
-        """Stack each tensor, number or array in `data` to `(world_size, ...)`. Detached unless `sync_grads` is set."""
-        return self._strategy.all_gather(data, group, sync_grads)
+        if not self._strategy.is_global_zero:
+            kwargs["disable"] = True
+        return tqdm(iterable, *args, **kwargs)
 
-    def gather_all_tensors(
-        self, tensor: torch.Tensor, group: Group = None, sync_grads: bool = False
-    ) -> list[torch.Tensor]:
-        """Every rank's tensor, by rank. Any dimension may differ or be 0.
+    @property
+    def loggers(self) -> list[Any]:
+        """The loggers that this `Fabric` was given."""
+        return self._loggers
 
-        Only this rank's entry keeps its autograd graph, unless `sync_grads` is set.
+    @property
+    def logger(self) -> Any:
+        """The first logger. Raises `FabricoreError` if there is none."""
+        if not self._loggers:
+            raise UsageError('This Fabric has no logger. Pass one, as in `Fabric(loggers=CSVLogger("logs"))`.')
+        return self._loggers[0]
+
+    def log(self, name: str, value: Any, step: int | None = None) -> None:
+        """Give this rank's value to every logger. Nothing is reduced over ranks.
+
+        Args:
+            name: The name of the metric.
+            value: A number, or a tensor or array with one element.
+            step: By default each logger counts its own calls.
+
+        Raises:
+            ValueError: If `value` has several elements.
+
+        Example:
+            ```python
+            fabric.log("loss", fabric.all_reduce(loss), step)
+            ```
         """
-        return self._strategy.gather_all_tensors(tensor, group, sync_grads)
+        self.log_dict({name: value}, step)
+
+    def log_dict(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """`log` for several names and values of one step."""
+        if not isinstance(metrics, Mapping):
+            raise TypeError(f"log_dict needs a dict of names and values, not {type(metrics).__name__}.")
+        numbers = {name: _as_numbers(name, value) for name, value in metrics.items()}
+        for logger in self._loggers:
+            logger.log_metrics(metrics=numbers, step=step)
+
+    def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:
+        """Call a method on each callback that has it.
+
+        Args:
+            hook_name: The name of the method.
+            *args: Passed to every callback.
+            **kwargs: Each callback gets those that its method takes.
+
+        Example:
+            ```python
+            fabric.call("on_epoch_end", epoch=epoch, loss=loss)
+            ```
+        """
+        for callback in self._callbacks:
+            hook = getattr(callback, hook_name, None)
+            if callable(hook):
+                hook(*args, **_accepted_keywords(hook, kwargs))
+            elif hook is not None:
+                warnings.warn(f"{type(callback).__name__}.{hook_name} is not callable, so it is skipped.", stacklevel=2)
+
+    def _tell_loggers(self, event: str) -> None:
+        for logger in self._loggers:
+            # Other libraries' loggers know nothing of launches, but must save before their process ends.
+            fallback = getattr(logger, "save", None) if event == "_after_launch" else None
+            if callable(method := getattr(logger, event, fallback)):
+                method()
+
+
+def _self_launching(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a subclass's `run` launch itself. On the ranks, and through `super()`, it is an ordinary method."""
+
+    @functools.wraps(run)
+    def launch_or_run(fabric: Fabric, /, *args: Any, **kwargs: Any) -> Any:
+        if fabric._is_in_run:
+            return run(fabric, *args, **kwargs)
+        return fabric._launch(_run, args, kwargs, all_results=False)[0]
+
+    return launch_or_run
+
+
+def _run(fabric: Fabric, /, *args: Any, **kwargs: Any) -> Any:
+    """The function that a subclass's `run` launches."""
+    fabric._is_in_run = True
+    try:
+        return fabric.run(*args, **kwargs)
+    finally:
+        fabric._is_in_run = False
+
+
+def _check_optimizers(optimizers: tuple[Any, ...]) -> None:
+    for optimizer in optimizers:
+        if isinstance(optimizer, FabricOptimizer):
+            raise ValueError("This optimizer is set up already. Set up each optimizer only once.")
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(
+                f"Expected an optimizer, not {type(optimizer).__name__}. Give each module its own `setup`, loaders "
+                "go to `setup_dataloaders`, and a scheduler is passed as `scheduler=`."
+            )
+
+
+def _runner_of(module: nn.Module, method: str) -> nn.Module:
+    """What the strategy's `setup_module` returned. The error names the `method` that needs it."""
+    prepared = torch_compat.uncompiled(module)
+    if not isinstance(prepared, FabricModule):
+        raise TypeError(f"{method} needs the module that `fabric.setup` returned, not a plain {type(module).__name__}.")
+    runner: nn.Module = torch_compat.uncompiled(prepared._runner)
+    return runner
+
+
+def _as_list(items: Any) -> list[Any]:
+    return [] if items is None else list(items) if isinstance(items, list | tuple) else [items]
+
+
+def _accepted_keywords(hook: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    try:
+        parameters = inspect.signature(hook).parameters
+    except (TypeError, ValueError):
+        return kwargs
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return kwargs
+    return {name: value for name, value in kwargs.items() if name in parameters}
+
+
+def _as_numbers(name: str, value: Any) -> Any:
+    def number(leaf: Any) -> Any:
+        if any(size != 1 for size in leaf.shape):
+            raise ValueError(
+                f"{name!r} has the shape {tuple(leaf.shape)}, and only single numbers can be logged. "
+                "Reduce it first, for example with `.mean()`."
+            )
+        return leaf.item()
+
+    return map_leaves(value, Tensor | np.ndarray | np.generic, number)

@@ -1,43 +1,123 @@
 """The base class of strategies."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fabricore._utils import torch_compat
+from fabricore._utils.timeouts import Timeout, to_seconds
+from fabricore._utils.torch_compat import no_compile
 from fabricore._utils.tree import Stateful
 from fabricore.checkpoint import io as checkpoint
 from fabricore.checkpoint.state import Filter
 from fabricore.checkpoint.storage import StrPath
-from fabricore.collectives import Collective, SingleDeviceCollective
-from fabricore.strategies.loading import Loading
+from fabricore.collectives import Collective, SingleDeviceCollective, TorchCollective, groups, sync
+from fabricore.collectives.communicator import Communicator
+from fabricore.collectives.groups import Group, resolve_communicator, resolve_group
+from fabricore.collectives.torch_collective import leave_world
+from fabricore.collectives.world import World
+from fabricore.control.fingerprint import Call
+from fabricore.data import loops, metrics
+from fabricore.data.loader import FabricDataLoader
+from fabricore.data.setup import LoaderSetup
+from fabricore.errors import UsageError
+from fabricore.launch import script
+from fabricore.launch.cluster import ClusterEnvironment
+from fabricore.launch.config import LaunchConfig
+from fabricore.launch.function import launch_function
+from fabricore.launch.job import Job, explain
+from fabricore.launch.store import RANK_PROCESS
+from fabricore.ops import nested, uneven
+from fabricore.strategies.config import Settings, find_outer_world, resolve_settings
+from fabricore.strategies.results import plain_result
 from fabricore.training.clipping import clip_by_norm, clip_by_value
 from fabricore.training.init import SkipInitialization
-from fabricore.training.module import FabricModule
-from fabricore.training.optimizer import note_replacements
+from fabricore.training.module import FabricModule, Gather
+from fabricore.training.optimizer import apply_replacements, record_replacements
 from fabricore.training.precision import Precision
-from fabricore.training.results import plain_result
+
+T = TypeVar("T")
+
+_BARRIER = Call("barrier")
+_ALL_GATHER_OBJECT = Call("all_gather_object")
 
 
-class Strategy(Loading):
+class Strategy:
     """Picks devices, owns one `Collective`, wraps modules and decides how they are saved.
 
-    As it stands it runs one process for each device and leaves modules alone.
+    As it stands it runs one process for each device and leaves modules alone. A subclass overrides what it needs; the
+    architecture page lists the hooks in the order in which they are called. It must be picklable before launch.
+
+    The collective methods return new values and never change their input. `group` is a collective from `new_group`.
+    `src` and `dst` are global ranks, and default to the group's first member. `Fabric` documents each of them.
 
     Args:
         process_group_backend: By default NCCL on CUDA and gloo elsewhere.
         timeout: Overrides that of the `Fabric`.
+
+    Attributes:
+        runs_in_one_process: Whether all devices belong to the calling process, so that no ranks are started.
+        saves_shards: Whether `save` writes a folder in which each rank stores its own parts of DTensors. Otherwise
+            they are gathered, and rank 0 writes one file.
+
+    Example:
+        ```python
+        class Logged(DDPStrategy):
+            def optimizer_step(self, optimizer, *args, **kwargs):
+                print("step on rank", self.global_rank)
+                return super().optimizer_step(optimizer, *args, **kwargs)
+        ```
     """
 
+    runs_in_one_process: ClassVar[bool] = False
+    saves_shards: bool = False
+
+    # These are class-level defaults so that a subclass works whether or not it calls `super().__init__()`.
+    _backend: str | None = None
+    _timeout: float | None = None
+    _forks_caller = False
+    _configured: Settings | None = None
+    _collective: Collective | None = None
     _precision: Precision | None = None
-    _saves_shards = False
-    # Whether results may hold anything that was set up.
+    # Whether a launch's result may hold wrappers or shards, which is only then worth searching for.
     _has_set_up = False
+    # These three are set between `setup_environment` and `teardown`.
+    _joined: ClusterEnvironment | None = None
+    _made_the_world = False
+    _subgroups: tuple[Collective, ...] = ()
+
+    def __init__(self, process_group_backend: str | None = None, timeout: Timeout | None = None) -> None:
+        self._backend = process_group_backend
+        self._timeout = None if timeout is None else to_seconds(timeout)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has not joined any world."""
+        state = {**vars(self), "_joined": None, "_made_the_world": False, "_subgroups": ()}
+        state.pop("_replaced_parameters", None)
+        return state
+
+    # Devices and ranks
+
+    @property
+    def collective(self) -> Collective:
+        """The low-level collective of the whole world."""
+        if self._collective is None:
+            self._collective = SingleDeviceCollective() if self.runs_in_one_process else TorchCollective()
+        return self._collective
+
+    @collective.setter
+    def collective(self, collective: Collective) -> None:
+        self._collective = collective
 
     @property
     def precision(self) -> Precision:
@@ -46,27 +126,154 @@ class Strategy(Loading):
             self._precision = Precision()
         return self._precision
 
-    def _choose_precision(self, precision: str | int | None) -> None:
-        self._precision = Precision(precision, self._settings.devices[0].type)
+    @property
+    def root_device(self) -> torch.device:
+        """The device that this rank computes on."""
+        return self._device_of(self._environment)
+
+    @property
+    def global_rank(self) -> int:
+        """This rank's number in the world."""
+        return (self._joined or self._environment).rank
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's number on its node."""
+        return self._environment.local_rank or 0
+
+    @property
+    def node_rank(self) -> int:
+        """The number of this rank's node."""
+        return self._environment.node_rank or 0
+
+    @property
+    def world_size(self) -> int:
+        """How many ranks there are, or will be once they are launched."""
+        return (self._joined or self._environment).world_size
+
+    @property
+    def is_global_zero(self) -> bool:
+        """Whether this is rank 0."""
+        return self.global_rank == 0
+
+    @property
+    def restart_count(self) -> int:
+        """How many times the ranks have been started again after a death."""
+        return self._environment.restart_count
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any] | None:
+        """Into how many shards loaders are cut (`num_replicas`) and which is this rank's (`rank`). `None` for whole.
+
+        Override this if several ranks split one model, and so must get the same batches.
+        """
+        return None if self.runs_in_one_process else {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    # Hooks of the life cycle
+
+    def check_settings(self) -> None:
+        """Raise if this strategy cannot run on `world_size` ranks, or on the type of `root_device`.
+
+        It is called when the `Fabric` is made, so the error comes before any rank has started.
+        """
+
+    def setup_environment(self) -> None:
+        """Join the world that the launcher's variables describe. Does nothing if already joined.
+
+        It runs on every rank before the launched function. Make groups and meshes here, after calling `super()`.
+
+        Raises:
+            FabricoreError: If no launcher has started the other ranks, or they do not arrive in time.
+        """
+        if self._joined is not None:
+            return
+        environment = self._environment if self.runs_in_one_process else self._find_world()
+        device = self._device_of(environment)
+        if device.type == "cuda":
+            # This comes before any tensor is made, or a default device of "cuda" would put it on GPU 0.
+            torch.cuda.set_device(device)
+        options: dict[str, Any] = {"backend": self._backend or ("nccl" if device.type == "cuda" else "gloo")}
+        if "nccl" in options["backend"] and device.type == "cuda":
+            # NCCL then connects at once, which point-to-point calls between only some ranks rely on.
+            options["device_id"] = device
+        options.update(rank=environment.rank, world_size=environment.world_size, timeout=self._settings.timeout)
+        is_new = not self.collective.is_initialized()
+        self.collective.setup(environment.address, environment.port, **options)
+        self._made_the_world = is_new
+        if is_new:
+            os.environ[RANK_PROCESS] = str(os.getpid())
+        communicator = resolve_communicator(self.collective)
+        communicator.device, communicator.timeout = device, self._settings.timeout
+        if not self.runs_in_one_process and (world := World.current()) is not None:
+            world.device = device
+        self._joined = _with_node_layout(environment, communicator)
+        groups.running.append(self.collective)
+        script.on_join()
 
     def teardown(self) -> None:
+        """Leave the world, with every group made in it. May be repeated. An override calls `super()` last."""
         self.precision.reset()
-        super().teardown()
+        self._loaders.reset()
+        made_the_world, self._made_the_world, self._joined = self._made_the_world, False, None
+        subgroups, self._subgroups = self._subgroups, ()
+        with contextlib.suppress(ValueError):
+            groups.running.remove(self.collective)
+        if made_the_world:
+            os.environ.pop(RANK_PROCESS, None)
+        try:
+            if made_the_world and isinstance(self.collective, TorchCollective):
+                leave_world(self.collective)
+            for group in (*subgroups, self.collective):
+                group.teardown()
+        finally:
+            if made_the_world:
+                script.on_leave()
+
+    # Hooks for modules and optimizers
+
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """The block of `fabric.init_module`, apart from the dtype. By default, modules are made on `root_device`.
+
+        Args:
+            empty_init: Whether the initial values are not needed. A strategy that shards uses the meta device then.
+        """
+        with torch.device(self.root_device), SkipInitialization() if empty_init else contextlib.nullcontext():
+            yield
+
+    def module_to_device(self, module: nn.Module) -> None:
+        """Move a module before it is wrapped. A strategy that shards does nothing here, since it may not fit."""
+        module.to(self.root_device)
 
     def setup_module(self, module: nn.Module) -> nn.Module:
-        """Wrap a module that is already on `root_device`. The result is what forward passes call."""
+        """Wrap or shard a module that has been through `module_to_device`. The result is what forward passes call."""
         return module
 
+    def build_wrapper(self, module: nn.Module, gather: Gather | None = None) -> FabricModule:
+        """Call `setup_module`, and return the object that the user gets from `fabric.setup`.
+
+        Args:
+            module: As the user passed it. If it is compiled, `setup_module` gets the plain one and its result is
+                compiled again.
+            gather: A strategy that shards overrides this method to pass a function that returns a plain module with
+                the whole weights. Every rank calls it when the wrapper is returned from `launch`, copied or pickled.
+                Its one argument is a memo as for `copy.deepcopy`.
+        """
+        plain = torch_compat.uncompiled(module)
+        runner = self.setup_module(plain)
+        if module is not plain:
+            runner = torch_compat.compile_like(module, runner)
+        return FabricModule(plain, runner, self.precision, gather)
+
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        """Wrap or replace an optimizer. It already holds the parameters that `setup_module` has left in the module."""
         return optimizer
+
+    # Hooks of a training step
 
     def backward(self, tensor: Tensor, module: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:
         """`tensor` is already scaled. `module` is a result of `setup_module`, if the user named one."""
         tensor.backward(*args, **kwargs)
-
-    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """Unscales the gradients, and skips the step if they have overflowed."""
-        return self.precision.step(optimizer, self.collective, *args, **kwargs)
 
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
         """A block in which a result of `setup_module` keeps its gradients to itself, if `enabled`."""
@@ -81,7 +288,10 @@ class Strategy(Loading):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor | None:
-        """Clip the optimizer's gradients, which are already unscaled. Exactly one of the two limits is given."""
+        """Clip the optimizer's gradients, which are already unscaled. Exactly one of the two limits is given.
+
+        The default handles plain tensors and DTensors.
+        """
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if max_norm is not None:
             return clip_by_norm(self.collective, parameters, max_norm, float(norm_type), error_if_nonfinite)
@@ -89,33 +299,137 @@ class Strategy(Loading):
         clip_by_value(parameters, clip_val)
         return None
 
+    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Unscale the gradients and call `optimizer.step`, unless they have overflowed."""
+        return self.precision.step(optimizer, self.collective, *args, **kwargs)
+
+    # Hooks for checkpoints
+
     def save_checkpoint(self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None) -> None:
         """Every rank calls this. `state` is the user's own dict."""
-        is_sharded = self._saves_shards and self._joined is not None
-        checkpoint.save(self._running_or_alone(), path, state, filter, is_sharded, self.is_global_zero)
+        is_sharded = self.saves_shards and self._joined is not None
+        checkpoint.save(self._communicator_or_solo(), path, state, filter, is_sharded, self.is_global_zero)
 
     def load_checkpoint(self, path: StrPath, state: Any = None, strict: bool = True, weights_only: bool = True) -> Any:
-        """Every rank calls this with a dict or `None`. One module or optimizer is loaded without the others."""
-        collective = SingleDeviceCollective() if isinstance(state, Stateful) else self._running_or_alone()
-        return checkpoint.load(collective, path, state, strict, weights_only)
+        """Every rank calls this with a dict or `None`. One module or optimizer is loaded without the other ranks."""
+        communicator = Communicator.solo() if isinstance(state, Stateful) else self._communicator_or_solo()
+        return checkpoint.load(communicator, path, state, strict, weights_only)
 
-    def _running_or_alone(self) -> Collective:
-        """The caller of `launch` may read and write checkpoints too."""
-        return SingleDeviceCollective() if self._joined is None else self.collective
+    # Collectives
+
+    def new_group(self, ranks: Iterable[int] | None = None) -> Collective:
+        """A collective of some global ranks, to pass as `group=`. Every rank calls this, member or not."""
+        self._joined_collective()
+        group = SingleDeviceCollective() if self.runs_in_one_process else TorchCollective(self._settings.timeout)
+        self._subgroups += (group.create_group(ranks=None if ranks is None else list(ranks)),)
+        return group
+
+    @no_compile
+    def barrier(self, name: str | None = None, group: Group = None) -> None:
+        """Wait for every rank. Ranks must agree on `name`."""
+        self._barrier(group, _BARRIER if name is None else Call("barrier", repr(name)), None)
+
+    @no_compile
+    def monitored_barrier(self, timeout: Timeout | None = None, name: str | None = None, group: Group = None) -> None:
+        """A barrier with its own deadline. Every waiting rank learns the full list of absent ranks."""
+        call = Call("monitored_barrier", "" if name is None else repr(name))
+        self._barrier(group, call, None if timeout is None else to_seconds(timeout))
+
+    @no_compile
+    def all_gather_object(self, obj: T, group: Group = None) -> list[T]:
+        """Every rank's object, by rank."""
+        return self._communicator(group).all_gather_object(_ALL_GATHER_OBJECT, obj)
+
+    @no_compile
+    def gather_object(self, obj: T, dst: int | None = None, group: Group = None) -> list[T] | None:
+        """Every rank's object on `dst`, and `None` elsewhere."""
+        communicator = self._communicator(group)
+        root = communicator.group_rank_of(dst, "dst")
+        return communicator.gather_object(Call("gather_object", f"dst={communicator.ranks[root]}"), obj, root)
+
+    @no_compile
+    def broadcast(self, obj: T, src: int | None = None, group: Group = None) -> T:
+        """A copy of the object of `src`."""
+        communicator = self._communicator(group)
+        root = communicator.group_rank_of(src, "src")
+        received: T = communicator.broadcast_object(Call("broadcast", f"src={communicator.ranks[root]}"), obj, root)
+        return received
+
+    @no_compile
+    def scatter_object(self, objs: Sequence[T] | None, src: int | None = None, group: Group = None) -> T:
+        """This rank's item of the list that `src` passes."""
+        communicator = self._communicator(group)
+        root = communicator.group_rank_of(src, "src")
+        item: T = communicator.scatter_object(Call("scatter_object", f"src={communicator.ranks[root]}"), objs, root)
+        return item
+
+    @no_compile
+    def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean", sync_grads: bool = False) -> Any:
+        """Reduce tensors, numbers and arrays in any nesting, matched by key."""
+        return nested.all_reduce(self._communicator(group), data, reduce_op, sync_grads)
+
+    @no_compile
+    def all_gather(self, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
+        """Stack each tensor, number or array in `data` to `(world_size, ...)`."""
+        return nested.all_gather(self._communicator(group), data, sync_grads)
+
+    def gather_all_tensors(self, tensor: Tensor, group: Group = None, sync_grads: bool = False) -> list[Tensor]:
+        """Every rank's tensor, by rank. Any dimension may differ or be 0."""
+        return uneven.gather_copies(self._collective_for(group), tensor, sync_grads)
+
+    def gather_for_metrics(self, data: Any, loader: Any = None) -> Any:
+        """This step's rows from all ranks, in the loader's order and without padding."""
+        return metrics.gather_for_metrics(self._communicator(), self._loaders.loops, data, loader)
+
+    def lockstep(self, iterable: Iterable[T]) -> Iterator[T]:
+        """Yield from `iterable` for as long as every rank has an item."""
+        return loops.lockstep(self._communicator(), self._loaders.loops, iter(iterable))
+
+    def rank_zero_first(self, local: bool = False) -> AbstractContextManager[None]:
+        """A block that rank 0, or with `local` the first rank of each node, finishes before the others start it."""
+        return sync.first_then_rest(self._communicator(), (self.local_rank if local else self.global_rank) == 0)
+
+    # What `Fabric` calls besides the hooks. Subclasses need not know these.
+
+    def _configure(self, settings: Settings) -> None:
+        """Take the `Fabric`'s arguments."""
+        if self._joined is not None and not self.runs_in_one_process:
+            return
+        if self.runs_in_one_process and settings.num_nodes > 1:
+            raise ValueError(f'{type(self).__name__} stays in one process. For several nodes use strategy="ddp".')
+        previous = self._configured
+        self._configured = settings if self._timeout is None else replace(settings, timeout=self._timeout)
+        try:
+            self.check_settings()
+        except BaseException:
+            self._configured = previous
+            raise
+
+    def _choose_precision(self, precision: str | int | None) -> None:
+        self._precision = Precision(precision, self._settings.devices[0].type)
+
+    def _launch_script(self) -> None:
+        """Make this process a rank until `teardown`, and start the others unless a launcher has."""
+        if self._joined is None and not self.runs_in_one_process and find_outer_world() is None:
+            script.start(self._launch_config())
+            try:
+                self.setup_environment()
+            except BaseException as error:
+                cause = explain(error)
+                script.on_leave()
+                raise cause from cause.__cause__
+        self.setup_environment()
+
+    def _launch_job(self, job: Job) -> list[Any]:
+        """Run the job on every rank, and return the wanted results by rank."""
+        if self._joined is not None:
+            return [job.call()] if self.runs_in_one_process else job.share(job.call())
+        if self.runs_in_one_process or find_outer_world() is not None:
+            return job.run_here(self.runs_in_one_process)
+        return launch_function(job, self._launch_config(), self._forks_caller)
 
     def _plain_result(self, result: Any) -> Any:
-        return plain_result(result, self._running_or_alone()) if self._has_set_up else result
-
-    @contextlib.contextmanager
-    def _init_context(self, for_module: bool, empty_init: bool = False) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for context in self._module_contexts(empty_init) if for_module else [torch.device(self.root_device)]:
-                stack.enter_context(context)
-            stack.enter_context(self.precision.init_context())
-            yield
-
-    def _module_contexts(self, empty_init: bool) -> list[AbstractContextManager[Any]]:
-        return [torch.device(self.root_device), *([SkipInitialization()] if empty_init else [])]
+        return plain_result(result, self._collective_or_solo()) if self._has_set_up else result
 
     def _prepare_module(self, module: nn.Module, move_to_device: bool) -> FabricModule:
         """All of `fabric.setup_module`. `module` may be compiled."""
@@ -123,18 +437,100 @@ class Strategy(Loading):
         before = dict(plain.named_parameters(remove_duplicate=False))
         self.precision.convert_module(plain)
         if move_to_device:
-            self._move_module(plain)
-        prepared = self._wrap_module(plain, None if module is plain else module)
-        note_replacements(before, prepared.module)
+            self.module_to_device(plain)
+        prepared = self.build_wrapper(module)
+        record_replacements(self._replaced_parameters, before, prepared.module)
         return prepared
 
-    def _move_module(self, module: nn.Module) -> None:
-        module.to(self.root_device)
+    def _prepare_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        apply_replacements(self._replaced_parameters, optimizer)
+        return self.setup_optimizer(optimizer)
 
-    def _wrap_module(self, plain: nn.Module, compiled: nn.Module | None) -> FabricModule:
-        runner = self.setup_module(plain)
-        return FabricModule(plain, _compiled_like(compiled, runner), self.precision)
+    def _prepare_loader(self, loader: DataLoader[Any], **options: bool) -> FabricDataLoader:
+        return self._loaders.set_up(loader, self._communicator(), self.distributed_sampler_kwargs, **options)
+
+    # Helpers
+
+    @functools.cached_property
+    def _loaders(self) -> LoaderSetup:
+        return LoaderSetup(self)
+
+    @functools.cached_property
+    def _replaced_parameters(self) -> WeakIdKeyDictionary:
+        """What setting up has made of each parameter that it replaced, for optimizers that still hold the old ones."""
+        return WeakIdKeyDictionary()
+
+    @property
+    def _settings(self) -> Settings:
+        """A strategy that no `Fabric` has configured takes the default arguments."""
+        if self._configured is None:
+            self._configure(resolve_settings(outer=None if self.runs_in_one_process else find_outer_world()))
+        assert self._configured is not None
+        return self._configured
+
+    @property
+    def _environment(self) -> ClusterEnvironment:
+        """This rank's place in the world. Before a launch, the caller counts as the first rank of its node."""
+        settings = self._settings
+        if self.runs_in_one_process:
+            return ClusterEnvironment("none", 0, 1, 0, 1, 0, 1)
+        if known := self._joined or settings.outer:
+            return known
+        count = len(settings.devices)
+        return ClusterEnvironment("none", settings.node_rank * count, settings.world_size, 0, count, settings.node_rank)
+
+    def _device_of(self, environment: ClusterEnvironment) -> torch.device:
+        devices = self._settings.devices
+        return devices[(environment.rank if environment.local_rank is None else environment.local_rank) % len(devices)]
+
+    def _find_world(self) -> ClusterEnvironment:
+        environment = find_outer_world()
+        if environment is not None:
+            return environment
+        if self._settings.world_size > 1:
+            raise UsageError("No launcher has started the other ranks. Call `fabric.launch`, or use torchrun.")
+        return ClusterEnvironment("none", 0, 1, 0, 1, 0, 1, "127.0.0.1", 0)
+
+    def _launch_config(self) -> LaunchConfig:
+        settings = self._settings
+        return LaunchConfig(
+            settings.devices, settings.num_nodes, settings.node_rank, settings.timeout, settings.max_restarts
+        )
+
+    def _joined_collective(self) -> Collective:
+        """The collective of the whole world. Raises unless the ranks are running."""
+        if self._joined is None and not self.runs_in_one_process:
+            raise UsageError(
+                "The ranks are not running. Make this call inside the function that you pass to `fabric.launch(fn)`, "
+                "or after `fabric.launch()`."
+            )
+        return self.collective
+
+    def _collective_for(self, group: Group) -> Collective:
+        return self._joined_collective() if group is None else resolve_group(group)
+
+    def _communicator(self, group: Group = None) -> Communicator:
+        return (self._joined_collective() if group is None else resolve_group(group))._communicator()
+
+    def _collective_or_solo(self) -> Collective:
+        """The caller of `launch` has no ranks, and may read and write checkpoints all the same."""
+        return SingleDeviceCollective() if self._joined is None else self.collective
+
+    def _communicator_or_solo(self) -> Communicator:
+        return resolve_communicator(self._collective_or_solo())
+
+    def _barrier(self, group: Group, call: Call, timeout: float | None) -> None:
+        # As in torch, a barrier does nothing on a rank outside the group.
+        if (communicator := self._collective_for(group)._communicator_if_member()) is not None:
+            communicator.barrier(call, timeout=timeout)
 
 
-def _compiled_like(compiled: nn.Module | None, runner: nn.Module) -> nn.Module:
-    return runner if compiled is None else torch_compat.compile_like(compiled, runner)
+def _with_node_layout(environment: ClusterEnvironment, communicator: Communicator) -> ClusterEnvironment:
+    """Fill in the local rank and node rank, if the launcher gave none, from where the ranks turned out to be."""
+    hosts = [process.network for process in communicator.processes.values()]
+    here = hosts[communicator.group_rank]
+    if environment.local_rank is None:
+        environment = replace(environment, local_rank=hosts[: communicator.group_rank].count(here))
+    if environment.node_rank is None:
+        environment = replace(environment, node_rank=list(dict.fromkeys(hosts)).index(here))
+    return environment

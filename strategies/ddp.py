@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from fabricore._utils import torch_compat
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
 from fabricore.collectives.c10d import CheckedProcessGroup
 from fabricore.strategies.base import Strategy
 from fabricore.training.ddp import Replicated
 from fabricore.training.init import copy_from_first_rank
-from fabricore.training.module import FabricModule, plain_module
+from fabricore.training.module import FabricModule, Gather, plain_module
 
 
 class DDPStrategy(Strategy):
@@ -27,6 +28,14 @@ class DDPStrategy(Strategy):
         timeout: Overrides that of the `Fabric`.
         start_method: `"fork"` makes the ranks of `launch(fn)` forks of the caller, for what cannot be pickled.
         **ddp_kwargs: For `DistributedDataParallel`.
+
+    Raises:
+        TypeError: For a keyword that `DistributedDataParallel` does not take.
+
+    Example:
+        ```python
+        Fabric(strategy=DDPStrategy(find_unused_parameters=True), devices=4)
+        ```
     """
 
     # The set-up modules, in an order that is the same on every rank.
@@ -75,9 +84,9 @@ class DDPStrategy(Strategy):
         self._replicated = (*(ref for ref in self._replicated if ref() is not None), weakref.ref(replicated))
         return replicated
 
-    def _wrap_module(self, plain: nn.Module, compiled: nn.Module | None) -> FabricModule:
+    def build_wrapper(self, module: nn.Module, gather: Gather | None = None) -> FabricModule:
         # With DDP on the outside, torch.compile cuts the graph at the buckets, and `fullgraph=True` still works.
-        return FabricModule(plain, self.setup_module(plain if compiled is None else compiled), self.precision)
+        return FabricModule(torch_compat.uncompiled(module), self.setup_module(module), self.precision, gather)
 
     def backward(self, tensor: Tensor, module: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:
         super().backward(tensor, module, *args, **kwargs)

@@ -6,33 +6,40 @@ from typing import Any
 
 from torch import nn
 
+from fabricore._utils import torch_compat
 from fabricore.ops.data_parallel import Method, ParallelModule
 from fabricore.strategies.base import Strategy
-from fabricore.training.module import FabricModule
+from fabricore.training.module import FabricModule, Gather
 
 
 class DataParallelStrategy(Strategy):
     """Each forward pass copies the model to the devices, divides the batch among them, and joins the outputs.
 
     There is one rank, which loads whole batches and computes the loss on the first device.
+
+    Example:
+        ```python
+        model = Fabric(strategy="dp", devices=2).setup(model)
+        ```
     """
 
-    _one_process = True
+    runs_in_one_process = True
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         devices = self._settings.devices
         return module if len(devices) == 1 else ParallelModule(module, devices)
 
-    def _wrap_module(self, plain: nn.Module, compiled: nn.Module | None) -> FabricModule:
+    def build_wrapper(self, module: nn.Module, gather: Gather | None = None) -> FabricModule:
         if len(self._settings.devices) == 1:
-            return super()._wrap_module(plain, compiled)
-        if compiled is not None:
+            return super().build_wrapper(module, gather)
+        plain = torch_compat.uncompiled(module)
+        if module is not plain:
             warnings.warn(
                 'strategy="dp" makes new replicas for every call, so the module runs uncompiled. To keep it compiled, '
                 'use strategy="ddp".',
                 stacklevel=4,
             )
-        return _WithReplicas(plain, self.setup_module(plain), self.precision)
+        return _WithReplicas(plain, self.setup_module(plain), self.precision, gather)
 
 
 class _WithReplicas(FabricModule):

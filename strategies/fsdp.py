@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from fabricore._utils.timeouts import Timeout
-from fabricore.strategies.config import Settings
 from fabricore.strategies.mesh import MeshStrategy
 from fabricore.training import policies
 from fabricore.training.fsdp import check_units, require_fsdp
@@ -48,6 +47,15 @@ class FSDPStrategy(MeshStrategy):
         cpu_offload: Keep the shards on the CPU while they are not in use.
         mixed_precision: torch's `MixedPrecisionPolicy`, to also exchange in a smaller dtype.
         find_unused_parameters: Let ranks use different parameters of a unit. Unused ones get gradients of zero.
+
+    Raises:
+        TypeError: For an argument of the older `FullyShardedDataParallel`. The message says what to use instead.
+        ValueError: If `device_mesh` does not fit the number of ranks, or torch is older than 2.9.
+
+    Example:
+        ```python
+        Fabric(strategy=FSDPStrategy(auto_wrap_policy={Block}), precision="bf16-mixed")
+        ```
     """
 
     def __init__(
@@ -91,13 +99,13 @@ class FSDPStrategy(MeshStrategy):
             )
         self._wrap_policy, self._recompute_policy = auto_wrap_policy, activation_checkpointing_policy
         self._layout, self._mixed_precision = device_mesh, mixed_precision
-        self._saves_shards = state_dict_type == "sharded"
+        self.saves_shards = state_dict_type == "sharded"
         self._offloads = bool(getattr(cpu_offload, "offload_params", cpu_offload))
         self._finds_unused = find_unused_parameters
 
-    def _configure(self, settings: Settings) -> None:
-        super()._configure(settings)
-        # Looking takes a slow import, which the caller is otherwise spared.
+    def check_settings(self) -> None:
+        super().check_settings()
+        # The real check imports FSDP, which is slow, so the caller makes it only on a version that may fail it.
         if torch.__version__ < "2.9":
             require_fsdp()
 

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,11 +11,10 @@ from torch.optim import Optimizer
 
 from fabricore._utils import torch_compat
 from fabricore.strategies.base import Strategy
-from fabricore.strategies.config import Settings
 from fabricore.training.ddp import share_statistics
 from fabricore.training.fsdp import check_each_pass
 from fabricore.training.init import copy_from_first_rank
-from fabricore.training.module import FabricModule
+from fabricore.training.module import FabricModule, Gather
 from fabricore.training.skeleton import MetaSkeleton
 
 if TYPE_CHECKING:
@@ -24,6 +22,8 @@ if TYPE_CHECKING:
 
 
 class MeshStrategy(Strategy):
+    """The base of FSDP and tensor parallelism. A subclass gives `_mesh_shape`, and shards in `setup_module`."""
+
     _mesh: "DeviceMesh | None" = None
     # The layers that keep running statistics, in an order that is the same on every rank. Not weak, since ranks
     # collect garbage at different times.
@@ -36,12 +36,10 @@ class MeshStrategy(Strategy):
         """The size of each dimension, by name, outermost first."""
         raise NotImplementedError
 
-    def _configure(self, settings: Settings) -> None:
-        if settings.devices[0].type == "mps":
+    def check_settings(self) -> None:
+        if self.root_device.type == "mps":
             raise ValueError(f'{type(self).__name__} cannot run on MPS. Pass accelerator="cpu".')
-        super()._configure(settings)
-        # Sizes that do not fit are refused before any rank starts.
-        self._mesh_shape(settings.world_size)
+        self._mesh_shape(self.world_size)
 
     @property
     def device_mesh(self) -> "DeviceMesh":
@@ -64,7 +62,11 @@ class MeshStrategy(Strategy):
         )
 
     def _group_among(self, lines: torch.Tensor) -> Any:
-        """Ours and not torch's own, so that it has the timeout, stays on loopback and ends with the world."""
+        """The process group of the row of `lines` that has this rank.
+
+        It comes from `new_group` and not from `DeviceMesh`, so that it has our timeout, stays on loopback, and is
+        destroyed with the world.
+        """
         if len(lines) == 1:
             return self.collective.group
         groups = [self.new_group(line) for line in lines.tolist()]
@@ -74,29 +76,33 @@ class MeshStrategy(Strategy):
         self._mesh, self._norms = None, ()
         super().teardown()
 
-    def _module_contexts(self, empty_init: bool) -> list[AbstractContextManager[Any]]:
-        # Not on the device, where the whole model may not fit.
-        return [torch.device("meta")] if empty_init else []
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        # Not on `root_device`, where the whole model may not fit.
+        with torch.device("meta") if empty_init else contextlib.nullcontext():
+            yield
 
-    def _move_module(self, module: nn.Module) -> None:
-        """It gets there in parts, when it is sharded."""
+    def module_to_device(self, module: nn.Module) -> None:
+        """Nothing moves yet. `setup_module` moves each part as it shards it."""
 
-    def _wrap_module(self, plain: nn.Module, compiled: nn.Module | None) -> FabricModule:
+    def build_wrapper(self, module: nn.Module, gather: Gather | None = None) -> FabricModule:
+        plain = torch_compat.uncompiled(module)
         copy_from_first_rank(plain, self.collective)
-        blueprint = MetaSkeleton(plain)
+        skeleton = MetaSkeleton(plain)
         runner = self.setup_module(plain)
         sharded = torch_compat.uncompiled(runner)
         check_each_pass(sharded, self.collective)
         self._norms += tuple(m for m in sharded.modules() if getattr(m, "track_running_stats", False))
-        if compiled is not None and runner is sharded:
-            runner = torch_compat.compile_like(compiled, sharded)
+        if module is not plain and runner is sharded:
+            runner = torch_compat.compile_like(module, sharded)
 
-        def gather(copies: dict[int, Any]) -> nn.Module:
+        def fill_skeleton(memo: dict[int, Any]) -> nn.Module:
+            # A unit that is still gathered holds plain parameters, which are stale after an optimizer step.
             for unit in _fsdp_units(sharded):
                 unit.reshard()
-            return blueprint.build(sharded, self._joined_collective(), copies)
+            return skeleton.build(sharded, self._joined_collective(), memo)
 
-        return FabricModule(sharded, runner, self.precision, gather)
+        return FabricModule(sharded, runner, self.precision, gather or fill_skeleton)
 
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         # As under DDP, so that all ranks evaluate with the statistics that a checkpoint holds.

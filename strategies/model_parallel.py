@@ -27,6 +27,19 @@ class ModelParallelStrategy(MeshStrategy):
         save_distributed_checkpoint: Whether `save` writes a sharded folder, or else one file.
         process_group_backend: By default NCCL on CUDA and gloo elsewhere.
         timeout: Overrides that of the `Fabric`.
+
+    Raises:
+        ValueError: If the product of the two sizes is not the number of ranks.
+
+    Example:
+        ```python
+        def parallelize(model, mesh):
+            plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+            return parallelize_module(model, mesh["tensor_parallel"], plan)
+
+
+        Fabric(strategy=ModelParallelStrategy(parallelize, tensor_parallel_size=2), devices=4)
+        ```
     """
 
     def __init__(
@@ -46,7 +59,7 @@ class ModelParallelStrategy(MeshStrategy):
                 raise ValueError(f'{name} must be "auto" or a whole number of at least 1, not {size!r}.')
         self._parallelize = parallelize_fn
         self._sizes = (data_parallel_size, tensor_parallel_size)
-        self._saves_shards = save_distributed_checkpoint
+        self.saves_shards = save_distributed_checkpoint
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
         data, tensor = self._sizes

@@ -36,7 +36,21 @@ _INSTEAD = {
 
 
 def register_strategy(name: str, factory: Callable[[], Strategy], *, override: bool = False) -> None:
-    """Make `Fabric(strategy=name)` call `factory()`. A name that is taken is only replaced with `override`."""
+    """Make `Fabric(strategy=name)` call `factory()`.
+
+    Args:
+        name: The new name. A package can also offer one through the entry point group `fabricore.strategies`.
+        factory: A class or function that takes no arguments and returns a `Strategy`.
+        override: Whether a name that is taken may be replaced.
+
+    Raises:
+        ValueError: If the name is taken.
+
+    Example:
+        ```python
+        register_strategy("ddp_static", functools.partial(DDPStrategy, static_graph=True))
+        ```
+    """
     if not isinstance(name, str) or not callable(factory):
         raise TypeError("register_strategy needs a name, and a class or function that returns a Strategy.")
     taken = _factories.get(name)

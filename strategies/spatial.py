@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from fabricore import spatial
+from fabricore._utils import torch_compat
 from fabricore._utils.rng import RngState
 from fabricore._utils.timeouts import Timeout
 from fabricore._utils.tree import find_leaves, map_leaves
 from fabricore.collectives import Collective
-from fabricore.strategies.config import Settings
 from fabricore.strategies.ddp import DDPStrategy
-from fabricore.training.module import FabricModule
+from fabricore.training.module import FabricModule, Gather
 
 
 class SpatialStrategy(DDPStrategy):
@@ -26,6 +26,16 @@ class SpatialStrategy(DDPStrategy):
         process_group_backend: By default NCCL on CUDA and gloo elsewhere.
         timeout: Overrides that of the `Fabric`.
         **ddp_kwargs: For `DistributedDataParallel`, which is used if there are several groups.
+
+    Raises:
+        ValueError: If `data_parallel_size` does not divide the number of ranks.
+
+    Example:
+        ```python
+        fabric = Fabric(strategy=SpatialStrategy(dim=-2), devices=4)
+        # On the ranks:
+        logits = model(fabric.strategy.shard(image))
+        ```
     """
 
     _spatial_group: Collective | None = None
@@ -51,13 +61,12 @@ class SpatialStrategy(DDPStrategy):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_spatial_group": None}
 
-    def _configure(self, settings: Settings) -> None:
-        if settings.world_size % self.data_parallel_size:
+    def check_settings(self) -> None:
+        if self.world_size % self.data_parallel_size:
             raise ValueError(
-                f"data_parallel_size={self.data_parallel_size} does not divide the {settings.world_size} ranks. "
+                f"data_parallel_size={self.data_parallel_size} does not divide the {self.world_size} ranks. "
                 "Choose a number of devices that is a multiple of it."
             )
-        super()._configure(settings)
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -106,10 +115,11 @@ class SpatialStrategy(DDPStrategy):
         self._share_random_state()
         return module if self.data_parallel_size == 1 else super().setup_module(module)
 
-    def _wrap_module(self, plain: nn.Module, compiled: nn.Module | None) -> FabricModule:
-        if compiled is not None:
+    def build_wrapper(self, module: nn.Module, gather: Gather | None = None) -> FabricModule:
+        plain = torch_compat.uncompiled(module)
+        if module is not plain:
             warnings.warn("torch.compile cannot trace a SpatialTensor, so the module runs uncompiled.", stacklevel=4)
-        prepared = super()._wrap_module(plain, None)
+        prepared = super().build_wrapper(plain, gather)
         prepared.register_forward_pre_hook(self._before_forward, with_kwargs=True)
         return prepared
 

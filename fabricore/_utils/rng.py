@@ -116,3 +116,12 @@ def seed_cpu(seed: int) -> None:
     # All three are Mersenne Twisters, so NumPy gets another key than Python or it would draw the same numbers.
     np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
     torch.default_generator.manual_seed(seed)
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed torch's global generator of one device, and no other."""
+    state = torch.Generator(device).manual_seed(seed).get_state()
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -38,7 +38,7 @@ class Totals:
 
 
 def trace_path() -> str | None:
-    """Checked at the start, so that a long run does not find out at its end."""
+    """The file that FABRICORE_TRACE names. It is opened here, so that a bad path fails now and not after the run."""
     value = read_variable(TRACE)
     if value is None:
         return None
@@ -54,6 +54,8 @@ def trace_path() -> str | None:
 
 
 class TraceFile:
+    """One launch's writer. A file that begins with another `run` is emptied, and one with the same is added to."""
+
     def __init__(self, path: str, run: str, launch: str) -> None:
         self._path = path
         self._launch = launch
@@ -79,6 +81,7 @@ class TraceFile:
             self._append(file, events)
 
     def add_totals(self, totals: Totals, summarise_with: int | None) -> None:
+        """Add one rank's totals, and print the summary if that makes `summarise_with` ranks."""
         event = {"name": "totals", "ph": "M", "pid": totals.rank, "launch": self._launch, "args": asdict(totals)}
         with self._tolerating_errors(), self._locked() as file:
             self._append(file, [event])
@@ -105,6 +108,7 @@ class TraceFile:
 
 
 def summary(ranks: Sequence[Totals], path: str) -> str:
+    """What is printed at the end of a traced launch."""
     lines = [f"fabricore trace: {path} (open it at ui.perfetto.dev)"]
     wall = sum(totals.wall for totals in ranks)
     if not wall or not any(totals.calls for totals in ranks):

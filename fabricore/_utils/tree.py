@@ -21,6 +21,8 @@ from torch import Tensor, nn
 
 # The containers above a leaf, outermost first, each with the key, position or field name that leads further in.
 Path = tuple[tuple[Any, Any], ...]
+# Has the signature of `with_children`.
+Rebuild = Callable[[Any, Sequence[Any], list[Any]], Any]
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
 # What a user's mapping may keep its items in.
@@ -143,18 +145,23 @@ def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     return _map_children(data, lambda _, child: map_leaves(child, kind, function))
 
 
-def map_with_paths(data: Any, is_leaf: Callable[[Any], bool], function: Callable[[Path, Any], Any]) -> Any:
+def map_with_paths(
+    data: Any,
+    function: Callable[[Path, Any], Any],
+    is_leaf: Callable[[Any], bool] = lambda _: False,
+    rebuild: Rebuild = with_children,
+) -> Any:
     """Replace every leaf by `function(path, leaf)`. A container for which `is_leaf` is true counts as a leaf."""
 
     def visit(path: Path, node: Any) -> Any:
         if is_leaf(node) or children_of(node) is None:
             return function(path, node)
-        return _map_children(node, lambda key, child: visit((*path, (node, key)), child))
+        return _map_children(node, lambda key, child: visit((*path, (node, key)), child), rebuild)
 
     return visit((), data)
 
 
-def _map_children(node: Any, function: Callable[[Any, Any], Any]) -> Any:
+def _map_children(node: Any, function: Callable[[Any, Any], Any], rebuild: Rebuild = with_children) -> Any:
     found = children_of(node)
     if found is None:
         return node
@@ -162,7 +169,7 @@ def _map_children(node: Any, function: Callable[[Any, Any], Any]) -> Any:
     new = [function(key, child) for key, child in zip(keys, old, strict=True)]
     if all(_is_same(after, before) for after, before in zip(new, old, strict=True)):
         return node
-    return with_children(node, keys, new)
+    return rebuild(node, keys, new)
 
 
 def name_path(path: Path) -> str:
@@ -172,14 +179,10 @@ def name_path(path: Path) -> str:
 
 def find_leaves(data: Any, kind: Any) -> list[Any]:
     """Each instance of `kind` in `data`, in order."""
-    found = []
-
-    def collect(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf
-
-    map_leaves(data, kind, collect)
-    return found
+    if isinstance(data, kind):
+        return [data]
+    found = None if type(data) in _SCALARS else children_of(data)
+    return [] if found is None else [leaf for child in found[1] for leaf in find_leaves(child, kind)]
 
 
 def duck_type(name: str, test: Callable[[Any], bool]) -> Any:

@@ -95,7 +95,7 @@ class ShardReader:
         self._storage.set_up_storage_reader(self._metadata, False)
         self._weights_only = weights_only
 
-    def unread(self, key: str) -> Any:
+    def lazy(self, key: str) -> Any:
         """A stand-in for a tensor. Anything else is small, and is read at once."""
         entry = self._metadata.state_dict_metadata[key]
         return LazyTensor(key, entry.size) if isinstance(entry, TensorStorageMetadata) else self._load(key, None)
@@ -125,7 +125,7 @@ class ShardReader:
             branch = tree
             for parent in parents:
                 branch = branch.setdefault(parent, {})
-            branch[last] = self.unread(key)
+            branch[last] = self.lazy(key)
         return _with_lists(tree)  # type: ignore[no-any-return]
 
 

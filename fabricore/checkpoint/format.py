@@ -30,7 +30,7 @@ def header_of(content: Any) -> Mapping[str, Any]:
 
 
 @contextlib.contextmanager
-def writing(place: StoragePath) -> Iterator[None]:
+def writing(location: StoragePath) -> Iterator[None]:
     """Errors say which checkpoint they are about. torch's writer hides that of the disk behind one of its own."""
     try:
         yield
@@ -41,39 +41,40 @@ def writing(place: StoragePath) -> Iterator[None]:
         if cause is None:
             raise
         if cause.errno is None:
-            raise OSError(f"Cannot write the checkpoint {place}: {cause}") from error
-        raise OSError(cause.errno, f"Cannot write the checkpoint {place}: {cause.strerror}") from error
+            raise OSError(f"Cannot write the checkpoint {location}: {cause}") from error
+        raise OSError(cause.errno, f"Cannot write the checkpoint {location}: {cause.strerror}") from error
 
 
-def write_file(place: StoragePath, content: Mapping[str, Any], **header: Any) -> list[str]:
+def write_file(location: StoragePath, content: Mapping[str, Any], **header: Any) -> list[str]:
     """Replace the checkpoint at `place`. Returns the types in it that `weights_only=True` refuses."""
-    if place.is_folder() and (names := place.names()):
+    if location.is_folder() and (names := location.names()):
         is_ours = INDEX in names and all(n == INDEX or SHARDS.fullmatch(n) or n.startswith(f".{INDEX}.") for n in names)
         if not is_ours:
             raise IsADirectoryError(errno.EISDIR, "It is a folder with other files in it. Name a file instead")
     stamped = OrderedDict(content)
     setattr(stamped, HEADER, {"version": VERSION, **header})
-    with place.rewriting() as file:
+    with location.rewriting() as file:
         torch.save(stamped, file)
     # The checkpoint is safe by now, so nothing here may make the save fail.
     with contextlib.suppress(Exception):
-        if not place.is_local or os.path.isfile(place.path):
-            with place.open() as file:
+        if not location.is_local or os.path.isfile(location.path):
+            with location.open() as file:
                 return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file))
     return []
 
 
-def warn_of_unsafe(place: StoragePath, names: list[str]) -> None:
+def warn_of_unsafe(location: StoragePath, names: list[str]) -> None:
     if names:
         warn_once_for_job(
             0,
-            f"The checkpoint {place} is saved, but holds {', '.join(names)}, so loading it needs weights_only=False. "
-            "Keep to tensors, numbers, strings, lists and dicts, or give such objects a `state_dict`.",
+            f"The checkpoint {location} is saved, but holds {', '.join(names)}, so loading it needs "
+            "weights_only=False. Keep to tensors, numbers, strings, lists and dicts, or give such objects a "
+            "`state_dict`.",
         )
 
 
 @contextlib.contextmanager
-def reading(place: StoragePath) -> Iterator[None]:
+def reading(location: StoragePath) -> Iterator[None]:
     """Errors name the file and what is wrong with it."""
     try:
         yield
@@ -81,34 +82,36 @@ def reading(place: StoragePath) -> Iterator[None]:
         raise
     except Exception as error:
         if isinstance(error, FileNotFoundError | NotADirectoryError):
-            missing = error.filename or str(place)
-            raise FileNotFoundError(errno.ENOENT, f"The checkpoint {place} is missing or incomplete", missing) from None
+            missing = error.filename or str(location)
+            raise FileNotFoundError(
+                errno.ENOENT, f"The checkpoint {location} is missing or incomplete", missing
+            ) from None
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise OSError(error.errno, f"Cannot read the checkpoint {place}: {error.strerror}") from error
+            raise OSError(error.errno, f"Cannot read the checkpoint {location}: {error.strerror}") from error
         if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL (\S+)", str(error))):
             raise pickle.UnpicklingError(
-                f"The checkpoint {place} holds {needed[1]}, and unpickling that could run any code. If you trust the "
-                "file, pass weights_only=False, or allow the type with `torch.serialization.add_safe_globals`."
+                f"The checkpoint {location} holds {needed[1]}, and unpickling that could run any code. If you trust "
+                "the file, pass weights_only=False, or allow the type with `torch.serialization.add_safe_globals`."
             ) from None
         if isinstance(error, ImportError | AttributeError):
-            raise FabricoreError(f"The checkpoint {place} needs a class that is not here: {error}") from error
+            raise FabricoreError(f"The checkpoint {location} needs a class that is not here: {error}") from error
         raise FabricoreError(
-            f"The checkpoint {place} is truncated, damaged or no checkpoint at all. Use an earlier one. "
+            f"The checkpoint {location} is truncated, damaged or no checkpoint at all. Use an earlier one. "
             f"({shorten(name_error(error), 400)})"
         ) from error
 
 
-def read_file(place: StoragePath, weights_only: bool, mapped: bool = False) -> Any:
+def read_file(location: StoragePath, weights_only: bool, mapped: bool = False) -> Any:
     """With `mapped`, tensors are views of the file where that can be had, and must be copied to be kept."""
-    with reading(place):
-        if mapped and place.is_local and zipfile.is_zipfile(place.path):
-            content = torch.load(place.path, "cpu", weights_only=weights_only, mmap=True)
+    with reading(location):
+        if mapped and location.is_local and zipfile.is_zipfile(location.path):
+            content = torch.load(location.path, "cpu", weights_only=weights_only, mmap=True)
         else:
-            with place.open() as file:
+            with location.open() as file:
                 content = torch.load(file, "cpu", weights_only=weights_only)
     if (version := header_of(content).get("version", VERSION)) > VERSION:
         raise FabricoreError(
-            f"The checkpoint {place} has format version {version}, and this fabricore reads up to {VERSION}. "
+            f"The checkpoint {location} has format version {version}, and this fabricore reads up to {VERSION}. "
             "Upgrade fabricore."
         )
     return content

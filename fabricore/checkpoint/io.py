@@ -11,10 +11,9 @@ from fabricore.checkpoint import format as file_format
 from fabricore.checkpoint.sharded import CheckpointReader, write_sharded
 from fabricore.checkpoint.state import Filter, LoadPlan, capture, check_arguments, has_shards, map_in_key_order
 from fabricore.checkpoint.storage import StrPath, storage_path
-from fabricore.collectives import Collective, objects
-from fabricore.collectives.collective import channel_of, named_barrier
+from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.sync import run_or_raise_on_all
-from fabricore.control.fingerprint import Call, describe
+from fabricore.control.fingerprint import Call
 from fabricore.training.dtensor import Sharded, gather_whole
 from fabricore.training.per_rank import RankStates
 
@@ -23,25 +22,30 @@ _SAME_STATE = "Every rank must have the same loaders, random state and sharded t
 
 
 def _call(verb: str, path: Any) -> Call:
-    return describe(verb, repr(os.fspath(path) if isinstance(path, os.PathLike) else path), _SAME_PATH)
+    return Call(verb, repr(os.fspath(path) if isinstance(path, os.PathLike) else path), _SAME_PATH)
 
 
 def save(
-    collective: Collective, path: StrPath, state: Mapping[str, Any], filter: Filter | None, sharded: bool, writes: bool
+    communicator: Communicator,
+    path: StrPath,
+    state: Mapping[str, Any],
+    filter: Filter | None,
+    sharded: bool,
+    writes: bool,
 ) -> None:
     """`writes` is true on the one rank that writes what is not sharded."""
     call = _call("save", path)
     # First, since a `state_dict` may communicate.
-    named_barrier(collective, call)
+    communicator.barrier(call)
 
     def prepare() -> Any:
         check_arguments(state, filter)
         return storage_path(path), capture(state, filter)
 
-    place, content = run_or_raise_on_all(collective, call, prepare)
-    content = _merge_rank_states(collective, content)
+    location, content = run_or_raise_on_all(communicator, call, prepare)
+    content = _merge_rank_states(communicator, content)
     if sharded:
-        unsafe = write_sharded(collective, call, place, content)
+        unsafe = write_sharded(communicator, call, location, content)
     else:
 
         def whole(tensor: Tensor) -> Tensor | None:
@@ -50,16 +54,16 @@ def save(
             return gathered.cpu() if writes else None
 
         content = map_in_key_order(content, Sharded, whole)
-        write = file_format.writing(place)(lambda: file_format.write_file(place, content) if writes else [])
-        unsafe = run_or_raise_on_all(collective, call, write)
-    file_format.warn_of_unsafe(place, unsafe)
+        write = file_format.writing(location)(lambda: file_format.write_file(location, content) if writes else [])
+        unsafe = run_or_raise_on_all(communicator, call, write)
+    file_format.warn_of_unsafe(location, unsafe)
 
 
-def _merge_rank_states(collective: Collective, content: dict[str, Any]) -> dict[str, Any]:
+def _merge_rank_states(communicator: Communicator, content: dict[str, Any]) -> dict[str, Any]:
     ordered = [content[key] for key in sorted(content, key=repr)]
     mine, shapes = find_leaves(ordered, RankStates), [tuple(tensor.shape) for tensor in find_leaves(ordered, Sharded)]
-    call = describe("save", f"{len(mine)} loaders and random states, sharded tensors {shapes}", _SAME_STATE)
-    by_rank = objects.gather(channel_of(collective), call, mine, 0)
+    call = Call("save", f"{len(mine)} loaders and random states, sharded tensors {shapes}", _SAME_STATE)
+    by_rank = communicator.gather_object(call, mine, root=0)
     if by_rank is None:
         return content
     parts = zip(*by_rank, strict=True)
@@ -70,29 +74,29 @@ def _merge_rank_states(collective: Collective, content: dict[str, Any]) -> dict[
     return map_in_key_order(content, RankStates, merged)
 
 
-def load(collective: Collective, path: StrPath, state: Any, strict: bool, weights_only: bool) -> Any:
+def load(communicator: Communicator, path: StrPath, state: Any, strict: bool, weights_only: bool) -> Any:
     """`state` is a dict, or one object for a file that holds only that one's state. Returns what was not asked for."""
     call = _call("load", path)
-    named_barrier(collective, call)
+    communicator.barrier(call)
 
     def read() -> tuple[LoadPlan, Any]:
         is_single = isinstance(state, Stateful)
         if not is_single and state is not None:
             check_arguments(state, None)
-        place, is_sharded = storage_path(path), has_shards(state)
+        location, is_sharded = storage_path(path), has_shards(state)
         # A rank with a part of the model has no room for the whole file.
-        opened = CheckpointReader(place, weights_only, mapped=is_sharded)
-        restoration = LoadPlan(opened.fetch, strict, f"the checkpoint {place}", is_sharded)
+        reader = CheckpointReader(location, weights_only, mapped=is_sharded)
+        plan = LoadPlan(reader.fetch, strict, f"the checkpoint {location}", is_sharded)
         if is_single:
-            restoration.add_object(state, opened.content, f"the {state.__class__.__name__}")
-            return restoration, {}
-        rest = opened.content
+            plan.add_object(state, reader.content, f"the {state.__class__.__name__}")
+            return plan, {}
+        rest = reader.content
         if state:
-            restoration.add_entries(state, rest)
+            plan.add_entries(state, rest)
         if isinstance(rest, Mapping) and (state or file_format.header_of(rest)):
             rest = {key: value for key, value in rest.items() if key not in (state or ())}
-        return restoration, restoration.read(rest)
+        return plan, plan.read(rest)
 
-    restoration, rest = run_or_raise_on_all(collective, call, read)
-    run_or_raise_on_all(collective, call, restoration.apply)
+    plan, rest = run_or_raise_on_all(communicator, call, read)
+    run_or_raise_on_all(communicator, call, plan.apply)
     return rest

@@ -13,8 +13,7 @@ from fabricore._utils.tree import duck_type, map_leaves
 from fabricore.checkpoint import format as file_format
 from fabricore.checkpoint.state import LazyTensor, map_in_key_order
 from fabricore.checkpoint.storage import StoragePath, StrPath, new_token, storage_path
-from fabricore.collectives import Collective, objects
-from fabricore.collectives.collective import channel_of
+from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.sync import run_or_raise_on_all
 from fabricore.control.fingerprint import Call
 from fabricore.training.dtensor import Sharded, shard_like
@@ -25,29 +24,29 @@ _Reference = duck_type("Reference", lambda value: type(value) is dict and value.
 class CheckpointReader:
     """A checkpoint file or folder. The tensors in `content` may be `LazyTensor` or mapped, until they are fetched."""
 
-    def __init__(self, place: StoragePath, weights_only: bool, mapped: bool = False) -> None:
-        self._place, self._mapped = place, mapped
-        if not place.is_folder():
-            self.content = file_format.read_file(place, weights_only, mapped)
+    def __init__(self, location: StoragePath, weights_only: bool, mapped: bool = False) -> None:
+        self._location, self._mapped = location, mapped
+        if not location.is_folder():
+            self.content = file_format.read_file(location, weights_only, mapped)
             return
         from fabricore.checkpoint.dcp import METADATA, ShardReader
 
-        if (place / file_format.INDEX).exists() or not (place / METADATA).exists():
-            index = file_format.read_file(place / file_format.INDEX, weights_only, mapped)
-            with file_format.reading(place):
-                self._reader = ShardReader(place / file_format.header_of(index)["shards"], weights_only)
-                self.content = map_leaves(index, _Reference, lambda item: self._reader.unread(item["sharded_tensor"]))
+        if (location / file_format.INDEX).exists() or not (location / METADATA).exists():
+            index = file_format.read_file(location / file_format.INDEX, weights_only, mapped)
+            with file_format.reading(location):
+                self._reader = ShardReader(location / file_format.header_of(index)["shards"], weights_only)
+                self.content = map_leaves(index, _Reference, lambda item: self._reader.lazy(item["sharded_tensor"]))
             return
         # Lightning's layout: torch's files, and beside them one for what is no module or optimizer.
-        with file_format.reading(place):
-            self._reader = ShardReader(place, weights_only)
+        with file_format.reading(location):
+            self._reader = ShardReader(location, weights_only)
             self.content = self._reader.nested()
-        if (place / "meta.pt").exists():
-            self.content.update(file_format.read_file(place / "meta.pt", weights_only))
+        if (location / "meta.pt").exists():
+            self.content.update(file_format.read_file(location / "meta.pt", weights_only))
 
     def fetch(self, saved: Tensor | LazyTensor, like: Tensor | None = None) -> Tensor:
         if isinstance(saved, LazyTensor):
-            with file_format.reading(self._place):
+            with file_format.reading(self._location):
                 return self._reader.read(saved.key, like)
         if like is not None:
             return shard_like(saved, like)
@@ -57,36 +56,34 @@ class CheckpointReader:
 def consolidate(source: StrPath, destination: StrPath, *, weights_only: bool = True) -> None:
     """Write the sharded checkpoint `source` as one plain file. Needs no ranks, but memory for the whole of it."""
     target = storage_path(destination)
-    opened = CheckpointReader(storage_path(source), weights_only)
-    if not isinstance(opened.content, Mapping):
-        raise ValueError(f"{source} holds a {type(opened.content).__name__}, and a checkpoint holds a dict.")
-    content = map_leaves(opened.content, LazyTensor, opened.fetch)
+    reader = CheckpointReader(storage_path(source), weights_only)
+    if not isinstance(reader.content, Mapping):
+        raise ValueError(f"{source} holds a {type(reader.content).__name__}, and a checkpoint holds a dict.")
+    content = map_leaves(reader.content, LazyTensor, reader.fetch)
     with file_format.writing(target):
         file_format.write_file(target, content)
 
 
-def write_sharded(collective: Collective, call: Call, place: StoragePath, content: dict[str, Any]) -> list[str]:
+def write_sharded(communicator: Communicator, call: Call, location: StoragePath, content: dict[str, Any]) -> list[str]:
     """Every rank calls this. Returns on rank 0 what `file_format.write_file` does."""
     from fabricore.checkpoint.dcp import ShardWriter
 
-    communicator = channel_of(collective)
-
     def on_all(work: Callable[[], Any]) -> Any:
-        return run_or_raise_on_all(collective, call, file_format.writing(place)(work))
+        return run_or_raise_on_all(communicator, call, file_format.writing(location)(work))
 
     def on_first(work: Callable[[], Any]) -> Any:
-        return on_all(work if communicator.index == 0 else lambda: None)
+        return on_all(work if communicator.group_rank == 0 else lambda: None)
 
     index, tensors = _take_out_shards(content)
-    draft: _Draft = objects.broadcast(communicator, call, on_first(lambda: _Draft(place)), 0)
+    draft: _Draft = communicator.broadcast_object(call, on_first(lambda: _Draft(location)), 0)
     try:
-        writer = ShardWriter(draft.shards, tensors, communicator.index)
-        plans = objects.gather(communicator, call, on_all(writer.local_plan), 0)
-        plan = objects.scatter(communicator, call, on_first(lambda: writer.divide(plans)), 0)
-        results = objects.gather(communicator, call, on_all(lambda: writer.write(plan)), 0)
+        writer = ShardWriter(draft.shards, tensors, communicator.group_rank)
+        plans = communicator.gather_object(call, on_all(writer.local_plan), 0)
+        plan = communicator.scatter_object(call, on_first(lambda: writer.divide(plans)), 0)
+        results = communicator.gather_object(call, on_all(lambda: writer.write(plan)), 0)
         on_first(lambda: writer.finish(results))
     except BaseException:
-        if communicator.index == 0:
+        if communicator.group_rank == 0:
             draft.abandon()
         raise
     return on_first(lambda: draft.commit(index)) or []
@@ -105,11 +102,11 @@ def _take_out_shards(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
 class _Draft:
     """Where a save puts its files until they are complete."""
 
-    def __init__(self, place: StoragePath) -> None:
-        self._place, self._name = place, f"shards-{new_token()}"
+    def __init__(self, location: StoragePath) -> None:
+        self._location, self._name = location, f"shards-{new_token()}"
         # A first checkpoint is built under another name, so that no folder without an index ever has this one.
-        self._is_beside = not place.is_folder() and (place.is_local or place.exists())
-        self._folder = place.new_draft() if self._is_beside else place
+        self._is_beside = not location.is_folder() and (location.is_local or location.exists())
+        self._folder = location.new_draft() if self._is_beside else location
         self.shards = self._folder / self._name
         self.shards.make_folder()
 
@@ -126,10 +123,10 @@ class _Draft:
                 self.abandon()
             raise
         if self._is_beside:
-            self._place.replace_with(self._folder)
-        for name in self._place.names():
+            self._location.replace_with(self._folder)
+        for name in self._location.names():
             if name != self._name and file_format.SHARDS.fullmatch(name):
-                (self._place / name).discard()
+                (self._location / name).discard()
         return unsafe
 
     def _is_named_in(self, file: StoragePath) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fabricore._utils.tree import Stateful, find_leaves, map_leaves
+from fabricore._utils.tree import Path, Stateful, find_leaves, map_leaves, map_with_paths
 from fabricore.training.dtensor import Sharded, is_sharded
 from fabricore.training.module import plain_module
 from fabricore.training.optimizer import FabricOptimizer
@@ -92,6 +92,18 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _counterpart(live: Any, path: Path) -> Any:
+    """What `live` holds where the saved state holds `path`, or `None` if their structures differ."""
+    for container, key in path:
+        if isinstance(container, Mapping) and isinstance(live, Mapping):
+            live = live.get(key)
+        elif isinstance(container, list) and isinstance(live, list) and len(container) == len(live):
+            live = live[key]
+        else:
+            return None
+    return live
+
+
 class LoadPlan:
     """Reads and checks all that is to be loaded, and changes nothing before `apply`."""
 
@@ -142,13 +154,14 @@ class LoadPlan:
 
     def read(self, saved: Any, like: Any = None) -> Any:
         """`saved` with its tensors made real, in parts where those of `like` are."""
-        if isinstance(saved, Tensor | LazyTensor):
-            return self._fetch(saved, like if is_sharded(like) and like.shape == saved.shape else None)
-        if type(saved) in (dict, OrderedDict) and isinstance(like, Mapping):
-            return _with_items(saved, {key: self.read(value, like.get(key)) for key, value in saved.items()})
-        if type(saved) is list and isinstance(like, list) and len(saved) == len(like):
-            return [self.read(*pair) for pair in zip(saved, like, strict=True)]
-        return map_leaves(saved, Tensor | LazyTensor, self.read)
+
+        def fetch(path: Path, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor | LazyTensor):
+                return leaf
+            live = _counterpart(like, path)
+            return self._fetch(leaf, live if is_sharded(live) and live.shape == leaf.shape else None)
+
+        return map_with_paths(saved, fetch)
 
     def _module_state(self, module: nn.Module, saved: Any, path: str) -> dict[str, Any]:
         if not isinstance(saved, Mapping):

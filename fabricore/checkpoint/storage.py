@@ -143,7 +143,7 @@ class StoragePath:
 
 
 class RemoteStoragePath(StoragePath):
-    """An fsspec URL. It is written beside its place and then moved, which is as atomic as the store makes it."""
+    """An fsspec URL. It is written beside its destination and then moved, which is as atomic as the store makes it."""
 
     is_local = False
 

@@ -150,7 +150,7 @@ def _run(options: argparse.Namespace) -> int:
     )
     # This raises for an unknown precision, which would otherwise fail on every rank.
     Fabric(accelerator="cpu", strategy="single_device", precision=options.precision)
-    one_process = options.strategy not in (None, "auto") and make_strategy(options.strategy)._one_process
+    one_process = options.strategy not in (None, "auto") and make_strategy(options.strategy).runs_in_one_process
     names = ("accelerator", "strategy", "devices", "precision")
     os.environ.update(flags.as_variables({name: getattr(options, name) for name in names}))
     local_ranks = 1 if one_process else len(settings.devices)

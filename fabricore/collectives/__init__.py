@@ -1,4 +1,4 @@
-"""Low-level collectives, the only way to the wire. They work without a `Fabric`."""
+"""Low-level collectives, with the calls of torch.distributed and checks that the ranks agree. They need no `Fabric`."""
 
 from fabricore.collectives.collective import Collective
 from fabricore.collectives.single_device import SingleDeviceCollective

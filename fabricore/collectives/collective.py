@@ -1,5 +1,6 @@
-"""The low-level collectives: in place, the caller allocates, and roots are global ranks."""
+"""The public view of a communicator: calls work in place, the caller allocates, and roots are global ranks."""
 
+import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -9,31 +10,37 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from fabricore._utils.text import spec_of
+from fabricore._utils.text import name_tensor, spec_of
 from fabricore._utils.timeouts import Timeout, to_seconds
 from fabricore._utils.torch_compat import no_compile
-from fabricore.collectives import objects, p2p, tensors
-from fabricore.collectives.arguments import (
-    UNEVEN_GATHER,
-    index_of,
-    length_objection,
-    list_objection,
-    tensor_call,
-    tensor_objection,
-)
 from fabricore.collectives.communicator import Communicator
-from fabricore.collectives.small import is_plain_and_raw, workbench
-from fabricore.control.fingerprint import Call, describe
-from fabricore.transport.reduce import objection_to, resolve_op
+from fabricore.control.fingerprint import SAME_ARGUMENTS, UNEVEN_GATHER, Call
+from fabricore.serialization.buffers import tensor_error
+from fabricore.transport.reduce import resolve_op
 
-_BARRIER = describe("barrier")
+_BARRIER = Call("barrier")
+_ALL_GATHER_OBJECT = Call("all_gather_object")
 
 
 class Collective(ABC):
     """A group of ranks and the calls between them.
 
-    Every call fills and returns its output. `src` and `dst` are global ranks and default to the first member;
-    lists follow ascending global rank. All members must make the same calls in the same order, which is checked.
+    Every call fills and returns its output. `src` and `dst` are global ranks and default to the first member. Lists
+    follow ascending global rank. All members must make the same calls in the same order, which is checked.
+
+    Any call can raise these errors from `fabricore.errors`, after which the group is unusable:
+
+    - `DesyncError` if the members make different calls, or pass different roots, ops, dtypes or shapes.
+    - `RemoteError` or `RankDiedError` if a rank has raised or died.
+    - `CollectiveTimeoutError` if a rank does not arrive in time.
+
+    A bad tensor or list on one member raises the same `TypeError` or `ValueError` on all, and the group stays usable.
+
+    Example:
+        ```python
+        collective = fabric.strategy.collective
+        total = collective.all_reduce(torch.ones(3))
+        ```
     """
 
     manages_default_group: ClassVar[bool] = False
@@ -52,25 +59,53 @@ class Collective(ABC):
     @classmethod
     @abstractmethod
     def init_group(cls, **kwargs: Any) -> None:
-        """Make the default group."""
+        """Make the default group. `kwargs` are those of torch's `init_process_group`."""
 
     @classmethod
     @abstractmethod
     def new_group(cls, **kwargs: Any) -> Any:
-        """Make a bare group, which no collective owns."""
+        """Make a bare group, which no collective owns. `kwargs` are those of torch's `new_group`."""
 
     @classmethod
     @abstractmethod
     def destroy_group(cls, group: Any) -> None:
-        """Destroy a bare group."""
+        """Destroy a bare `group`, unless it has been destroyed already."""
 
     @abstractmethod
     def setup(self, main_address: str | None = None, main_port: str | int | None = None, **kwargs: Any) -> Self:
-        """Make the default group unless it exists. `kwargs` are those of `init_process_group`."""
+        """Make the default group unless it exists, and return this collective. Every rank calls this.
+
+        Args:
+            main_address: The host of rank 0, for when MASTER_ADDR is not set.
+            main_port: A free port on that host, for when MASTER_PORT is not set.
+            **kwargs: Those of torch's `init_process_group`.
+
+        Raises:
+            ValueError: The rank, the world size or the address is missing or out of range.
+            CollectiveTimeoutError: A rank did not join in time.
+
+        Example:
+            ```python
+            collective = TorchCollective().setup("127.0.0.1", 29500, rank=rank, world_size=2)
+            ```
+        """
 
     @abstractmethod
     def create_group(self, **kwargs: Any) -> Self:
-        """Make and own a group. Every rank of the world calls this. `kwargs` are those of torch's `new_group`."""
+        """Make a group that this collective owns and works on. Every rank of the world calls this, member or not.
+
+        Args:
+            **kwargs: Those of torch's `new_group`, such as `ranks` and `timeout`.
+
+        Raises:
+            ValueError: `ranks` is empty, repeats a rank or names one outside the world.
+            FabricoreError: There is no default group, or this collective has a group already.
+
+        Example:
+            ```python
+            pair = TorchCollective().create_group(ranks=[0, 1])
+            ```
+        """
 
     @abstractmethod
     def teardown(self) -> Self:
@@ -79,7 +114,7 @@ class Collective(ABC):
     @property
     @abstractmethod
     def group(self) -> Any:
-        """The underlying group."""
+        """The underlying group, for plain `torch.distributed` calls."""
 
     @property
     @abstractmethod
@@ -99,14 +134,14 @@ class Collective(ABC):
     @property
     def transport(self) -> str:
         """What carries objects and CPU tensors: `"shm"`, `"torch"`, or `"none"` in a group of one."""
-        return self._channel().transport.name
+        return self._communicator().transport.name
 
     @abstractmethod
-    def _channel_if_member(self) -> Communicator | None:
-        """The group's channel, or `None` outside the group."""
+    def _communicator_if_member(self) -> Communicator | None:
+        """The group's communicator, or `None` outside the group."""
 
-    def _channel(self) -> Communicator:
-        communicator = self._channel_if_member()
+    def _communicator(self) -> Communicator:
+        communicator = self._communicator_if_member()
         if communicator is None:
             raise ValueError(
                 f"This rank is not in the group of ranks {list(self.ranks)}. Only members may make calls in it: "
@@ -116,181 +151,286 @@ class Collective(ABC):
 
     @no_compile
     def broadcast(self, tensor: Tensor, src: int | None = None) -> Tensor:
-        """Fill `tensor` with that of `src`."""
-        communicator = self._channel()
-        root = index_of(communicator, src, "src")
-        call = tensor_call(communicator, "broadcast", tensor, f"src={communicator.ranks[root]}")
-        communicator.run(call, tensors.broadcast, tensor, root)
+        """Fill `tensor` with that of `src`, and return it.
+
+        Args:
+            tensor: Of the same dtype and shape on every member.
+            src: The global rank that sends.
+
+        Example:
+            ```python
+            collective.broadcast(model.weight, src=0)
+            ```
+        """
+        communicator = self._communicator()
+        root = communicator.group_rank_of(src, "src")
+        call = _tensor_call(communicator, "broadcast", tensor, f"src={communicator.ranks[root]}")
+        communicator.broadcast(call, tensor, root)
         return tensor
 
     @no_compile
     def all_reduce(self, tensor: Tensor, op: Any = "sum") -> Tensor:
-        """Reduce `tensor` over the members. `op` is a `ReduceOp` or its name."""
-        communicator, op = self._channel(), resolve_op(op)
-        key = (op, tensor.dtype, tensor.shape) if is_plain_and_raw(tensor) else None
-        if key is not None and (known := communicator.cache.get(key)) is not None:
-            communicator.run(known[0], known[1], tensor.data_ptr())
-            return tensor
-        call = tensor_call(communicator, "all_reduce", tensor, op)
-        _insist(communicator, call, objection_to(op, tensor.dtype))
-        communicator.run(call, tensors.all_reduce, ((tensor, tensor, op),))
-        if (
-            key is not None
-            and 0 < tensor.nbytes <= communicator.inline_limit
-            and "cpu" not in communicator.native_devices
-        ):
-            communicator.cache[key] = call, workbench(communicator, tensor.dtype, tensor.nbytes, op).reduce_in_place
+        """Reduce `tensor` over the members, and return it. Every member gets the same bits.
+
+        Args:
+            tensor: Of the same dtype and shape on every member.
+            op: A `ReduceOp` or its name: sum, mean, product, min, max, band, bor or bxor.
+
+        Raises:
+            TypeError: The op does not fit the dtype, as with a mean of integers.
+
+        Example:
+            ```python
+            collective.all_reduce(parameter.grad, op="mean")
+            ```
+        """
+        communicator, op = self._communicator(), resolve_op(op)
+        call = _tensor_call(communicator, "all_reduce", tensor, op)
+        communicator.check_op(call, op, tensor.dtype)
+        communicator.all_reduce(call, tensor, op)
         return tensor
 
     @no_compile
     def reduce(self, tensor: Tensor, dst: int | None = None, op: Any = "sum") -> Tensor:
-        """Reduce into `tensor` on `dst`. The others' tensors stay as they were."""
-        communicator, op = self._channel(), resolve_op(op)
-        root = index_of(communicator, dst, "dst")
-        call = tensor_call(communicator, "reduce", tensor, f"{op}, dst={communicator.ranks[root]}")
-        _insist(communicator, call, objection_to(op, tensor.dtype))
-        target = (
-            tensor if communicator.index == root else torch.empty_like(tensor, memory_format=torch.contiguous_format)
-        )
-        communicator.run(call, tensors.all_reduce, ((tensor, target, op),))
+        """Reduce into `tensor` on `dst`, and return it. The other members' tensors stay as they were.
+
+        Args:
+            tensor: Of the same dtype and shape on every member.
+            dst: The global rank that gets the result.
+            op: As for `all_reduce`.
+        """
+        communicator, op = self._communicator(), resolve_op(op)
+        root = communicator.group_rank_of(dst, "dst")
+        call = _tensor_call(communicator, "reduce", tensor, f"{op}, dst={communicator.ranks[root]}")
+        communicator.check_op(call, op, tensor.dtype)
+        is_root = communicator.group_rank == root
+        out = None if is_root else torch.empty_like(tensor, memory_format=torch.contiguous_format)
+        communicator.all_reduce(call, tensor, op, out=out)
         return tensor
 
     @no_compile
     def all_gather(self, tensor_list: list[Tensor], tensor: Tensor) -> list[Tensor]:
-        """Fill `tensor_list` with every member's `tensor`."""
-        communicator = self._channel()
-        call = tensor_call(communicator, "all_gather", tensor, hint=UNEVEN_GATHER)
-        _insist(communicator, call, list_objection(communicator, "tensor_list", tensor_list, tensor))
-        communicator.run(call, tensors.all_gather, tensor_list, tensor)
+        """Fill `tensor_list` with every member's `tensor`, and return it.
+
+        Args:
+            tensor_list: One tensor like `tensor` for each member.
+            tensor: Of the same dtype and shape on every member.
+
+        Example:
+            ```python
+            parts = collective.all_gather([torch.empty_like(x) for _ in collective.ranks], x)
+            ```
+        """
+        communicator = self._communicator()
+        call = _tensor_call(communicator, "all_gather", tensor, hint=UNEVEN_GATHER)
+        communicator.check_tensor_list(call, "tensor_list", tensor_list, tensor)
+        communicator.all_gather(call, tensor_list, tensor)
         return tensor_list
 
     @no_compile
     def gather(self, tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int | None = None) -> list[Tensor]:
-        """Fill `gather_list` on `dst` with every member's `tensor`. Elsewhere the list is not needed or touched."""
-        communicator = self._channel()
-        root = index_of(communicator, dst, "dst")
-        call = tensor_call(communicator, "gather", tensor, f"dst={communicator.ranks[root]}", UNEVEN_GATHER)
+        """Fill `gather_list` on `dst` with every member's `tensor`, and return it.
+
+        Args:
+            tensor: Of the same dtype and shape on every member.
+            gather_list: On `dst`, one tensor like `tensor` for each member. Elsewhere it is not needed or touched.
+            dst: The global rank that receives.
+        """
+        communicator = self._communicator()
+        root = communicator.group_rank_of(dst, "dst")
+        call = _tensor_call(communicator, "gather", tensor, f"dst={communicator.ranks[root]}", UNEVEN_GATHER)
         recvs: dict[int, Tensor] = {}
-        if communicator.index == root:
-            _insist(communicator, call, list_objection(communicator, "gather_list", gather_list, tensor))
+        if communicator.group_rank == root:
+            communicator.check_tensor_list(call, "gather_list", gather_list, tensor)
             recvs.update(enumerate(gather_list or ()))
-        communicator.run(call, tensors.agree_and_deliver, {root: tensor}, recvs)
+        communicator.all_to_all_v(call, {root: tensor}, recvs)
         return [] if gather_list is None else gather_list
 
     @no_compile
     def scatter(self, tensor: Tensor, scatter_list: list[Tensor] | None = None, src: int | None = None) -> Tensor:
-        """Fill `tensor` with this member's item of the `scatter_list` of `src`."""
-        communicator = self._channel()
-        root = index_of(communicator, src, "src")
-        call = tensor_call(communicator, "scatter", tensor, f"src={communicator.ranks[root]}")
+        """Fill `tensor` with this member's item of the `scatter_list` of `src`, and return it.
+
+        Args:
+            tensor: Of the same dtype and shape on every member.
+            scatter_list: On `src`, one tensor like `tensor` for each member. Elsewhere it is not needed.
+            src: The global rank that sends.
+        """
+        communicator = self._communicator()
+        root = communicator.group_rank_of(src, "src")
+        call = _tensor_call(communicator, "scatter", tensor, f"src={communicator.ranks[root]}")
         sends: dict[int, Tensor] = {}
-        if communicator.index == root:
-            _insist(communicator, call, list_objection(communicator, "scatter_list", scatter_list, tensor))
+        if communicator.group_rank == root:
+            communicator.check_tensor_list(call, "scatter_list", scatter_list, tensor)
             sends.update(enumerate(scatter_list or ()))
-        communicator.run(call, tensors.agree_and_deliver, sends, {root: tensor})
+        communicator.all_to_all_v(call, sends, {root: tensor})
         return tensor
 
     @no_compile
     def reduce_scatter(self, output: Tensor, input_list: list[Tensor], op: Any = "sum") -> Tensor:
-        """Fill `output` with the reduction of every member's item for this one."""
-        communicator, op = self._channel(), resolve_op(op)
-        objection = tensor_objection(output) or list_objection(communicator, "input_list", input_list)
-        _insist(communicator, describe("reduce_scatter"), objection, described=False)
-        call = describe("reduce_scatter", f"[{', '.join(map(spec_of, input_list))}], {op}")
-        if spec_of(output) != (mine := spec_of(input_list[communicator.index])):
-            communicator.refuse(
-                call, ValueError(f"output must be {mine} like this rank's item, not {spec_of(output)}.")
-            )
+        """Fill `output` with the reduction of every member's item for this one, and return it.
+
+        Args:
+            output: Like this member's own item of `input_list`.
+            input_list: One tensor for each member. Items may differ in shape, and the lists must be alike.
+            op: As for `all_reduce`.
+
+        Example:
+            ```python
+            mine = collective.reduce_scatter(torch.empty(4), list(torch.ones(collective.world_size, 4)))
+            ```
+        """
+        communicator, op = self._communicator(), resolve_op(op)
+        communicator.check_tensor("reduce_scatter", output)
+        communicator.check_tensor_list("reduce_scatter", "input_list", input_list)
+        call = Call("reduce_scatter", f"[{', '.join(map(spec_of, input_list))}], {op}")
+        if spec_of(output) != (mine := spec_of(input_list[communicator.group_rank])):
+            communicator.fail(call, ValueError(f"output must be {mine} like this rank's item, not {spec_of(output)}."))
         for item in input_list:
-            _insist(communicator, call, objection_to(op, item.dtype))
-        communicator.run(call, tensors.reduce_scatter, output, input_list, op)
+            communicator.check_op(call, op, item.dtype)
+        communicator.reduce_scatter(call, dict(enumerate(input_list)), op, out=output)
         return output
 
     @no_compile
     def all_to_all(self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]) -> list[Tensor]:
-        """Send the i-th input to the i-th member, and fill the i-th output from it. Pairs may differ in shape."""
-        communicator, call = self._channel(), describe("all_to_all")
-        _insist(communicator, call, list_objection(communicator, "output_tensor_list", output_tensor_list))
-        _insist(communicator, call, list_objection(communicator, "input_tensor_list", input_tensor_list))
-        communicator.run(call, tensors.all_to_all, output_tensor_list, input_tensor_list)
+        """Send the i-th input to the i-th member, fill the i-th output from it, and return the outputs.
+
+        Args:
+            output_tensor_list: For each member, a tensor like the one that it sends to this member.
+            input_tensor_list: One tensor for each member. They may differ in shape, and may also be the outputs.
+        """
+        communicator, call = self._communicator(), Call("all_to_all")
+        communicator.check_tensor_list(call, "output_tensor_list", output_tensor_list)
+        communicator.check_tensor_list(call, "input_tensor_list", input_tensor_list)
+        communicator.all_to_all(call, output_tensor_list, input_tensor_list)
         return output_tensor_list
 
     @no_compile
     def send(self, tensor: Tensor, dst: int, tag: int = 0) -> None:
-        """Send to `dst`, and wait until it has called `recv`."""
-        self._pair("send", {dst: tensor}, {}, tag)
+        """Send `tensor` to `dst`, and wait until that rank has called `recv`.
+
+        Args:
+            tensor: Of the dtype and shape that `dst` expects.
+            dst: Another member's global rank.
+            tag: Must equal that of the `recv`.
+
+        Example:
+            ```python
+            collective.send(x, dst=1) if collective.rank == 0 else collective.recv(x, src=0)
+            ```
+        """
+        self._exchange("send", {dst: tensor}, {}, tag)
 
     @no_compile
     def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0) -> Tensor:
-        """Fill `tensor` from `src`, or from whichever member sends with this tag."""
+        """Fill `tensor` from another member's `send`, and return it.
+
+        Args:
+            tensor: Of the dtype and shape that is sent.
+            src: The sender's global rank. By default, whichever member sends with this tag.
+            tag: Must equal that of the `send`.
+        """
         if src is not None:
-            self._pair("recv", {}, {src: tensor}, tag)
+            self._exchange("recv", {}, {src: tensor}, tag)
             return tensor
-        communicator = self._channel()
-        if (objection := tensor_objection(tensor)) is not None:
-            raise objection
+        communicator = self._communicator()
+        if (error := tensor_error(tensor)) is not None:
+            raise error
         if communicator.size == 1:
             raise ValueError("recv needs another rank to send, and this group has only one.")
-        call = describe("recv", f"{spec_of(tensor)} from any, tag={tag}")
-        communicator.run(call, p2p.receive_from_any, tensor, operator.index(tag), paired=True)
+        call = Call("recv", f"{spec_of(tensor)} from any, tag={tag}")
+        communicator.receive_from_any(call, tensor, operator.index(tag))
         return tensor
 
     @no_compile
     def exchange(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
-        """Send and receive at once, with `{global rank: tensor}` each way. Only the ranks named need to take part."""
-        self._pair("exchange", sends, recvs, 0)
+        """Send and receive at once, and return `recvs`. Only the ranks that are named need to take part.
+
+        Args:
+            sends: The tensor for each global rank to send to.
+            recvs: The tensor to fill for each global rank to receive from.
+
+        Example:
+            ```python
+            collective.exchange({right: outgoing}, {left: incoming})  # One step around a ring.
+            ```
+        """
+        self._exchange("exchange", sends, recvs, 0)
         return recvs
 
-    def _pair(self, op: str, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> None:
-        communicator = self._channel()
+    def _exchange(self, op: str, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> None:
+        # Not every member takes part, so a bad argument is raised on this rank alone.
+        communicator = self._communicator()
         for tensor in (*sends.values(), *recvs.values()):
-            if (objection := tensor_objection(tensor)) is not None:
-                raise objection
+            if (error := tensor_error(tensor)) is not None:
+                raise error
         if None in sends or None in recvs:
             raise TypeError(f"{op} needs a global rank, not None.")
-        outward = {index_of(communicator, rank, "dst"): tensor for rank, tensor in sends.items()}
-        inward = {index_of(communicator, rank, "src"): tensor for rank, tensor in recvs.items()}
-        to_self, from_self = outward.get(communicator.index), inward.get(communicator.index)
+        outgoing = {communicator.group_rank_of(rank, "dst"): tensor for rank, tensor in sends.items()}
+        incoming = {communicator.group_rank_of(rank, "src"): tensor for rank, tensor in recvs.items()}
+        to_self, from_self = outgoing.get(communicator.group_rank), incoming.get(communicator.group_rank)
         if (to_self is not None and spec_of(to_self)) != (from_self is not None and spec_of(from_self)):
             raise ValueError(
-                f"rank {communicator.rank} can only reach itself in an `exchange` that sends and receives the same dtype "
-                "and shape."
+                f"rank {communicator.global_rank} can only reach itself in an `exchange` that sends and receives the "
+                "same dtype and shape."
             )
         parts = [f"{word} {sorted(ranks)}" for word, ranks in (("to", sends), ("from", recvs)) if ranks]
-        communicator.run(
-            describe(op, ", ".join(parts)), p2p.exchange, outward, inward, operator.index(tag), paired=True
-        )
+        communicator.exchange(Call(op, ", ".join(parts)), outgoing, incoming, operator.index(tag))
 
     @no_compile
     def all_gather_object(self, object_list: list[Any], obj: Any) -> list[Any]:
-        """Fill `object_list` with a copy of every member's `obj`."""
-        communicator, call = self._channel(), describe("all_gather_object")
-        _insist(communicator, call, length_objection(communicator, "object_list", object_list))
-        object_list[:] = objects.all_gather(communicator, call, obj)
+        """Fill `object_list` with a copy of every member's `obj`, and return it.
+
+        Args:
+            object_list: A list with one item for each member.
+            obj: Anything that cloudpickle can pickle.
+
+        Raises:
+            SerializationError: An object cannot be pickled, or they are over the size limit together.
+
+        Example:
+            ```python
+            hosts = collective.all_gather_object([None] * collective.world_size, socket.gethostname())
+            ```
+        """
+        communicator = self._communicator()
+        communicator.check_list(_ALL_GATHER_OBJECT, "object_list", object_list)
+        object_list[:] = communicator.all_gather_object(_ALL_GATHER_OBJECT, obj)
         return object_list
 
     @no_compile
     def broadcast_object_list(
         self, object_list: list[Any], src: int | None = None, device: torch.device | None = None
     ) -> list[Any]:
-        """Fill `object_list` with the items of `src`. `device` is not needed: objects always take the CPU path."""
-        communicator = self._channel()
-        root = index_of(communicator, src, "src")
-        call = describe("broadcast_object_list", f"{len(object_list)} objects, src={communicator.ranks[root]}")
-        received = objects.broadcast(communicator, call, list(object_list), root)
-        if communicator.index != root:
+        """Fill `object_list` with copies of the items of `src`, and return it. Errors are as for `all_gather_object`.
+
+        Args:
+            object_list: Of the same length on every member.
+            src: The global rank that sends.
+            device: Not needed, since objects always travel through the host.
+        """
+        communicator = self._communicator()
+        root = communicator.group_rank_of(src, "src")
+        call = Call("broadcast_object_list", f"{len(object_list)} objects, src={communicator.ranks[root]}")
+        received = communicator.broadcast_object(call, list(object_list), root)
+        if communicator.group_rank != root:
             object_list[:] = received
         return object_list
 
     @no_compile
     def gather_object(self, obj: Any, object_gather_list: list[Any] | None = None, dst: int | None = None) -> list[Any]:
-        """Fill `object_gather_list` on `dst`. Elsewhere the list is not needed or touched."""
-        communicator = self._channel()
-        root = index_of(communicator, dst, "dst")
-        call = describe("gather_object", f"dst={communicator.ranks[root]}")
-        if communicator.index == root:
-            _insist(communicator, call, length_objection(communicator, "object_gather_list", object_gather_list))
-        gathered = objects.gather(communicator, call, obj, root)
+        """Fill `object_gather_list` on `dst` with every member's `obj`. Errors are as for `all_gather_object`.
+
+        Args:
+            obj: Anything that cloudpickle can pickle.
+            object_gather_list: On `dst`, a list with one item for each member. Elsewhere it is not needed or touched.
+            dst: The global rank that receives.
+        """
+        communicator = self._communicator()
+        root = communicator.group_rank_of(dst, "dst")
+        call = Call("gather_object", f"dst={communicator.ranks[root]}")
+        if communicator.group_rank == root:
+            communicator.check_list(call, "object_gather_list", object_gather_list)
+        gathered = communicator.gather_object(call, obj, root)
         if gathered is not None and object_gather_list is not None:
             object_gather_list[:] = gathered
         return [] if object_gather_list is None else object_gather_list
@@ -302,40 +442,54 @@ class Collective(ABC):
         scatter_object_input_list: list[Any] | None = None,
         src: int | None = None,
     ) -> list[Any]:
-        """Put this member's item of the input list of `src` first in the output list."""
-        communicator = self._channel()
-        root = index_of(communicator, src, "src")
-        call = describe("scatter_object", f"src={communicator.ranks[root]}")
+        """Give each member its item of the input list of `src`. Errors are as for `all_gather_object`.
+
+        Args:
+            scatter_object_output_list: Its first item is replaced, and it is returned.
+            scatter_object_input_list: On `src`, one object for each member. Elsewhere it is not needed.
+            src: The global rank that sends.
+        """
+        communicator = self._communicator()
+        root = communicator.group_rank_of(src, "src")
+        call = Call("scatter_object", f"src={communicator.ranks[root]}")
         if not isinstance(scatter_object_output_list, list) or not scatter_object_output_list:
-            communicator.refuse(call, ValueError("scatter_object_output_list must be a list with room for one item."))
-        scatter_object_output_list[0] = objects.scatter(communicator, call, scatter_object_input_list, root)
+            communicator.fail(call, ValueError("scatter_object_output_list must be a list with room for one item."))
+        scatter_object_output_list[0] = communicator.scatter_object(call, scatter_object_input_list, root)
         return scatter_object_output_list
 
     @no_compile
     def barrier(self, device_ids: list[int] | None = None) -> None:
-        """Wait for every member. `device_ids` is not needed: the barrier takes the CPU path."""
-        if (communicator := self._channel_if_member()) is not None:
-            communicator.run(_BARRIER, tensors.barrier)
+        """Wait for every member. Outside the group this does nothing.
+
+        Args:
+            device_ids: Not needed, since the barrier runs on the host and does not wait for any device.
+        """
+        if (communicator := self._communicator_if_member()) is not None:
+            communicator.barrier(_BARRIER)
 
     @no_compile
     def monitored_barrier(self, timeout: Timeout | None = None, wait_all_ranks: bool = False) -> None:
-        """A barrier with its own deadline. Every waiting rank learns of all absent ones, whatever `wait_all_ranks`."""
+        """A barrier with its own deadline. Outside the group this does nothing.
+
+        Args:
+            timeout: Seconds or a `timedelta`. By default, that of the group.
+            wait_all_ranks: Not needed, since every waiting rank always learns of all absent ones.
+        """
         seconds = None if timeout is None else to_seconds(timeout)
-        if (communicator := self._channel_if_member()) is not None:
-            communicator.run(describe("monitored_barrier"), tensors.barrier, timeout=seconds)
+        if (communicator := self._communicator_if_member()) is not None:
+            communicator.barrier(Call("monitored_barrier"), timeout=seconds)
 
 
-def _insist(communicator: Communicator, call: Call, objection: Exception | None, described: bool = True) -> None:
-    if objection is not None:
-        communicator.refuse(call, objection, described)
+def _tensor_call(
+    communicator: Communicator, op: str, tensor: Tensor, options: str = "", hint: str = SAME_ARGUMENTS
+) -> Call:
+    """Describe a call on one tensor. If this member's tensor cannot be sent, every member raises."""
+    if (error := tensor_error(tensor)) is not None:
+        communicator.fail(op, error)
+    return _cached_call(op, tensor.dtype, tensor.shape, "cpu" if tensor.is_cpu else tensor.device.type, options, hint)
 
 
-def channel_of(collective: Collective) -> Communicator:
-    """For the layers above, which describe their own calls."""
-    return collective._channel()
-
-
-def named_barrier(collective: Collective, call: Call, timeout: float | None = None) -> None:
-    """A barrier that the agreement check and messages know as `call`. Does nothing outside the group."""
-    if (communicator := collective._channel_if_member()) is not None:
-        communicator.run(call, tensors.barrier, timeout=timeout)
+@functools.lru_cache(maxsize=1024)
+def _cached_call(op: str, dtype: torch.dtype, shape: torch.Size, device_type: str, options: str, hint: str) -> Call:
+    # `Fabric` has calls of the same names that move other bytes. "in place" keeps the two from ever matching.
+    return Call(op, ", ".join(filter(None, [name_tensor(dtype, shape, device_type), options, "in place"])), hint)

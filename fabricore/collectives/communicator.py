@@ -1,9 +1,8 @@
-"""One group's line to the wire. Every call passes here: one at a time, checked for agreement, under a deadline."""
+"""The centre of the package. The layers above reach other ranks only through the methods of a `Communicator`."""
 
 import contextlib
-import functools
+import operator
 import os
-import pickle
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -11,39 +10,59 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.profiler import record_function
 
-from fabricore._utils.stack import call_site
-from fabricore._utils.text import name_error, name_ranks
+from fabricore._utils.env import object_limit
+from fabricore._utils.text import name_error, name_ranks, spec_of
+from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout, to_seconds
 from fabricore._utils.torch_compat import is_profiling
+from fabricore.collectives import objects, p2p, tensors
 from fabricore.collectives.tracing import Recorder, TracingTransport
-from fabricore.control.events import EVERYONE, AbortEvent, SequenceNumbers, root_cause
-from fabricore.control.fingerprint import FINGERPRINT_SIZE, Call, Report, describe, explain_disagreement
+from fabricore.collectives.work import AgreedError, Group, Work
+from fabricore.control.events import COLLECTIVES, AbortEvent, RankExit, SequenceNumbers, root_cause
+from fabricore.control.fingerprint import Call
 from fabricore.control.monitor import Monitor
-from fabricore.control.peers import Process
+from fabricore.control.peers import Process, this_process
+from fabricore.control.rendezvous import Rendezvous
+from fabricore.control.store import DEFAULT_PREFIX, StoreConnection
 from fabricore.control.watchdog import PendingOp, Watchdog
-from fabricore.errors import DesyncError, FabricoreError, copy_error, mark_secondary
-from fabricore.serialization.buffers import CPU, buffer_of
-from fabricore.transport.base import Transport
+from fabricore.errors import FabricoreError, copy_error, mark_secondary
+from fabricore.serialization.buffers import is_raw, tensor_error
+from fabricore.serialization.pickler import Packed, Packer
+from fabricore.transport.base import SoloTransport, Transport
+from fabricore.transport.device import DeviceGroup
+from fabricore.transport.reduce import op_error
+from fabricore.transport.select import Topology
 
 T = TypeVar("T")
 
-_OBJECTION = bytes(FINGERPRINT_SIZE)
-_channels: weakref.WeakSet["Communicator"] = weakref.WeakSet()
-
-
-class Refusal(Exception):
-    """Carries an error that every member has reached at the same point, so that the group stays usable."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+# All of this process's, so that a forked child can disable them.
+_communicators: weakref.WeakSet["Communicator"] = weakref.WeakSet()
 
 
 class Communicator:
-    """`rank` and `ranks` are global. `index` is the position in the group, which transports and lists go by."""
+    """One rank's end of one group. Its calls run one at a time, checked against the other ranks' and under a deadline.
 
-    # Set in the process that called `launch()` and became rank 0: it gets other ranks' exceptions as they were.
-    raises_root_causes = False
+    Each method takes a `Call` that describes it. The members must pass equal ones, or all raise a `DesyncError` that
+    shows them. So a `Call` must name whatever has to match: the op, the root, dtypes and shapes. Roots and peers are
+    group ranks, reduce ops are the names that `resolve_op` returns, and tensors must have passed `tensor_error`.
+
+    Some methods take a `flag`, and return whether any member set it. It travels with the fingerprint, so it costs no
+    round of its own. If one member passes a flag, all must.
+
+    An error that interrupts a call aborts the communicator on every member, because they could not get back in step.
+    An error from `fail` or from a `check_*` method is raised by all at the same step, and leaves it usable.
+
+    Args:
+        transport: Carries objects and CPU tensors. The communicator owns it.
+        processes: The members, by global rank, ascending.
+        timeout: Seconds that a call waits for the other members.
+        object_limit: The most bytes that one object collective may carry.
+        monitor: Tells of other ranks' failures. Only a group of one can do without.
+        id: The name of this communicator in events, which is the same on all members.
+        recorder: Where calls are traced, if they are.
+    """
 
     def __init__(
         self,
@@ -52,204 +71,396 @@ class Communicator:
         timeout: float,
         object_limit: int,
         monitor: Monitor | None = None,
-        token: str = "",
+        id: str = "",
+        recorder: Recorder | None = None,
     ) -> None:
-        self.transport = transport
-        self.processes = processes
-        self.ranks = tuple(processes)
-        self.index, self.size = transport.index, transport.size
-        self.rank = self.ranks[self.index]
+        if recorder is not None:
+            transport = TracingTransport(transport)
+        self.id = id
         self.timeout = timeout
-        self.object_limit = object_limit
-        self.token = token
-        # The most bytes that `agree` can carry.
-        self.inline_limit = transport.frame_limit - FINGERPRINT_SIZE
-        # Where received accelerator tensors land.
-        self.device: torch.device = CPU
-        # The torch group, and the device types whose tensors it carries.
-        self.native: weakref.ref[dist.ProcessGroup] | None = None
-        self.native_devices: frozenset[str] = frozenset()
-        self.ledger: SequenceNumbers = {EVERYONE: 0}
-        self.recorder: Recorder | None = None
-        self.fault: FabricoreError | None = None
-        # The state of the call under way.
-        self.call = describe("another call")
-        self.partners: Sequence[int] | None = None
-        self.any_partner = False
-        # Headers of point-to-point calls that arrived before their turn, by index.
-        self.early_headers: dict[int, bytes] = {}
-        # What small reductions keep from one call to the next.
-        self.cache: dict[tuple[object, ...], Any] = {}
-        self._call_timeout: float | None = None
+        # Whether another rank's exception is raised here as its own type, and not as a `RemoteError`.
+        self.raises_root_causes = False
+        # Why no more calls can be made, once the communicator has been aborted or closed.
+        self.error: FabricoreError | None = None
+        self.is_closed = False
+        self._group = Group(transport, processes, object_limit)
+        self._recorder = recorder
         self._monitor = monitor
-        self._verdicts = monitor.verdicts if monitor else {}
+        self._owns_monitor = False
+        self._aborts = monitor.aborts if monitor else {}
         self._lock = threading.Lock()
-        self._closed = False
-        transport.watch = self._watch
-        _channels.add(self)
+        self._running: Work | None = None
+        transport.make_watchdog = self._make_watchdog
+        if monitor is not None:
+            monitor.sequence_numbers[id] = self._group.sequence_numbers
+        _communicators.add(self)
 
-    def run(
-        self, call: Call, work: Callable[..., T], *args: Any, timeout: float | None = None, paired: bool = False
-    ) -> T:
-        """Make a call: `work(communicator, *args)`, which starts with `agree` or `object` unless it is `paired`."""
-        if not self._lock.acquire(False):
-            raise FabricoreError(
-                f"{call} was entered while {self.call} is under way in the same group, from another thread or a "
-                "signal handler. Make a group's calls from one thread, or give each thread its own `new_group`."
-            )
+    @classmethod
+    def solo(cls) -> "Communicator":
+        """A group of this process alone, which needs no store."""
+        return cls(SoloTransport(), {0: Process("", "", 0)}, DEFAULT_TIMEOUT, object_limit())
+
+    @classmethod
+    def from_store(cls, store: dist.Store, rank: int, size: int, timeout: Timeout) -> "Communicator":
+        """Build one from what torch gives a backend. It needs no process group. All `size` ranks call this together."""
+        seconds = to_seconds(timeout)
+        connection = StoreConnection(dist.PrefixStore(DEFAULT_PREFIX, store))
+        monitor = Monitor(connection, rank, size)
         try:
-            if self.fault is not None or self.token in self._verdicts:
-                self._raise_fault()
-            self.call, self._call_timeout, self.partners = call, timeout, None
-            if not paired:
-                self.ledger[EVERYONE] += 1
-            try:
-                if self.recorder is None and not is_profiling():
-                    return work(self, *args)
-                return self._observed(functools.partial(work, self, *args))
-            except Refusal as refusal:
-                error: BaseException = refusal.error
-            except BaseException as breakage:
-                self._break(breakage)
-                if not self.raises_root_causes or (error := root_cause(breakage)) is breakage:
-                    raise
-            raise error
-        finally:
-            self._lock.release()
+            topology = Topology(Rendezvous(connection, monitor, range(size), rank, seconds), this_process())
+            transport = topology.open_transport(topology.ranks_on_this_host)
+        except BaseException:
+            monitor.stop()
+            raise
+        communicator = cls(transport, topology.processes, seconds, topology.object_limit, monitor, topology.group_id)
+        communicator._owns_monitor = True
+        return communicator
 
-    def _observed(self, make_call: Callable[[], T]) -> T:
-        with record_function(f"fabricore::{self.call.op}") if is_profiling() else contextlib.nullcontext():
-            if self.recorder is not None and isinstance(self.transport, TracingTransport):
-                return self.recorder.record(self.call, self.transport, make_call)
-            return make_call()
+    # The group
 
-    def agree(self, note: bytes = b"") -> list[bytes]:
-        """Check that every member is in the same call. Returns their notes, which ride along for free."""
-        digest = self.call.digest
-        notes = []
-        for frame in self.transport.all_gather_inline(digest + note):
-            if not frame.startswith(digest):
-                self.disagree()
-            notes.append(frame[FINGERPRINT_SIZE:])
-        return notes
+    @property
+    def group_rank(self) -> int:
+        """This rank's position among the members. Roots, peers and lists go by it."""
+        return self._group.group_rank
 
-    def refuse(self, call: Call, error: Exception, described: bool = True) -> NoReturn:
-        """Enter `call` only to make every member raise `error`. The group stays usable.
+    @property
+    def global_rank(self) -> int:
+        """This rank's number in the world. Messages to the user go by it."""
+        return self._group.global_rank
 
-        `described` is false if the error kept this rank from working out the call's arguments.
-        """
-        self.run(call, Communicator._object, error, described)
-        raise AssertionError("unreachable")
+    @property
+    def size(self) -> int:
+        return self._group.size
 
-    def _object(self, error: Exception, described: bool) -> NoReturn:
-        self.transport.all_gather_inline(_OBJECTION)
-        self.disagree(objection=error, described=described)
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The members' global ranks, by group rank."""
+        return self._group.ranks
 
-    def disagree(
-        self, call: Call | None = None, objection: Exception | None = None, described: bool = True
-    ) -> NoReturn:
-        """All members come here together, having seen the same frames. Compare notes, and raise."""
-        report = Report(call or self.call, call_site(), self.processes[self.rank].host)
-        # Only the type and the text travel, since the error may hold anything.
-        complaint = objection and (type(objection), str(objection))
-        sides = self._gather((report, complaint, described))
-        reports = {rank: side[0] for rank, side in zip(self.ranks, sides, strict=True)}
-        complaints = {rank: side[1] for rank, side in zip(self.ranks, sides, strict=True) if side[1]}
-        same_op = len({report.call.op for report in reports.values()}) == 1
-        if complaints and same_op and len({report.call.digest for report, _, whole in sides if whole}) <= 1:
-            kind, text = next(iter(complaints.values()))
-            who = name_ranks(rank for rank, complaint in complaints.items() if complaint == (kind, text))
-            error = kind(f"{self.call.op} failed on {who}: {text}" if self.size > 1 else text)
-            error.__cause__ = objection and objection.__cause__
-            raise Refusal(error)
-        raise DesyncError(explain_disagreement(f"at collective {self.ledger[EVERYONE]}", reports))
+    @property
+    def processes(self) -> Mapping[int, Process]:
+        return self._group.processes
 
-    def _gather(self, value: object) -> list[Any]:
-        data = pickle.dumps(value)
-        buffers = [bytearray(int(length)) for length in self.transport.all_gather_inline(b"%d" % len(data))]
-        recvs = {peer: [buffer_of(buffers[peer])] for peer in self.transport.peers}
-        self.transport.all_gather_v([buffer_of(data)], recvs, max(map(len, buffers)))
-        buffers[self.index][:] = data
-        return [pickle.loads(buffer) for buffer in buffers]
+    @property
+    def transport(self) -> Transport:
+        return self._group.transport
 
-    def _watch(self) -> Watchdog:
-        assert self._monitor is not None
-        situation = PendingOp(
-            self.token,
-            self.rank,
-            self.processes,
-            self.call,
-            self.ledger,
-            self._call_timeout or self.timeout,
-            self.partners,
-            self.partners is not None and self.any_partner,
-            self._absent,
-        )
-        return Watchdog(self._monitor, situation)
+    @property
+    def inline_limit(self) -> int:
+        """The most bytes that can travel with a fingerprint, and so cost no round of their own."""
+        return self._group.inline_limit
 
-    def _absent(self) -> list[int] | None:
-        absent = self.transport.absent()
-        return absent and [self.ranks[index] for index in absent]
+    @property
+    def sequence_numbers(self) -> SequenceNumbers:
+        return self._group.sequence_numbers
 
-    def _break(self, error: BaseException) -> None:
-        """A member that leaves a call half-way can never fall back into step, so tell the others."""
-        if self._monitor is None:
-            return
-        if isinstance(error, FabricoreError):
-            self.fault = copy_error(error)
-        else:
-            self.fault = FabricoreError(f"rank {self.rank} was interrupted in {self.call} by {name_error(error)}")
-            mark_secondary(self.fault)
-        if self.token not in self._verdicts:
-            self._monitor.post(AbortEvent(self.token, self.fault))
-        self.transport.abort()
+    @property
+    def device(self) -> torch.device:
+        """Where the accelerator tensors inside received objects land."""
+        return self._group.device
 
-    def _raise_fault(self) -> NoReturn:
-        if self.fault is not None:
-            raise copy_error(self.fault, "" if self._closed else "the group is broken by an earlier error: ")
-        self.fault = self._verdicts[self.token]
-        self.transport.abort()
-        error = copy_error(self.fault)
-        raise root_cause(error) if self.raises_root_causes else error
+    @device.setter
+    def device(self, device: torch.device) -> None:
+        self._group.device = device
+
+    @property
+    def device_group(self) -> DeviceGroup | None:
+        """What carries accelerator tensors. Without it they are copied through the host."""
+        return self._group.device_group
+
+    @device_group.setter
+    def device_group(self, device_group: DeviceGroup | None) -> None:
+        self._group.device_group = device_group
 
     @property
     def is_busy(self) -> bool:
+        """Whether some thread is in a call."""
         return self._lock.locked()
 
-    @property
-    def is_closed(self) -> bool:
-        return self._closed
+    def group_rank_of(self, global_rank: Any, argument: str) -> int:
+        """Convert a user's root or peer, which errors call `argument`. `None` is the first member."""
+        if global_rank is None:
+            return 0
+        try:
+            return self._group.ranks.index(operator.index(global_rank))
+        except TypeError:
+            raise TypeError(f"{argument} must be a global rank, an integer, not {global_rank!r}.") from None
+        except ValueError:
+            raise ValueError(
+                f"{argument}={global_rank} is not in this group. It has global {name_ranks(self.ranks)}."
+            ) from None
+
+    # Synchronisation
+
+    def barrier(self, call: Call, *, timeout: float | None = None) -> None:
+        """Wait until every member is in this call. Accelerators are not waited for."""
+        self._run(call, Work.check_and_gather, (), timeout)
+
+    def all_gather_inline(self, call: Call, payload: bytes, *, timeout: float | None = None) -> list[bytes]:
+        """A barrier that also returns every member's payload, which must fit in `inline_limit`."""
+        return self._run(call, Work.check_and_gather, (payload,), timeout)
+
+    # Tensors
+
+    def all_reduce(
+        self, call: Call, tensor: Tensor, op: str, *, out: Tensor | None = None, flag: bool | None = None
+    ) -> bool:
+        """Reduce `tensor` over the members, into `out` or else in place."""
+        if out is None and flag is None and is_raw(tensor):
+            self._run(call, tensors.all_reduce_raw, (tensor, op))
+            return False
+        return self._run(call, tensors.all_reduce, ([(tensor, tensor if out is None else out, op)], flag))
+
+    def all_reduce_coalesced(self, call: Call, reductions: Sequence[tensors.Reduction]) -> None:
+        """Reduce each `(source, target, op)`, all under one check. Small ones take one round together."""
+        self._run(call, tensors.all_reduce, (reductions,))
+
+    def broadcast(self, call: Call, tensor: Tensor, root: int, *, flag: bool | None = None) -> bool:
+        """Fill `tensor` with that of `root`."""
+        return self._run(call, tensors.broadcast, (tensor, root, flag))
+
+    def all_gather(self, call: Call, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        """Fill `outputs` with every member's `tensor`."""
+        self._run(call, tensors.all_gather, (outputs, tensor))
+
+    def all_gather_stacked(self, call: Call, sources: Sequence[Tensor]) -> list[Tensor]:
+        """For each source, a new tensor of shape `(size, ...)` that holds every member's, all under one check."""
+        return self._run(call, tensors.all_gather_stacked, (sources,))
+
+    def all_gather_v(self, call: Call, tensor: Tensor, *, flag: bool = False) -> tuple[list[Tensor], bool]:
+        """Every member's tensor, whatever its dtype and shape. This member's entry is `tensor` itself."""
+        return self._run(call, tensors.all_gather_v, (tensor, flag))
+
+    def reduce_scatter(
+        self, call: Call, inputs: Mapping[int, Tensor], op: str, *, out: Tensor | None = None, flag: bool = False
+    ) -> tuple[Tensor | None, bool]:
+        """Reduce each input, in rank order, on the member that it is listed under. All list the same members.
+
+        Returns this member's result as a new tensor, or `None` if it is not listed. It is also copied to `out`.
+        """
+        return self._run(call, tensors.reduce_scatter, (inputs, op, out, flag))
+
+    def all_to_all(self, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """Send the i-th input to the i-th member, and fill the i-th output from it. Each pair's shapes are checked."""
+        self._run(call, tensors.all_to_all, (outputs, inputs))
+
+    def all_to_all_v(self, call: Call, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> None:
+        """`all_to_all` between some pairs only, as in a gather. `call` must ensure that each pair's shapes agree."""
+        self._run(call, tensors.all_to_all_v, (sends, recvs))
+
+    def exchange(self, call: Call, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int = 0) -> None:
+        """Send and receive at once. Only the peers that are named take part, and each pair's shapes are checked."""
+        self._run(call, p2p.exchange, (sends, recvs, tag), is_collective=False)
+
+    def receive_from_any(self, call: Call, tensor: Tensor, tag: int = 0) -> None:
+        """Fill `tensor` from whichever member sends with this tag."""
+        self._run(call, p2p.receive_from_any, (tensor, tag), is_collective=False)
+
+    # Objects. Every result is a copy, this member's own object included.
+
+    def all_gather_object(self, call: Call, obj: Any) -> list[Any]:
+        return objects.unpickle(self._group, self._run(call, objects.gather, (self._pack(call, obj), None)))
+
+    def gather_object(self, call: Call, obj: Any, root: int) -> list[Any] | None:
+        """Every member's object on `root`, and `None` elsewhere."""
+        parts = self._run(call, objects.gather, (self._pack(call, obj), root))
+        return objects.unpickle(self._group, parts) if self.group_rank == root else None
+
+    def broadcast_object(self, call: Call, obj: Any, root: int) -> Any:
+        packed = self._pack(call, obj) if self.group_rank == root else None
+        return objects.unpickle(self._group, [self._run(call, objects.gather, (packed, None))[root]])[0]
+
+    def scatter_object(self, call: Call, objs: Sequence[Any] | None, root: int) -> Any:
+        """This member's item of the list that `root` passes."""
+        packed = []
+        if self.group_rank == root:
+            if not isinstance(objs, Sequence) or isinstance(objs, str | bytes):
+                problem = f"the source must pass a list with one object for each rank, not {type(objs).__name__}."
+                self.fail(call, (ValueError if objs is None else TypeError)(problem))
+            if len(objs) != self.size:
+                problem = f"the source must pass one object for each of the {self.size} ranks, not {len(objs)}."
+                self.fail(call, ValueError(problem))
+            packed = [self._pack(call, obj) for obj in objs]
+        return objects.unpickle(self._group, [self._run(call, objects.scatter, (packed, root))])[0]
+
+    def _pack(self, call: Call, obj: Any) -> Packed:
+        try:
+            return Packer().pack(obj)
+        except Exception as cause:
+            error = objects.pickling_error(obj, cause)
+        self.fail(call, error)
+
+    # Bad arguments. Raising on one rank alone would leave the others waiting, so these raise on every member.
+
+    def fail(self, call: Call | str, error: Exception) -> NoReturn:
+        """Enter `call` only to make every member raise `error`. If the others are in another call, that is raised.
+
+        Pass only the op's name, or a call without arguments, if the error has kept this rank from describing them.
+        """
+        has_arguments = isinstance(call, Call) and call.arguments != ""
+        self._run(call if isinstance(call, Call) else Call(call), Work.fail, (error, has_arguments))
+        raise AssertionError("unreachable")
+
+    def check_tensor(self, call: Call | str, tensor: Any) -> None:
+        """Fail unless this is a dense tensor with memory of its own."""
+        if (error := tensor_error(tensor)) is not None:
+            self.fail(call, error)
+
+    def check_op(self, call: Call | str, op: str, dtype: torch.dtype) -> None:
+        """Fail unless `op` can reduce tensors of this dtype."""
+        if (error := op_error(op, dtype)) is not None:
+            self.fail(call, error)
+
+    def check_list(self, call: Call | str, argument: str, items: Any) -> None:
+        """Fail unless `items` has one item for each member."""
+        if not isinstance(items, Sequence) or len(items) != self.size:
+            found = len(items) if isinstance(items, Sequence) else type(items).__name__
+            problem = f"{argument} must be a list with one item for each of the {self.size} ranks, not {found}."
+            self.fail(call, ValueError(problem))
+
+    def check_tensor_list(self, call: Call | str, argument: str, items: Any, like: Tensor | None = None) -> None:
+        """Fail unless `items` has one tensor for each member, with the dtype, shape and device type of `like`."""
+        self.check_list(call, argument, items)
+        for item in items:
+            self.check_tensor(call, item)
+            if like is not None and spec_of(item) != spec_of(like):
+                problem = f"every tensor in {argument} must be {spec_of(like)}, but one is {spec_of(item)}."
+                self.fail(call, ValueError(problem))
+
+    # The life of a call
+
+    def _run(
+        self,
+        call: Call,
+        algorithm: Callable[..., T],
+        buffers: tuple[Any, ...],
+        timeout: float | None = None,
+        is_collective: bool = True,
+    ) -> T:
+        """Run `algorithm(work, *buffers)`. That of a collective must begin by checking the fingerprint."""
+        if not self._lock.acquire(False):
+            raise self._reentry_error(call)
+        try:
+            if self.error is not None or self.id in self._aborts:
+                self._raise_aborted()
+            numbers = self._group.sequence_numbers
+            number = numbers[COLLECTIVES] = numbers[COLLECTIVES] + is_collective
+            work = self._running = Work(self._group, call, number, timeout or self.timeout, buffers)
+            try:
+                if self._recorder is None and not is_profiling():
+                    return algorithm(work, *buffers)
+                return self._run_traced(work, algorithm)
+            except AgreedError as agreed:
+                error: BaseException = agreed.error
+            except BaseException as interruption:
+                self._abort(call, interruption)
+                if not self.raises_root_causes or (error := root_cause(interruption)) is interruption:
+                    raise
+            # Raising outside the `except` blocks keeps our own exception out of the user's traceback.
+            raise error
+        finally:
+            self._running = None
+            self._lock.release()
+
+    def _run_traced(self, work: Work, algorithm: Callable[..., T]) -> T:
+        transport = self._group.transport
+        with record_function(f"fabricore::{work.call.op}") if is_profiling() else contextlib.nullcontext():
+            if self._recorder is not None and isinstance(transport, TracingTransport):
+                return self._recorder.record(work, transport, lambda: algorithm(work, *work.buffers))
+            return algorithm(work, *work.buffers)
+
+    def _reentry_error(self, call: Call) -> FabricoreError:
+        running = self._running
+        return FabricoreError(
+            f"{call} was entered while {running.call if running else 'another call'} is under way in the same group, "
+            "from another thread or a signal handler. Make a group's calls from one thread, or give each thread its "
+            "own `new_group`."
+        )
+
+    def _make_watchdog(self) -> Watchdog:
+        work = self._running
+        assert self._monitor is not None and work is not None
+        op = PendingOp(
+            communicator_id=self.id,
+            rank=self.global_rank,
+            processes=self.processes,
+            call=work.call,
+            site=work.call_site(),
+            timeout=work.timeout,
+            sequence_number=work.sequence_number,
+            peer_sequence_numbers=work.peer_sequence_numbers,
+            is_any_source=work.is_any_source,
+            absent=self._absent_ranks,
+        )
+        return Watchdog(self._monitor, op)
+
+    def _absent_ranks(self) -> list[int] | None:
+        absent = self.transport.absent()
+        return absent and [self.ranks[member] for member in absent]
+
+    def _abort(self, call: Call, error: BaseException) -> None:
+        """This rank has left `call` half-way. Tell the others, or they would pair that call with its next one."""
+        if self._monitor is None:
+            return
+        if isinstance(error, FabricoreError):
+            self.error = copy_error(error)
+        else:
+            text = f"rank {self.global_rank} was interrupted in {call} by {name_error(error)}"
+            self.error = mark_secondary(FabricoreError(text))
+        if self.id not in self._aborts:
+            self._monitor.post(AbortEvent(self.id, self.error))
+        self.transport.abort()
+
+    def _raise_aborted(self) -> NoReturn:
+        if self.error is not None:
+            raise copy_error(self.error, "" if self.is_closed else "the group is broken by an earlier error: ")
+        # Another member has aborted, and this is the first call here since then.
+        self.error = self._aborts[self.id]
+        self.transport.abort()
+        error = copy_error(self.error)
+        raise root_cause(error) if self.raises_root_causes else error
 
     def close(self) -> None:
-        if not self._closed:
-            self._retire("This group has been torn down.")
-            if self.is_busy:
-                # Another thread is in a call, and still uses the memory. It finds this verdict and lets go.
-                self._verdicts[self.token] = FabricoreError("This group was torn down during the call.")
-                return
-            self.transport.close()
-            del self.transport.watch
+        """Release the transport. Later calls raise. May be repeated."""
+        if self.is_closed:
+            return
+        self._disable("This group has been torn down.")
+        if self._owns_monitor and self._monitor is not None:
+            host = self.processes[self.global_rank].host
+            self._monitor.post(RankExit(self.global_rank, host, "left", {self.id: self.sequence_numbers.copy()}))
+            self._monitor.stop()
+        if self.is_busy:
+            # Another thread is in a call and still uses the transport. Its watchdog finds this error and raises it.
+            self._aborts[self.id] = FabricoreError("This group was torn down during the call.")
+            return
+        self.transport.close()
+        # This breaks a reference cycle, so that the memory is freed now and not by the garbage collector.
+        del self.transport.make_watchdog
 
-    def _retire(self, reason: str) -> None:
-        self._closed = True
-        self.fault = FabricoreError(reason)
+    def _disable(self, reason: str) -> None:
+        self.is_closed = True
+        self.error = FabricoreError(reason)
 
 
-def open_communicators() -> list[Communicator]:
-    return [communicator for communicator in _channels if not communicator.is_closed and communicator.token]
+def _open_communicators() -> list[Communicator]:
+    """Those that have a store. A solo communicator shares nothing with other processes."""
+    return [communicator for communicator in _communicators if not communicator.is_closed and communicator.id]
 
 
 def any_communicator_aborted() -> bool:
-    return any(communicator.fault for communicator in open_communicators())
+    """Whether a call in this process has failed in a way that its group cannot recover from."""
+    return any(communicator.error for communicator in _open_communicators())
 
 
-def _disown() -> None:
-    for communicator in open_communicators():
+def _disable_in_child() -> None:
+    """A forked child shares the rank's segment and sockets, so a call from it would corrupt the rank's own."""
+    for communicator in _open_communicators():
+        # The thread that held the lock does not exist in the child.
         communicator._lock = threading.Lock()
-        communicator._retire(
-            f"This process is a fork of rank {communicator.rank}, such as a DataLoader worker, and cannot use that rank's "
-            "collectives. Make the call in the rank itself."
+        communicator._disable(
+            f"This process is a fork of rank {communicator.global_rank}, such as a DataLoader worker, and cannot use "
+            "that rank's collectives. Make the call in the rank itself."
         )
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_disable_in_child)

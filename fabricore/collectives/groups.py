@@ -1,14 +1,17 @@
-"""The running rank's collective, kept here so that `group=None` never has to import upward."""
+"""From the `group` argument of a call to the collective and the communicator that it stands for."""
 
 import torch.distributed as dist
+from torch import Tensor
 
 from fabricore.collectives.collective import Collective
+from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.single_device import SingleDeviceCollective
-from fabricore.collectives.torch_collective import TorchCollective, collective_around
+from fabricore.collectives.torch_collective import TorchCollective, wrap_process_group
 
 Group = Collective | dist.ProcessGroup | None
 
-# Those of the strategies that are set up, innermost last.
+# The collectives of the strategies that are set up, innermost last. This is per process on purpose: functions such as
+# `ops.differentiable_all_reduce` are given no Fabric, and `group=None` must still find the running one's world.
 running: list[Collective] = []
 
 
@@ -23,7 +26,20 @@ def resolve_group(group: Group) -> Collective:
     if isinstance(group, Collective):
         return group
     if isinstance(group, dist.ProcessGroup):
-        return collective_around(group)
+        return wrap_process_group(group)
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("This rank is not a member of the group. Only members may make calls in it.")
     raise TypeError(f"group must be a Collective, a torch process group or None, not {group!r}.")
+
+
+def resolve_communicator(group: Group) -> Communicator:
+    """The communicator of a `group` argument. Raises `ValueError` on a rank outside the group."""
+    return resolve_group(group)._communicator()
+
+
+def checked_communicator(op: str, group: Group, *tensors: Tensor) -> Communicator:
+    """`resolve_communicator` for the function `op`. If one of `tensors` cannot be sent, every member raises."""
+    communicator = resolve_communicator(group)
+    for tensor in tensors:
+        communicator.check_tensor(op, tensor)
+    return communicator

@@ -1,7 +1,7 @@
-"""Point-to-point calls, as work for `Communicator.run`. Peers are indices in the group.
+"""The algorithms of the point-to-point calls. `Communicator` runs them. Peers are group ranks.
 
-The two ends first swap headers that say what each sends and expects. So a send lasts until it is received, no
-message is ever left lying in a transport, and a mismatch is an error at both ends.
+Two peers first exchange headers that say what each sends and expects. So a send lasts until it is received, no
+message is ever left behind in a transport, and a mismatch is an error on both peers.
 """
 
 import pickle
@@ -10,82 +10,88 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fabricore._utils.stack import call_site
 from fabricore._utils.text import spec_of
-from fabricore.collectives.communicator import Communicator
-from fabricore.collectives.tensors import deliver
-from fabricore.control.fingerprint import FINGERPRINT_SIZE, Report, describe, explain_disagreement, fingerprint_of
+from fabricore.collectives.tensors import send_recv
+from fabricore.collectives.work import Work
+from fabricore.control.fingerprint import FINGERPRINT_SIZE, Call, CallReport, explain_mismatch, fingerprint_of
 from fabricore.errors import DesyncError
 from fabricore.serialization.buffers import buffer_of
 
-# The tag, and digests of what is sent and of what is expected.
+# The tag, the fingerprint of the tensor that is sent, and that of the tensor that is expected.
 _HEADER = struct.Struct(f"<q{FINGERPRINT_SIZE}s{FINGERPRINT_SIZE}s")
-_NOTHING = bytes(FINGERPRINT_SIZE)
-_REPORT_SIZE = 2**12
+_NO_TENSOR = bytes(FINGERPRINT_SIZE)
+_REPORT_SIZE = 2**12  # Bytes. Both peers must know the size beforehand, so a pickled report is padded to this.
 _HINT = "Each send needs a receive with the same tag, dtype and shape, and two ranks must pair up in the same order."
 
 
-def exchange(communicator: Communicator, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> None:
-    peers = sorted({*sends, *recvs} - {communicator.index})
-    communicator.partners, communicator.any_partner = [communicator.ranks[peer] for peer in peers], False
-    for rank in communicator.partners:
-        communicator.ledger[rank] = communicator.ledger.get(rank, 0) + 1
+def exchange(work: Work, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int) -> None:
+    group = work.group
+    peers = sorted({*sends, *recvs} - {group.group_rank})
+    numbers = {group.ranks[peer]: group.sequence_numbers.get(group.ranks[peer], 0) + 1 for peer in peers}
+    group.sequence_numbers.update(numbers)
+    work.peer_sequence_numbers, work.is_any_source = numbers, False
 
-    digests = {peer: (_digest(sends.get(peer)), _digest(recvs.get(peer))) for peer in peers}
-    theirs = {peer: bytearray(_HEADER.size) for peer in peers if peer not in communicator.early_headers}
-    communicator.transport.send_recv(
-        {peer: [buffer_of(_HEADER.pack(tag, *digests[peer]))] for peer in peers},
+    fingerprints = {peer: (_fingerprint(sends.get(peer)), _fingerprint(recvs.get(peer))) for peer in peers}
+    theirs = {peer: bytearray(_HEADER.size) for peer in peers if peer not in group.unmatched_headers}
+    group.transport.send_recv(
+        {peer: [buffer_of(_HEADER.pack(tag, *fingerprints[peer]))] for peer in peers},
         {peer: [buffer_of(header)] for peer, header in theirs.items()},
     )
-    at_odds = [
+    # A peer agrees if it sends what this rank expects, and expects what this rank sends.
+    mismatched = [
         peer
         for peer in peers
-        if (theirs.get(peer) or communicator.early_headers.pop(peer)) != _HEADER.pack(tag, *reversed(digests[peer]))
+        if (theirs.get(peer) or group.unmatched_headers.pop(peer)) != _HEADER.pack(tag, *reversed(fingerprints[peer]))
     ]
-    if at_odds:
-        raise _disagreement(communicator, at_odds, sends, recvs, tag)
-    deliver(communicator, sends, recvs)
+    if mismatched:
+        raise _mismatch_error(work, mismatched, sends, recvs, tag)
+    send_recv(group, sends, recvs)
 
 
-def receive_from_any(communicator: Communicator, tensor: Tensor, tag: int) -> None:
-    early = communicator.early_headers
+def receive_from_any(work: Work, tensor: Tensor, tag: int) -> None:
+    """Read headers as they come, until one is a plain send with this tag. The others are kept for later calls."""
+    group, unmatched = work.group, work.group.unmatched_headers
     while True:
-        for peer, header in early.items():
+        for peer, header in unmatched.items():
             their_tag, sent, expected = _HEADER.unpack(header)
-            if their_tag == tag and sent != _NOTHING and expected == _NOTHING:
-                exchange(communicator, {}, {peer: tensor}, tag)
+            if their_tag == tag and sent != _NO_TENSOR and expected == _NO_TENSOR:
+                exchange(work, {}, {peer: tensor}, tag)
                 return
-        communicator.partners = [communicator.ranks[peer] for peer in communicator.transport.peers if peer not in early]
-        communicator.any_partner = True
-        if not communicator.partners:
+        # A peer whose header is kept is blocked in that call, so it cannot be the sender.
+        candidates = [group.ranks[peer] for peer in group.transport.peers if peer not in unmatched]
+        if not candidates:
             raise DesyncError(
-                f"rank {communicator.rank} waits in {communicator.call} at {call_site()}, but every other rank waits for it in "
-                f"a call that does not send with this tag.\n{_HINT}"
+                f"rank {group.global_rank} waits in {work.call} at {work.call_site()}, but every other rank waits for "
+                f"it in a call that does not send with this tag.\n{_HINT}"
             )
+        work.peer_sequence_numbers = {rank: group.sequence_numbers.get(rank, 0) + 1 for rank in candidates}
+        work.is_any_source = True
         arrived = bytearray(_HEADER.size)
-        sender = communicator.transport.receive_any(buffer_of(arrived))
-        early[sender] = bytes(arrived)
+        sender = group.transport.receive_any(buffer_of(arrived))
+        unmatched[sender] = bytes(arrived)
 
 
-def _digest(tensor: Tensor | None) -> bytes:
-    return _NOTHING if tensor is None else fingerprint_of(spec_of(tensor))
+def _fingerprint(tensor: Tensor | None) -> bytes:
+    return _NO_TENSOR if tensor is None else fingerprint_of(spec_of(tensor))
 
 
-def _disagreement(
-    communicator: Communicator, peers: list[int], sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int
+def _mismatch_error(
+    work: Work, peers: list[int], sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], tag: int
 ) -> DesyncError:
-    def report(peer: int) -> Report:
-        rank = communicator.ranks[peer]
+    """Exchange descriptions with every mismatched peer, each of which does the same. The error shows the first."""
+    group = work.group
+
+    def report(peer: int) -> CallReport:
+        rank = group.ranks[peer]
         parts = [f"{spec_of(sends[peer])} to {rank}"] if peer in sends else []
         parts += [f"{spec_of(recvs[peer])} from {rank}"] if peer in recvs else []
-        call = describe(communicator.call.op, f"{', '.join(parts)}, tag={tag}", _HINT, _HINT)
-        return Report(call, call_site(), communicator.processes[communicator.rank].host)
+        return work.report(Call(work.call.op, f"{', '.join(parts)}, tag={tag}", _HINT, _HINT))
 
     theirs = {peer: bytearray(_REPORT_SIZE) for peer in peers}
-    communicator.transport.send_recv(
+    group.transport.send_recv(
         {peer: [buffer_of(pickle.dumps(report(peer)).ljust(_REPORT_SIZE))] for peer in peers},
-        {peer: [buffer_of(buffer)] for peer, buffer in theirs.items()},
+        {peer: [buffer_of(pickled)] for peer, pickled in theirs.items()},
     )
-    peer = peers[0]
-    reports = {communicator.rank: report(peer), communicator.ranks[peer]: pickle.loads(theirs[peer])}
-    return DesyncError(explain_disagreement("in a point-to-point call", reports))
+    first = peers[0]
+    reports = {group.global_rank: report(first), group.ranks[first]: pickle.loads(theirs[first])}
+    return DesyncError(explain_mismatch("in a point-to-point call", reports))

@@ -4,21 +4,24 @@ from typing import Any
 
 from typing_extensions import Self
 
-from fabricore._utils.env import object_limit
-from fabricore._utils.timeouts import DEFAULT_TIMEOUT
 from fabricore.collectives.collective import Collective
 from fabricore.collectives.communicator import Communicator
-from fabricore.control.peers import Process
-from fabricore.transport.base import SoloTransport
 
 
 class SingleDeviceCollective(Collective):
-    """A world of one, with no torch group. It checks, fills and copies exactly as the others do."""
+    """A world of one, with no torch group. It checks, fills and copies exactly as the others do.
+
+    Example:
+        ```python
+        assert SingleDeviceCollective().all_reduce(torch.ones(1)) == 1
+        ```
+    """
 
     def __init__(self) -> None:
         self._solo: Communicator | None = None
 
     def __getstate__(self) -> dict[str, Any]:
+        """A communicator holds a lock, so a copy makes its own."""
         return {**vars(self), "_solo": None}
 
     @classmethod
@@ -67,7 +70,7 @@ class SingleDeviceCollective(Collective):
     def rank(self) -> int:
         return 0
 
-    def _channel_if_member(self) -> Communicator:
+    def _communicator_if_member(self) -> Communicator:
         if self._solo is None:
-            self._solo = Communicator(SoloTransport(), {0: Process("", "", 0)}, DEFAULT_TIMEOUT, object_limit())
+            self._solo = Communicator.solo()
         return self._solo

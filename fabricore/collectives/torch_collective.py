@@ -14,10 +14,8 @@ from fabricore._utils.env import variables_set, where_unset
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout, to_seconds, torch_timeout
 from fabricore.collectives.collective import Collective
 from fabricore.collectives.communicator import Communicator
-from fabricore.collectives.default_group import join_world
-from fabricore.collectives.tensors import barrier
-from fabricore.collectives.world import World
-from fabricore.control.fingerprint import describe
+from fabricore.collectives.world import World, join_world
+from fabricore.control.fingerprint import Call
 from fabricore.errors import FabricoreError
 
 _NEW_GROUP_HINT = "Every rank of the world must make every group, with the same ranks, even if it is not a member."
@@ -31,15 +29,22 @@ class TorchCollective(Collective):
 
     Args:
         timeout: How long a call waits for the other ranks. By default, as long as the default group's calls do.
+
+    Example:
+        ```python
+        collective = TorchCollective(timeout=60).setup()  # Under torchrun, which sets RANK and the other variables.
+        collective.all_reduce(torch.ones(1))
+        collective.teardown()
+        ```
     """
 
     def __init__(self, timeout: Timeout | None = None) -> None:
         self._timeout = None if timeout is None else to_seconds(timeout)
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._world: World | None = None
-        self._open: Communicator | None = None
+        self._own_communicator: Communicator | None = None
         # Set when this works on a subgroup. Outside the group there are ranks but no group.
         self._ranks: tuple[int, ...] | None = None
         self._group: weakref.ref[dist.ProcessGroup] | None = None
@@ -77,7 +82,7 @@ class TorchCollective(Collective):
             self._timeout = to_seconds(timeout)
         if self.is_initialized():
             return self
-        World.current()  # Closes the world of a group that was destroyed behind our back.
+        World.current()  # This closes the world of a default group that the user has destroyed.
         if kwargs.get("backend") is None and not torch.cuda.is_available():
             kwargs["backend"] = "gloo"
         port = None if main_port is None else str(main_port)
@@ -85,7 +90,7 @@ class TorchCollective(Collective):
             communicator = join_world(self.init_group, self._timeout or DEFAULT_TIMEOUT, kwargs)
         TorchCollective.manages_default_group = True
         self._use(World.of_default_group(communicator.timeout))
-        self._open, self._holds_world = communicator, True
+        self._own_communicator, self._holds_world = communicator, True
         return self
 
     def create_group(self, **kwargs: Any) -> Self:
@@ -99,26 +104,28 @@ class TorchCollective(Collective):
         if not kwargs.get("use_local_synchronization"):
             # Late ranks and different lists are then errors, where torch would hang.
             everyone = world.communicator_for(_default_group(), world.timeout)
-            everyone.run(describe("new_group", str(list(ranks)), _NEW_GROUP_HINT, _NEW_GROUP_HINT), barrier)
+            everyone.barrier(Call("new_group", str(list(ranks)), _NEW_GROUP_HINT, _NEW_GROUP_HINT))
         with variables_set(world.interfaces):
             group = self.new_group(ranks=list(ranks), timeout=torch_timeout(seconds), **kwargs)
-            self._ranks, self._open, self._holds_world = ranks, None, True
+            self._ranks, self._own_communicator, self._holds_world = ranks, None, True
             if world.rank in ranks:
                 self._group, self._owns_group = weakref.ref(group), True
-                self._open = world.communicator_for(group, seconds)
+                self._own_communicator = world.communicator_for(group, seconds)
         return self
 
     def teardown(self) -> Self:
         world = World.current()
         if world is not None and world is self._world:
             if self._owns_group and self._group is not None:
-                world.leave(self._open)
+                world.leave(self._own_communicator)
                 self.destroy_group(self._group())
-            world.users.discard(self)
-            is_held = any(user._holds_world or not world.is_ours for user in world.users)
-            if not is_held and (not world.is_ours or len(torch_compat.process_groups()) == 1):
+            world.collectives.discard(self)
+            # The world ends with the last collective that needs it. A default group of ours also stays while the user
+            # has made groups in it, since destroying it would destroy those.
+            is_held = any(user._holds_world or not world.owns_default_group for user in world.collectives)
+            if not is_held and (not world.owns_default_group or len(torch_compat.process_groups()) == 1):
                 world.end("left", sys.exc_info()[1])
-        self._forget()
+        self._reset()
         if not self.is_initialized():
             TorchCollective.manages_default_group = False
         return self
@@ -135,8 +142,8 @@ class TorchCollective(Collective):
 
     @property
     def rank(self) -> int:
-        if self._open is not None:
-            return self._open.index
+        if self._own_communicator is not None:
+            return self._own_communicator.group_rank
         rank = _default_group().rank()
         if self._ranks is None:
             return rank
@@ -144,9 +151,9 @@ class TorchCollective(Collective):
 
     def _use(self, world: World) -> None:
         if self._world is not world:
-            self._forget()
+            self._reset()
             self._world = world
-        world.users.add(self)
+        world.collectives.add(self)
 
     def _join(self) -> World:
         _default_group()
@@ -154,16 +161,19 @@ class TorchCollective(Collective):
         assert self._world is not None
         return self._world
 
-    def _channel_if_member(self) -> Communicator | None:
-        if self._open is None or (self._open.is_closed and self._ranks is None and self.is_initialized()):
+    def _communicator_if_member(self) -> Communicator | None:
+        # A collective on the default group opens its communicator at first use, and again for a new default group.
+        if self._own_communicator is None or (
+            self._own_communicator.is_closed and self._ranks is None and self.is_initialized()
+        ):
             if self._ranks is not None and self._group is None:
                 return None
             world = self._join()
-            self._open = world.communicator_for(self.group, self._timeout or world.timeout)
-        return self._open
+            self._own_communicator = world.communicator_for(self.group, self._timeout or world.timeout)
+        return self._own_communicator
 
 
-def collective_around(group: dist.ProcessGroup) -> TorchCollective:
+def wrap_process_group(group: dist.ProcessGroup) -> TorchCollective:
     """A collective on a torch group that someone else made. It lasts as long as the default group."""
     world = World.of_default_group(DEFAULT_TIMEOUT)
     wrapper: TorchCollective | None = world.wrappers.get(group.group_name)
@@ -171,12 +181,12 @@ def collective_around(group: dist.ProcessGroup) -> TorchCollective:
         wrapper = world.wrappers[group.group_name] = TorchCollective()
         wrapper._world = world
         wrapper._ranks, wrapper._group = tuple(dist.get_process_group_ranks(group)), weakref.ref(group)
-        wrapper._open = world.communicator_for(group, world.timeout)
+        wrapper._own_communicator = world.communicator_for(group, world.timeout)
     return wrapper
 
 
 def leave_world(collective: TorchCollective) -> None:
-    """Tear down, and take along every group that is left in a default group that a collective made."""
+    """Tear down, and end the world even if other collectives or the user's own groups are still in it."""
     world = World.current()
     if world is not None and world is collective._world:
         world.end("left", sys.exc_info()[1])

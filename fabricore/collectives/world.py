@@ -1,10 +1,9 @@
-"""What a process holds for as long as it belongs to torch's default group: a store, a monitor and channels."""
+"""What a process holds for as long as it belongs to torch's default group: a store, a monitor and communicators."""
 
 import atexit
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,51 +13,67 @@ import torch
 import torch.distributed as dist
 
 from fabricore._utils import torch_compat
-from fabricore._utils.env import variables_set
+from fabricore._utils.env import read_integer, read_variable, variables_set
+from fabricore._utils.poll import poll
 from fabricore._utils.python_compat import uncaught_exception
+from fabricore._utils.timeouts import torch_timeout
 from fabricore.collectives.communicator import Communicator
-from fabricore.collectives.tracing import Recorder, TracingTransport, start_recording
-from fabricore.control import store as link
+from fabricore.collectives.tracing import Recorder, start_recording
 from fabricore.control.events import RankExit, rank_exit_of
 from fabricore.control.monitor import Monitor
 from fabricore.control.peers import StackDump, this_process
-from fabricore.control.rendezvous import Rendezvous
-from fabricore.control.store import StoreConnection
+from fabricore.control.rendezvous import Rendezvous, StoreClosedError
+from fabricore.control.store import DEFAULT_PREFIX, StoreConnection, adopt, connect
 from fabricore.errors import FabricoreError
 from fabricore.serialization.buffers import CPU
 from fabricore.serialization.exceptions import ExceptionInfo
-from fabricore.transport.select import SHORTEST_LOCAL_JOIN, Topology
+from fabricore.transport.device import DeviceGroup
+from fabricore.transport.select import SHORTEST_JOIN_SECONDS, Topology
 
-_LINGER = 2.0
+_STORE_LINGER_SECONDS = 2.0  # How long rank 0 keeps serving for ranks that have not left. It covers many idle polls.
+_FAILURE_EVENT_SECONDS = 0.5  # How long the event of a failure may take to arrive after the lost connection.
+_RECONNECTS = 2  # For a rank that is ahead, and reaches the server of the last set-up just before that closes.
 
 
 class World:
+    """There is at most one in a process, as there is at most one default group.
+
+    Args:
+        connection: The store, which the world closes.
+        rank: This process's global rank.
+        size: The world size.
+        timeout: Seconds that groups wait by default. torch's own subgroups do not inherit the default group's.
+    """
+
     _current: "World | None" = None
 
     def __init__(self, connection: StoreConnection, rank: int, size: int, timeout: float) -> None:
-        self.link = connection
-        # What groups inherit. torch's own subgroups do not.
+        self.connection = connection
+        self.rank = rank
+        self.size = size
         self.timeout = timeout
+        # Where new communicators put the accelerator tensors inside received objects.
         self.device = CPU
         # The variables that point gloo and NCCL at the right network interface.
         self.interfaces: dict[str, str] = {}
-        self._recorder: Recorder | None = None
-        self.rank = rank
-        self.size = size
         # Whether a collective made the default group, and so may destroy it.
-        self.is_ours = False
+        self.owns_default_group = False
         # The collectives that work on this world.
-        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
-        # Collectives that stand for the user's own torch groups, by the group's name.
+        self.collectives: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The collectives that stand for the user's own torch groups, by the group's name.
         self.wrappers: dict[str, Any] = {}
-        self._channels: dict[str, Communicator] = {}
-        self._group: weakref.ref[dist.ProcessGroup] | None = None
+        # By the name of the torch group. Names are used again after a destroy, so the group itself is kept too.
+        self._communicators: dict[str, Communicator] = {}
+        self._groups: dict[str, weakref.ref[dist.ProcessGroup]] = {}
+        self._default_group: weakref.ref[dist.ProcessGroup] | None = None
+        self._recorder: Recorder | None = None
         self._ranks_on_host = 0
         self._raises_root_causes = False
-        self._warned_of_room = self._said_last_word = False
+        self._has_warned_of_full_shm = False
+        self._has_posted_final_exit = False
         self._closing = threading.Lock()
         self._pid = os.getpid()
-        self.monitor = Monitor(connection, rank, size, self._tick)
+        self.monitor = Monitor(connection, rank, size, self._on_poll)
         self._stack_dump = StackDump()
         self.process = this_process(self._stack_dump.descriptor)
         World._current = self
@@ -66,135 +81,144 @@ class World:
 
     @classmethod
     def current(cls) -> "World | None":
+        """This process's world. One whose default group has been destroyed is closed first."""
         if cls._current is not None and cls._current._pid == os.getpid():
             cls._current._close_if_destroyed()
         return cls._current
 
     @classmethod
     def of_default_group(cls, timeout: float) -> "World":
-        """The current world, made around the default group if someone else set that up."""
+        """The current world, or a new one around a default group that someone else has set up."""
         world = cls.current()
         if world is None:
             group = dist.group.WORLD
             assert group is not None
-            world = cls(link.adopt(torch_compat.default_store(), timeout), group.rank(), group.size(), timeout)
-            world._group = weakref.ref(group)
+            world = cls(adopt(torch_compat.default_store(), timeout), group.rank(), group.size(), timeout)
+            world._default_group = weakref.ref(group)
         return world
 
     def make_default_group(self, init_group: Callable[[dist.Store], None]) -> Communicator:
-        """Meet the others before torch does, because its wait cannot say who is missing and cannot be interrupted."""
-        patience = max(self.timeout, SHORTEST_LOCAL_JOIN) if self.link.supervised else self.timeout
-        meeting = Rendezvous(self.link, self.monitor, range(self.size), self.rank, patience)
-        members = Topology(meeting, self.process)
-        self.interfaces = members.interfaces
+        """Our rendezvous comes before torch's, whose wait cannot say who is missing and cannot be interrupted."""
+        timeout = max(self.timeout, SHORTEST_JOIN_SECONDS) if self.connection.supervised else self.timeout
+        rendezvous = Rendezvous(self.connection, self.monitor, range(self.size), self.rank, timeout)
+        topology = Topology(rendezvous, self.process)
+        self.interfaces = topology.interfaces
         with variables_set(self.interfaces):
             # torch's group names start again after a destroy, so each set-up needs its own prefix.
-            init_group(dist.PrefixStore(f"{meeting.token}/torch", self.link.store))
+            init_group(dist.PrefixStore(f"{topology.group_id}/torch", self.connection.store))
         group = dist.group.WORLD
         assert group is not None
-        self.is_ours, self._group = True, weakref.ref(group)
-        return self._open(group, members, self.timeout)
+        self.owns_default_group, self._default_group = True, weakref.ref(group)
+        return self._open(group, topology, self.timeout)
 
     def communicator_for(self, group: dist.ProcessGroup, timeout: float) -> Communicator:
-        """The group's one channel. Opening it is a collective call of the group."""
-        communicator = self._channels.get(group.group_name)
-        if communicator is None or communicator.native is None or communicator.native() is not group:
+        """The group's one communicator. Opening it is a collective call of the group."""
+        communicator = self._communicators.get(group.group_name)
+        if communicator is None or self._groups[group.group_name]() is not group:
             if self._pid != os.getpid():
                 raise FabricoreError(
                     "A fork of a rank cannot use that rank's groups. Make the call in the rank itself."
                 )
             self.leave(communicator)
-            meeting = Rendezvous(self.link, self.monitor, dist.get_process_group_ranks(group), self.rank, timeout)
-            communicator = self._open(group, Topology(meeting, self.process), timeout)
+            ranks = dist.get_process_group_ranks(group)
+            rendezvous = Rendezvous(self.connection, self.monitor, ranks, self.rank, timeout)
+            communicator = self._open(group, Topology(rendezvous, self.process), timeout)
         return communicator
 
-    def _open(self, group: dist.ProcessGroup, members: Topology, timeout: float) -> Communicator:
-        token = members.meeting.token
-        self._ranks_on_host = max(self._ranks_on_host, members.on_this_host)
-        self._recorder = self._recorder or start_recording(self.rank, self.process.host, token)
-        transport = members.open_transport(self._ranks_on_host, warn_of_room=not self._warned_of_room)
-        self._warned_of_room |= members.found_no_room
-        if self._recorder is not None:
-            transport = TracingTransport(transport)
-        communicator = Communicator(transport, members.processes, timeout, members.object_limit, self.monitor, token)
-        communicator.recorder = self._recorder
+    def _open(self, group: dist.ProcessGroup, topology: Topology, timeout: float) -> Communicator:
+        self._ranks_on_host = max(self._ranks_on_host, topology.ranks_on_this_host)
+        self._recorder = self._recorder or start_recording(self.rank, self.process.host, topology.group_id)
+        transport = topology.open_transport(self._ranks_on_host, warn_if_full=not self._has_warned_of_full_shm)
+        self._has_warned_of_full_shm |= topology.shm_was_full
+        communicator = Communicator(
+            transport,
+            topology.processes,
+            timeout,
+            topology.object_limit,
+            self.monitor,
+            topology.group_id,
+            self._recorder,
+        )
         communicator.raises_root_causes = self._raises_root_causes
-        communicator.native, communicator.device = weakref.ref(group), self.device
+        communicator.device = self.device
         if "nccl" in dist.get_backend(group):
-            communicator.native_devices = frozenset({"cuda"})
+            communicator.device_group = DeviceGroup(group, ["cuda"])
             communicator.device = torch.device("cuda", torch.cuda.current_device())
-        self.monitor.sequence_numbers[token] = communicator.ledger
-        self._channels[group.group_name] = communicator
+        self._communicators[group.group_name] = communicator
+        self._groups[group.group_name] = weakref.ref(group)
         return communicator
 
     def raise_root_causes(self) -> None:
+        """From now on, raise another rank's exception here as its own type, and not as a `RemoteError`."""
         self._raises_root_causes = True
-        for communicator in self._channels.values():
+        for communicator in self._communicators.values():
             communicator.raises_root_causes = True
 
     def announce(
         self,
         how: Literal["finished", "exiting", "left"],
         error: BaseException | None = None,
-        channels: list[Communicator] | None = None,
+        communicators: list[Communicator] | None = None,
     ) -> None:
-        """Tell the others that this rank makes no more calls on `channels`, or on any, and why."""
-        final = self.link.supervised and how != "left" and channels is None
-        chosen = list(self._channels.values()) if channels is None else channels
-        if self._said_last_word or not (final or any(communicator.size > 1 for communicator in chosen)):
+        """Tell the other ranks that this one makes no more calls on `communicators`, or on any, and why."""
+        # In a store that outlives this run, a final exit would fail the ranks of the next run.
+        final = self.connection.supervised and how != "left" and communicators is None
+        chosen = list(self._communicators.values()) if communicators is None else communicators
+        if self._has_posted_final_exit or not (final or any(communicator.size > 1 for communicator in chosen)):
             return
         if error is None or isinstance(error, SystemExit | GeneratorExit):
-            ended = RankExit(self.rank, self.process.host, how)
+            rank_exit = RankExit(self.rank, self.process.host, how)
         elif (cause := rank_exit_of(error, self.monitor.exits[:])) is not None:
-            ended = cause
+            rank_exit = cause
         else:
-            ended = RankExit(self.rank, self.process.host, "raised", failure=ExceptionInfo.capture(error, self.rank))
-        self._post(ended, chosen, final)
+            failure = ExceptionInfo.capture(error, self.rank)
+            rank_exit = RankExit(self.rank, self.process.host, "raised", failure=failure)
+        self._post(rank_exit, chosen, final)
 
-    def announce_failure(self, ended: RankExit) -> None:
-        self._post(ended, list(self._channels.values()), self.link.supervised)
+    def announce_failure(self, rank_exit: RankExit) -> None:
+        """Tell the other ranks of the failure, this rank's own or another's, that has ended this one."""
+        self._post(rank_exit, list(self._communicators.values()), self.connection.supervised)
 
     def announce_subgroups_finished(self, everyone: Communicator) -> None:
-        self.announce("finished", channels=[other for other in self._channels.values() if other is not everyone])
+        """For a rank that still needs `everyone` to share its result. A peer that waits in a subgroup then raises."""
+        others = [other for other in self._communicators.values() if other is not everyone]
+        self.announce("finished", communicators=others)
 
-    def _post(self, ended: RankExit, channels: list[Communicator], final: bool) -> None:
-        # If another rank's failure ended this one, pass on that root cause and not its echo.
-        root_rank = ended.rank if ended.root_rank is None and ended.rank != self.rank else ended.root_rank
-        sequence_numbers = {communicator.token: communicator.ledger.copy() for communicator in channels}
-        self.monitor.post(
-            replace(
-                ended.for_the_event_log(),
-                rank=self.rank,
-                sequence_numbers=sequence_numbers,
-                final=final,
-                root_rank=root_rank,
-            )
-        )
-        self._said_last_word = final
+    def _post(self, rank_exit: RankExit, communicators: list[Communicator], final: bool) -> None:
+        # If another rank's failure has ended this one, the event describes that root cause and names its rank.
+        root_rank = rank_exit.root_rank
+        if root_rank is None and rank_exit.rank != self.rank:
+            root_rank = rank_exit.rank
+        numbers = {communicator.id: communicator.sequence_numbers.copy() for communicator in communicators}
+        event = rank_exit.for_the_event_log()
+        self.monitor.post(replace(event, rank=self.rank, sequence_numbers=numbers, final=final, root_rank=root_rank))
+        self._has_posted_final_exit = final
 
     def recent_failure(self) -> FabricoreError | None:
-        """Why a plain torch call lost its connection, if the news tells within a moment."""
-        tokens = {communicator.token for communicator in self._channels.values()}
-        deadline = time.monotonic() + 0.5
-        while time.monotonic() < deadline:
-            for ended in self.monitor.exits[:]:
-                if ended.is_failure and (ended.final or tokens & ended.sequence_numbers.keys()):
-                    return ended.as_error()
+        """Why a plain torch call has lost its connection, if an event tells within a moment."""
+        ids = {communicator.id for communicator in self._communicators.values()}
+        for _ in poll(0.01, timeout=_FAILURE_EVENT_SECONDS):
+            for event in self.monitor.exits[:]:
+                if event.is_failure and (event.final or ids & event.sequence_numbers.keys()):
+                    return event.as_error()
             self.monitor.nudge()
-            time.sleep(0.01)
         return None
 
     def leave(self, communicator: Communicator | None) -> None:
-        """Close one channel."""
+        """Close one communicator, and tell its other members."""
         if communicator is not None and not communicator.is_closed:
             self.announce("left", sys.exc_info()[1], [communicator])
-            self._channels = {name: other for name, other in self._channels.items() if other is not communicator}
-            self.monitor.sequence_numbers.pop(communicator.token, None)
+            self._communicators = {
+                name: other for name, other in self._communicators.items() if other is not communicator
+            }
+            self.monitor.sequence_numbers.pop(communicator.id, None)
             communicator.close()
 
     def close(self, how: Literal["exiting", "left"] = "left", error: BaseException | None = None) -> None:
+        """Release everything but torch's groups. May be repeated, and does nothing in a fork of the rank."""
         if self._pid != os.getpid():
             return
+        # Another thread that is closing waits for the monitor's thread, so that thread must not wait for it in turn.
         if not self._closing.acquire(blocking=not self.monitor.is_this_thread()):
             return
         try:
@@ -202,42 +226,44 @@ class World:
                 return
             try:
                 self.announce(how, error)
-                if self.link.serves:
-                    self._linger()
+                if self.connection.serves:
+                    self._wait_for_clients()
             finally:
-                for communicator in self._channels.values():
+                for communicator in self._communicators.values():
                     communicator.close()
-                self._channels.clear()
+                self._communicators.clear()
                 self.wrappers.clear()
                 self.monitor.stop()
                 if self._recorder is not None:
                     self._recorder.close(self._ranks_on_host)
                 self._stack_dump.close()
-                self.link.close()
+                self.connection.close()
                 atexit.unregister(self._at_exit)
                 World._current = None
         finally:
             self._closing.release()
 
-    def _linger(self) -> None:
-        """Keep the store up until the others have left or had time to read that this rank has."""
-        deadline = time.monotonic() + _LINGER
-        for communicator in self._channels.values():
-            while time.monotonic() < deadline:
-                left = {ended.rank for ended in self.monitor.exits[:] if communicator.token in ended.sequence_numbers}
-                if all(rank in left or process.state() == "gone" for rank, process in communicator.processes.items()):
-                    break
-                self.monitor.nudge()
-                time.sleep(0.002)
+    def _wait_for_clients(self) -> None:
+        """Keep the store up until the others have left, or have had time to read that this rank has."""
 
-    def _tick(self) -> None:
+        def all_have_left(communicator: Communicator) -> bool:
+            left = {event.rank for event in self.monitor.exits[:] if communicator.id in event.sequence_numbers}
+            return all(rank in left or process.state() == "gone" for rank, process in communicator.processes.items())
+
+        for _ in poll(0.002, timeout=_STORE_LINGER_SECONDS):
+            if all(map(all_have_left, self._communicators.values())):
+                return
+            self.monitor.nudge()
+
+    def _on_poll(self) -> None:
         if self._recorder is not None:
             self._recorder.flush()
         self._close_if_destroyed()
 
     def _close_if_destroyed(self) -> None:
-        """People call `destroy_process_group` themselves, and we are not told."""
-        if self._group is not None and (dist.group.WORLD is None or self._group() is not dist.group.WORLD):
+        """Users may call `destroy_process_group` themselves, and torch has no hook for it."""
+        made = self._default_group
+        if made is not None and (dist.group.WORLD is None or made() is not dist.group.WORLD):
             self.close()
 
     def _at_exit(self) -> None:
@@ -246,13 +272,71 @@ class World:
 
     def end(self, how: Literal["exiting", "left"], error: BaseException | None) -> None:
         """Close, and destroy the default group if a collective made it."""
-        is_troubled = error is not None or any(communicator.fault for communicator in self._channels.values())
-        on_nccl = any(communicator.native_devices for communicator in self._channels.values())
+        communicators = list(self._communicators.values())
+        has_failed = error is not None or any(communicator.error for communicator in communicators)
+        is_on_nccl = any(communicator.device_group for communicator in communicators)
         try:
             self.close(how, error)
         finally:
-            if self.is_ours and dist.is_initialized():
-                if is_troubled and on_nccl:
+            if self.owns_default_group and dist.is_initialized():
+                if has_failed and is_on_nccl:
                     torch_compat.abort_process_groups()
                 else:
                     dist.destroy_process_group()
+
+
+def _required_variable(variable: str, argument: str) -> str:
+    value = read_variable(variable)
+    if value is None:
+        raise ValueError(f"{variable} is not set. Set it, pass `{argument}` to `setup`, or use `Fabric.launch`.")
+    return value
+
+
+def join_world(init_group: Callable[..., None], timeout: float, options: dict[str, Any]) -> Communicator:
+    """Make the world, and the default group through `init_group`. On failure nothing is left.
+
+    `options` are those of `init_process_group`, and the variables that it reads are read here too.
+    """
+    store, init_method = options.pop("store", None), options.pop("init_method", None) or "env://"
+    rank, size = options.pop("rank", -1), options.pop("world_size", -1)
+    address = None
+    if store is not None and init_method != "env://":
+        raise ValueError("Pass `store` or `init_method`, not both.")
+    if store is None and init_method != "env://":
+        store, rank, size = next(dist.rendezvous(init_method, rank, size, timeout=torch_timeout(timeout)))
+    size = read_integer("WORLD_SIZE", _required_variable("WORLD_SIZE", "world_size") if size == -1 else size, 1)
+    rank = read_integer("RANK", _required_variable("RANK", "rank") if rank == -1 else rank, 0, size - 1)
+    if store is None:
+        address = _required_variable("MASTER_ADDR", "main_address").strip("[]")
+        # Port 0 lets the kernel choose, which only works if no other rank has to know the port.
+        port = read_integer("MASTER_PORT", _required_variable("MASTER_PORT", "main_port"), int(size > 1), 65535)
+
+    def init(prefixed: dist.Store) -> None:
+        hook = sys.excepthook
+        try:
+            init_group(store=prefixed, rank=rank, world_size=size, timeout=torch_timeout(timeout), **options)
+        finally:
+            # torch wraps the hook once more at every set-up, and never unwraps it.
+            sys.excepthook = hook
+
+    retries = _RECONNECTS if address and rank != 0 else 0
+    while True:
+        world = connection = None
+        try:
+            if address is None:
+                connection = StoreConnection(dist.PrefixStore(DEFAULT_PREFIX, store), serves=rank == 0)
+            else:
+                connection = connect(address, port, rank, timeout)
+            world = World(connection, rank, size, timeout)
+            return world.make_default_group(init)
+        except BaseException as error:
+            was_made = dist.is_initialized()
+            if world is not None:
+                world.close()
+            elif connection is not None:
+                connection.close()
+            if was_made:
+                dist.destroy_process_group()
+            if was_made or not retries or not isinstance(error, StoreClosedError | dist.DistNetworkError):
+                raise
+            retries -= 1

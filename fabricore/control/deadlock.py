@@ -1,7 +1,8 @@
 """Finding ranks that wait for each other in different groups, or in point-to-point calls.
 
-The agreement check cannot see these, since the ranks never meet. A stall may be out of date when it is read, but a
-ring of them is still proof: none of its ranks can leave its call before the next one has left its own.
+Comparing fingerprints cannot find these, because the ranks never exchange any. So a rank that has waited for a while
+publishes its edges of the wait-for graph. An edge may be out of date when it is read, but a cycle of edges still
+proves a deadlock: none of its ranks can leave its call before the next one has left its own.
 """
 
 import threading
@@ -9,43 +10,44 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fabricore.control.events import SequenceNumbers
-from fabricore.control.fingerprint import Report
+from fabricore.control.fingerprint import CallReport
 
-# Threads that are known to make no collective calls.
-_BYSTANDERS = ("fabricore-", "QueueFeederThread", "_pin_memory_loop", "tqdm_monitor")
+# Parts of the names of threads that are known to make no collective calls.
+_HARMLESS_THREADS = ("fabricore-", "QueueFeederThread", "_pin_memory_loop", "tqdm_monitor")
 
 
 class WaitForEdge(NamedTuple):
-    """A rank's long wait."""
+    """What one blocked rank waits for."""
 
-    communicator: str
-    # For each rank that must come: the entry of its ledger, and the count that it must reach.
-    needs: dict[int, tuple[int, int]]
+    communicator_id: str
+    # For each rank that must come: a key of that rank's sequence numbers, and the number that it must reach.
+    required: dict[int, tuple[int, int]]
+    # The blocked rank's own, on all its communicators. They cannot advance while it is blocked.
     sequence_numbers: dict[str, SequenceNumbers]
-    report: Report
+    report: CallReport
 
-    def is_held_by(self, rank: int, theirs: "WaitForEdge") -> bool:
-        entry, count = self.needs[rank]
-        return (
-            self.communicator in theirs.sequence_numbers
-            and theirs.sequence_numbers[self.communicator].get(entry, 0) < count
-        )
+    def waits_for(self, rank: int, theirs: "WaitForEdge") -> bool:
+        """Whether `rank`, which published `theirs`, is blocked in a call before the one that this edge needs."""
+        key, number = self.required[rank]
+        reached = theirs.sequence_numbers.get(self.communicator_id)
+        return reached is not None and reached.get(key, 0) < number
 
 
 def is_only_caller() -> bool:
-    """Whether no other thread could make the call that this rank seems to owe."""
+    """Whether this is the only thread that makes calls. Otherwise another one could still end a seeming deadlock."""
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    return all(any(name in thread.name for name in _BYSTANDERS) for thread in others)
+    return all(any(name in thread.name for name in _HARMLESS_THREADS) for thread in others)
 
 
-def cycle_through(start: int, stalls: Mapping[int, WaitForEdge]) -> list[int]:
-    """The shortest ring of ranks, each waiting for the next, that includes `start`. Empty if there is none."""
-    paths = [[start]] if start in stalls else []
+def cycle_through(start: int, edges: Mapping[int, WaitForEdge]) -> list[int]:
+    """The shortest cycle of ranks, each waiting for the next, that includes `start`. Empty if there is none."""
+    paths = [[start]] if start in edges else []
     seen = {start}
+    # A breadth-first search: the list grows while the loop runs.
     for path in paths:
-        stall = stalls[path[-1]]
-        for rank in stall.needs:
-            if rank in stalls and stall.is_held_by(rank, stalls[rank]):
+        edge = edges[path[-1]]
+        for rank in edge.required:
+            if rank in edges and edge.waits_for(rank, edges[rank]):
                 if rank == start:
                     return path
                 if rank not in seen:

@@ -1,4 +1,4 @@
-"""What ranks tell each other through the store, beside their collectives."""
+"""The events that ranks publish in the store, beside their collectives, and the log that holds them."""
 
 import io
 import pickle
@@ -12,25 +12,36 @@ from fabricore._utils.text import name_exit
 from fabricore.errors import FabricoreError, RankDiedError, mark_secondary, reported_exit
 from fabricore.serialization.exceptions import ExceptionInfo
 
-# How many calls a rank has entered on one channel: collectives under `EVERYONE`, pairings under the peer's rank.
+# How many calls a rank has entered on one communicator. Collectives are counted under `COLLECTIVES`, and
+# point-to-point calls under the global rank of the peer. Comparing them tells whether a rank has reached a call.
 SequenceNumbers = dict[int, int]
-EVERYONE = -1
+COLLECTIVES = -1
 
-LARGEST_EVENT = 2**20
+LARGEST_EVENT = 2**20  # Bytes of a pickled exception. Every rank downloads the whole log, and the store has a limit.
 
 
 @dataclass(frozen=True)
 class RankExit:
-    """A rank will make no more calls on the channels in `sequence_numbers`, or, if `final`, on any."""
+    """A rank will make no more calls on the communicators in `sequence_numbers` or, if `final`, on any.
+
+    `how` is one of:
+
+    - `"finished"`: the launched function has returned.
+    - `"exiting"`: the interpreter is exiting, and only the launcher will learn with which code.
+    - `"left"`: the rank has torn the group down, and may set up another.
+    - `"raised"`: an exception, which is in `failure`, has ended the rank.
+    - `"died"`: the process is gone, and another one publishes this for it.
+    """
 
     rank: int
     host: str
     how: Literal["finished", "exiting", "left", "raised", "died"]
+    # By the communicator's id. A rank that had entered a call before it ended is not blamed for that call.
     sequence_numbers: dict[str, SequenceNumbers] = field(default_factory=dict)
     final: bool = False
     exitcode: int | None = None
     failure: ExceptionInfo | None = None
-    # The rank whose failure it was, if this one only ended because of it. `host` is then that rank's too.
+    # Set if this is a secondary failure: the rank that failed first. The fields above then describe that rank's end.
     root_rank: int | None = None
 
     @property
@@ -38,18 +49,16 @@ class RankExit:
         return self.how in ("raised", "died")
 
     def for_the_event_log(self) -> "RankExit":
-        """Final, and small enough for the store."""
+        """A copy that is final, and small enough for the store."""
         return replace(self, final=True, failure=self.failure and self.failure.within(LARGEST_EVENT))
 
     def as_error(self) -> FabricoreError:
-        """For a failure, what the ranks that are still there raise."""
-        error: FabricoreError
+        """What the surviving ranks raise for this failure."""
         if self.failure is not None:
-            error = self.failure.as_remote_error()
-        else:
-            rank = self.rank if self.root_rank is None else self.root_rank
-            error = RankDiedError(f"rank {rank} (host {self.host}) {name_exit(self.exitcode)}.", rank, self.exitcode)
-        return mark_secondary(error, self)
+            return mark_secondary(self.failure.as_remote_error(), self)
+        rank = self.rank if self.root_rank is None else self.root_rank
+        text = f"rank {rank} (host {self.host}) {name_exit(self.exitcode)}."
+        return mark_secondary(RankDiedError(text, rank, self.exitcode), self)
 
 
 def rank_exit_of(error: BaseException, known: Iterable[RankExit] = ()) -> RankExit | None:
@@ -71,46 +80,53 @@ def root_cause(error: BaseException) -> BaseException:
 
 @dataclass(frozen=True)
 class AbortEvent:
-    """A channel is broken. The first verdict in the log is the one that every member raises."""
+    """A communicator can no longer be used. Its members all raise the error of the first such event in the log."""
 
-    communicator: str
+    communicator_id: str
     error: FabricoreError
 
 
 @dataclass(frozen=True)
 class StatusRequest:
-    """Asks every live rank for an `RankStatus`, in the log called `token`."""
+    """Asks every live rank to add its `RankStatus` to the log called `reply_to`."""
 
-    token: str
+    reply_to: str
 
 
 @dataclass(frozen=True)
 class RankStatus:
+    """How far a rank has come on each communicator, and where its main thread is."""
+
     rank: int
     sequence_numbers: dict[str, SequenceNumbers]
     stack: str
 
 
 class EventLog:
-    """A list in the store that anyone may add to, and that all read in the same order."""
+    """A list in the store that any process may append to, and that all read in the same order.
+
+    The entries are concatenated pickles under one key. A counter under a second key lets a reader see that nothing
+    is new without downloading them.
+    """
 
     def __init__(self, store: dist.Store, name: str) -> None:
         self._store = store
-        self._entries, self._count = f"{name}/entries", f"{name}/count"
+        self._entries_key, self._count_key = f"{name}/entries", f"{name}/count"
         self._count_seen = b"0"
         self._bytes_seen = 0
-        store.add(self._count, 0)
+        # This creates the counter. Getting a key that does not exist would block.
+        store.add(self._count_key, 0)
 
     def add(self, entry: object) -> None:
-        self._store.append(self._entries, pickle.dumps(entry))  # type: ignore[attr-defined]
-        self._store.add(self._count, 1)
+        self._store.append(self._entries_key, pickle.dumps(entry))  # type: ignore[attr-defined]
+        self._store.add(self._count_key, 1)
 
     def read(self) -> list[Any]:
         """The entries that are new since the last read."""
-        count = self._store.get(self._count)
+        count = self._store.get(self._count_key)
         if count == self._count_seen:
             return []
-        data = self._store.get(self._entries)
+        data = self._store.get(self._entries_key)
         stream = io.BytesIO(data)
         stream.seek(self._bytes_seen)
         self._count_seen, self._bytes_seen = count, len(data)

@@ -1,6 +1,7 @@
-"""The thread that follows the news, and answers roll calls while the rank is busy elsewhere.
+"""The thread that follows the event log, and answers status requests while the rank is busy elsewhere.
 
-All store calls of a running rank are made here, because they block without end when a link is cut.
+Once a group is set up, all calls to the store are made on this thread, because they block without end when a link is
+cut. Other threads read the monitor's attributes, which it only appends to or replaces, so they need no lock.
 """
 
 import os
@@ -10,60 +11,84 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from fabricore._utils.poll import Clock
 from fabricore._utils.stack import main_stack
 from fabricore.control.deadlock import WaitForEdge
 from fabricore.control.events import AbortEvent, EventLog, RankExit, RankStatus, SequenceNumbers, StatusRequest
 from fabricore.control.store import StoreConnection
 from fabricore.errors import FabricoreError
 
-_IDLE_POLL = 0.2
+_IDLE_POLL_SECONDS = 0.2  # How often the log is read while this rank waits for nothing.
+_STORE_POLLS_PER_SECOND = 2000  # Over all ranks. One server answers them all, so each of many ranks asks less often.
+_REPLY_SECONDS = 1.0  # How long ranks get to answer a status request. It covers several idle polls.
+_REPLY_SECONDS_PER_RANK = 0.005  # Added to that, since the store takes the replies one at a time.
+_STOP_SECONDS = 1.0  # How long `stop` waits for a thread that may be blocked in a call to the store.
 
 
 class StatusReplies:
-    """The answers to one roll call, as they come in."""
+    """The replies to one `StatusRequest`, by global rank, as they come in."""
 
-    def __init__(self, world_size: int) -> None:
-        self.token = f"roll/{os.urandom(8).hex()}"
-        self.answers: dict[int, RankStatus] = {}
-        self._closes = time.monotonic() + 1.0 + 0.005 * world_size
+    def __init__(self, world_size: int, clock: Clock) -> None:
+        self.log_name = f"status/{os.urandom(8).hex()}"
+        self.by_rank: dict[int, RankStatus] = {}
+        self._clock = clock
+        self._deadline = clock.monotonic() + _REPLY_SECONDS + _REPLY_SECONDS_PER_RANK * world_size
 
     def is_over(self, ranks: list[int]) -> bool:
-        return all(rank in self.answers for rank in ranks) or time.monotonic() > self._closes
+        """Whether all of `ranks` have replied, or have had the time to."""
+        return all(rank in self.by_rank for rank in ranks) or self._clock.monotonic() > self._deadline
 
 
 class Monitor:
+    """One process's view of the event log. Its thread starts at once.
+
+    Args:
+        connection: The store.
+        rank: The global rank, or `None` in a launcher, which follows events but answers no status request.
+        world_size: The number of ranks that use the store.
+        on_poll: Called on the monitor's thread before each poll.
+        clock: The time by which this process's waits are measured.
+    """
+
     def __init__(
-        self, link: StoreConnection, rank: int | None, world_size: int, tick: Callable[[], None] | None = None
+        self,
+        connection: StoreConnection,
+        rank: int | None,
+        world_size: int,
+        on_poll: Callable[[], None] | None = None,
+        clock: Clock = time,
     ) -> None:
-        """`rank` is `None` for a launcher, which listens but is no rank. `tick` is called at every poll."""
         self.rank = rank
         self.world_size = world_size
+        self.clock = clock
+        self.poll_interval = world_size / _STORE_POLLS_PER_SECOND
+        # Every `RankExit` so far, in the order of the log.
         self.exits: list[RankExit] = []
-        self.verdicts: dict[str, FabricoreError] = {}
+        # The error of each aborted communicator, by its id.
+        self.aborts: dict[str, FabricoreError] = {}
+        # The live counters of this rank's communicators, by id. Each communicator adds its own.
         self.sequence_numbers: dict[str, SequenceNumbers] = {}
+        # Each rank's latest edge, by global rank. It is filled only by the poll that follows `request_edges`.
+        self.edges: dict[int, WaitForEdge] = {}
         self.store_is_lost = False
-        # Every rank's last long wait, as of the last `survey`.
-        self.stalls: dict[int, WaitForEdge] = {}
-        self._own_stall: WaitForEdge | None = None
-        self._wants_survey = False
-        # The store serves every rank, so the more there are, the less often each may ask.
-        self.poll_interval = world_size / 2000
-        self._link = link
-        self._tick = tick
+        self._connection = connection
+        self._on_poll = on_poll
+        self._events = EventLog(connection.store, "events")
         self._outbox: deque[tuple[object, threading.Event]] = deque()
-        self._rolls: dict[StatusReplies, EventLog | None] = {}
+        self._status_requests: dict[StatusReplies, EventLog | None] = {}
+        self._edge_to_publish: WaitForEdge | None = None
+        self._wants_edges = False
         self._wake = threading.Event()
         self._stopping = False
-        self._news = EventLog(link.store, "news")
         self._thread = threading.Thread(target=self._run, name="fabricore-monitor", daemon=True)
         self._thread.start()
 
     def nudge(self) -> None:
-        """Look for news now."""
+        """Make the thread poll now."""
         self._wake.set()
 
     def post(self, entry: object, patience: float = 1.0) -> None:
-        """Publish, and wait until the log has been read up to the entry, or for `patience` seconds."""
+        """Publish an event, and wait for at most `patience` seconds until the log has been read up to it."""
         if not self.store_is_lost:
             done = threading.Event()
             self._outbox.append((entry, done))
@@ -72,37 +97,46 @@ class Monitor:
             self.nudge()
             done.wait(patience)
 
-    def publish_stall(self, stall: WaitForEdge) -> None:
-        self._own_stall = stall
+    def publish_edge(self, edge: WaitForEdge) -> None:
+        """Make the next poll tell the other ranks what this one is blocked on."""
+        self._edge_to_publish = edge
 
-    def survey(self) -> None:
-        self._wants_survey = True
+    def request_edges(self) -> None:
+        """Make the next poll fill `edges`."""
+        self._wants_edges = True
+
+    def request_status(self) -> StatusReplies:
+        """Ask every rank where it is. The replies are collected until `end_status_request`."""
+        replies = StatusReplies(self.world_size, self.clock)
+        # The dict is replaced, because the monitor's thread may be iterating over it.
+        self._status_requests = {**self._status_requests, replies: None}
+        self.post(StatusRequest(replies.log_name), patience=0)
+        return replies
+
+    def end_status_request(self, replies: StatusReplies) -> None:
+        self._status_requests = {other: log for other, log in self._status_requests.items() if other is not replies}
+
+    def copy_sequence_numbers(self) -> dict[str, SequenceNumbers]:
+        """A snapshot, which is safe to take while another thread makes calls."""
+        return {key: numbers.copy() for key, numbers in self.sequence_numbers.copy().items()}
 
     def is_this_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def request_status(self) -> StatusReplies:
-        roll = StatusReplies(self.world_size)
-        self._rolls = {**self._rolls, roll: None}
-        self.post(StatusRequest(roll.token), patience=0)
-        return roll
-
-    def end_status_request(self, roll: StatusReplies) -> None:
-        self._rolls = {other: log for other, log in self._rolls.items() if other is not roll}
-
     def stop(self) -> None:
+        """Publish what is still queued, and end the thread."""
         self._stopping = True
         self.nudge()
         if not self.is_this_thread():
-            self._thread.join(1.0)
+            self._thread.join(_STOP_SECONDS)
 
     def _run(self) -> None:
         try:
             while True:
-                self._wake.wait(max(_IDLE_POLL, self.poll_interval))
+                self._wake.wait(max(_IDLE_POLL_SECONDS, self.poll_interval))
                 self._wake.clear()
-                if self._tick is not None:
-                    self._tick()
+                if self._on_poll is not None:
+                    self._on_poll()
                 if self._stopping and not self._outbox:
                     return
                 if not self.store_is_lost:
@@ -112,50 +146,48 @@ class Monitor:
                 if self._stopping:
                     return
         finally:
-            # Holding the store would keep its connection, and perhaps its server, open.
-            self._rolls = {}
-            del self._news, self._link, self._tick
+            # A reference to the store would keep its connection, and perhaps its server, open.
+            self._status_requests = {}
+            del self._events, self._connection, self._on_poll
 
     def _poll(self) -> None:
         posts = [self._outbox.popleft() for _ in range(len(self._outbox))]
         try:
-            if not self._link.is_open():
+            if not self._connection.is_open():
                 raise ConnectionError
             for entry, _ in posts:
-                self._news.add(entry)
-            stalls = self._swap_stalls()
-            self._take(self._news.read())
-            # A stall may have ended in an error since. Its verdict is in the news, so that is read afterwards.
-            self.stalls = {rank: stall for rank, stall in stalls.items() if stall.communicator not in self.verdicts}
-            rolls = self._rolls
-            for roll, log in rolls.items():
-                rolls[roll] = log = log or EventLog(self._link.store, roll.token)
-                roll.answers.update((answer.rank, answer) for answer in log.read())
+                self._events.add(entry)
+            # The events are read after the edges. A wait that has ended in an error since it published its edge has
+            # then left an abort event, and its edge is dropped.
+            edges = self._exchange_edges()
+            for event in self._events.read():
+                self._handle(event)
+            self.edges = {rank: edge for rank, edge in edges.items() if edge.communicator_id not in self.aborts}
+            requests = self._status_requests
+            for replies, log in requests.items():
+                requests[replies] = log = log or EventLog(self._connection.store, replies.log_name)
+                replies.by_rank.update((status.rank, status) for status in log.read())
         except (RuntimeError, OSError, ValueError):
             self.store_is_lost = True
         for _, done in posts:
             done.set()
 
-    def _swap_stalls(self) -> dict[int, WaitForEdge]:
-        store, own, self._own_stall = self._link.store, self._own_stall, None
+    def _exchange_edges(self) -> dict[int, WaitForEdge]:
+        store = self._connection.store
+        own, self._edge_to_publish = self._edge_to_publish, None
         if own is not None:
-            store.set(f"stall/{self.rank}", pickle.dumps(own))  # type: ignore[arg-type]
-        if not self._wants_survey:
+            store.set(f"edge/{self.rank}", pickle.dumps(own))  # type: ignore[arg-type]
+        if not self._wants_edges:
             return {}
-        self._wants_survey = False
-        keys = {rank: f"stall/{rank}" for rank in range(self.world_size)}
+        self._wants_edges = False
+        keys = {rank: f"edge/{rank}" for rank in range(self.world_size)}
         return {rank: pickle.loads(store.get(key)) for rank, key in keys.items() if store.check([key])}
 
-    def _take(self, entries: list[object]) -> None:
-        for entry in entries:
-            if isinstance(entry, RankExit):
-                self.exits.append(entry)
-            elif isinstance(entry, AbortEvent):
-                self.verdicts.setdefault(entry.communicator, entry.error)
-            elif isinstance(entry, StatusRequest) and self.rank is not None:
-                EventLog(self._link.store, entry.token).add(
-                    RankStatus(self.rank, self.copy_sequence_numbers(), main_stack())
-                )
-
-    def copy_sequence_numbers(self) -> dict[str, SequenceNumbers]:
-        return {communicator: ledger.copy() for communicator, ledger in self.sequence_numbers.copy().items()}
+    def _handle(self, event: object) -> None:
+        if isinstance(event, RankExit):
+            self.exits.append(event)
+        elif isinstance(event, AbortEvent):
+            self.aborts.setdefault(event.communicator_id, event.error)
+        elif isinstance(event, StatusRequest) and self.rank is not None:
+            status = RankStatus(self.rank, self.copy_sequence_numbers(), main_stack())
+            EventLog(self._connection.store, event.reply_to).add(status)

@@ -9,23 +9,27 @@ from pathlib import Path
 
 from fabricore._utils.env import where_unset
 
-_SIOCGIFADDR = 0x8915
+_SIOCGIFADDR = 0x8915  # Linux's ioctl for the IPv4 address of an interface.
 
 
 def loopback_interfaces() -> dict[str, str]:
+    """The variables that keep a group on one host from listening on the network."""
     name = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
     return where_unset({"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": name})
 
 
 def interfaces_toward(address: str | None) -> dict[str, str]:
-    """gloo listens on the address of the host's name, which on many hosts is loopback. Then take the interface that
-    leads to `address` instead. NCCL finds a real interface by itself."""
+    """The variables that make a group on several hosts reachable.
+
+    gloo listens on the address of the host's name, which on many hosts is loopback. In that case this names the
+    interface that leads to `address`. NCCL finds a real interface by itself.
+    """
     if address is None or _host_name_is_reachable():
         return {}
     with contextlib.suppress(OSError):
         family, _, _, _, target = socket.getaddrinfo(address, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # Only asks the routing table.
+            probe.connect(target)  # On a datagram socket this sends nothing, and only asks the routing table.
             return where_unset({"GLOO_SOCKET_IFNAME": _interface_with(probe)})
     return {}
 

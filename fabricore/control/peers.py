@@ -8,28 +8,32 @@ import os
 import signal
 import socket
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
+from fabricore._utils.poll import poll
 from fabricore._utils.stack import LAUNCHER, MAX_STACK_DEPTH, PACKAGE
 
-# Ignored by default, so one that arrives after the handler is gone does no harm.
-_STACK_SIGNAL = signal.SIGURG
+_STACK_SIGNAL = signal.SIGURG  # Ignored by default, so one that arrives after the handler is gone does no harm.
+_DUMP_POLL_SECONDS = 0.03  # Far longer than writing a dump takes, so a poll that finds nothing new ends it.
+_DUMP_TIMEOUT_SECONDS = 0.3  # A process in uninterruptible sleep never writes one.
 
 
 class Process(NamedTuple):
+    """What another rank needs in order to find this process, and to tell whether it is on the same host."""
+
     host: str
     # Equal for two processes exactly when each can find the other under /proc. Empty without /proc.
-    space: str
+    pid_namespace: str
     pid: int
+    # The file that `StackDump` has the process write its stack to.
     stack_descriptor: int | None = None
     # Equal for two processes exactly when they share a loopback interface.
     network: str = ""
 
     def state(self) -> str | None:
         """`"gone"`, `"stopped"` or `"running"`. `None` if the process cannot be seen from here."""
-        if not self.space or self.space != _process_space():
+        if not self.pid_namespace or self.pid_namespace != _pid_namespace():
             return None
         try:
             letter = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
@@ -51,8 +55,7 @@ class Process(NamedTuple):
             file.seek(0, os.SEEK_END)
             os.kill(self.pid, _STACK_SIGNAL)
             dump = b""
-            for _ in range(10):
-                time.sleep(0.03)
+            for _ in poll(_DUMP_POLL_SECONDS, timeout=_DUMP_TIMEOUT_SECONDS):
                 more = file.read()
                 if dump and not more:
                     break
@@ -66,7 +69,7 @@ class Process(NamedTuple):
 
 
 def this_process(stack_descriptor: int | None = None) -> Process:
-    return Process(socket.gethostname(), _process_space(), os.getpid(), stack_descriptor, _network())
+    return Process(socket.gethostname(), _pid_namespace(), os.getpid(), stack_descriptor, _network())
 
 
 def _network() -> str:
@@ -76,8 +79,9 @@ def _network() -> str:
         return socket.gethostname()
 
 
-def _process_space() -> str:
+def _pid_namespace() -> str:
     try:
+        # In a container, /proc may belong to another PID namespace than this process does.
         if os.readlink("/proc/self") != str(os.getpid()):
             return ""
         return f"{_boot_id()} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
@@ -95,7 +99,7 @@ class StackDump:
 
     def __init__(self) -> None:
         self.descriptor: int | None = None
-        if _process_space() and signal.getsignal(_STACK_SIGNAL) == signal.SIG_DFL:
+        if _pid_namespace() and signal.getsignal(_STACK_SIGNAL) == signal.SIG_DFL:
             with contextlib.suppress(OSError):
                 self.descriptor = _nameless_file()
                 faulthandler.register(_STACK_SIGNAL, self.descriptor, all_threads=False)
@@ -108,7 +112,7 @@ class StackDump:
 
 
 def _nameless_file() -> int:
-    # Pythons built against an old C library, such as conda's, lack it.
+    # Pythons that were built against an old C library, such as conda's, lack `memfd_create`.
     if hasattr(os, "memfd_create"):
         return os.memfd_create("fabricore-stack")
     with tempfile.TemporaryFile() as file:

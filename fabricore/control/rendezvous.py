@@ -1,13 +1,13 @@
-"""How the members of a new group find each other in a store that may hold leftovers from earlier groups."""
+"""How the members of a new group find each other in a store that may hold keys from earlier groups."""
 
 import os
 import pickle
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
+from fabricore._utils.poll import poll
 from fabricore._utils.stack import call_site
 from fabricore._utils.text import name_ranks
 from fabricore.control.events import EventLog
@@ -17,78 +17,91 @@ from fabricore.control.store import StoreConnection
 from fabricore.control.watchdog import NOTICE_AFTER, log
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError
 
+_FIRST_POLL_SECONDS = 1e-4  # Ranks that a launcher starts together arrive within a millisecond.
+_LONGEST_POLL_SECONDS = 0.05  # Keeps the load on the store low while a rank is still importing.
+
 
 class StoreClosedError(FabricoreError):
-    """The store went away during a meeting."""
+    """The store went away during a rendezvous."""
 
 
 class JoinRequests(EventLog):
-    """The keys at which the members of a group wait to be told its token."""
+    """The requests to join a group of `ranks`. Each is the key under which its sender waits for the reply."""
 
     def __init__(self, store: dist.Store, ranks: Sequence[int]) -> None:
-        super().__init__(store, f"knocks/{fingerprint_of(str(tuple(ranks))).hex()}")
+        super().__init__(store, f"join/{fingerprint_of(str(tuple(ranks))).hex()}")
 
     def any_unanswered(self) -> bool:
-        """Whether any that is new since the last look is."""
+        """Whether any request that is new since the last read has no reply."""
         return not all(self._store.check([key]) for key in self.read())
 
 
 class Rendezvous:
-    """Each member knocks with a nonce, and the first member answers each nonce with the group's fresh `token`.
+    """Gives the members of a group a fresh `group_id`, and lets them exchange values under it.
 
-    Counting set-ups would be simpler, but counts drift apart when a rank is restarted or reaches a dying server.
+    Each member sends a request with a random key, and the first member replies to every request with the id. Counting
+    set-ups would be simpler, but counts drift apart when a rank is restarted or reaches a server that is closing.
+
+    Waits are measured by the monitor's clock, and end early if it learns that a rank has failed or finished.
+
+    Args:
+        connection: The store.
+        monitor: This process's monitor on that store.
+        ranks: The members' global ranks.
+        rank: This process's global rank.
+        timeout: Seconds that each step waits for the other members.
     """
 
     def __init__(
-        self, link: StoreConnection, monitor: Monitor, ranks: Sequence[int], rank: int, timeout: float
+        self, connection: StoreConnection, monitor: Monitor, ranks: Sequence[int], rank: int, timeout: float
     ) -> None:
-        self.link = link
+        self.connection = connection
         self.ranks = tuple(ranks)
         self.rank = rank
         self.timeout = timeout
         self._monitor = monitor
-        self._knocks = JoinRequests(link.store, self.ranks)
-        self.token = os.urandom(8).hex() if rank == self.ranks[0] else self._knock()
+        self._requests = JoinRequests(connection.store, self.ranks)
+        self.group_id = os.urandom(8).hex() if rank == self.ranks[0] else self._request_id()
 
-    def _knock(self) -> str:
-        welcome = f"welcome/{os.urandom(8).hex()}"
-        self._knocks.add(welcome)
-        for _ in self._polls(lambda: [self.ranks[0]]):
-            if self.link.store.check([welcome]):
+    def _request_id(self) -> str:
+        reply_key = f"reply/{os.urandom(8).hex()}"
+        self._requests.add(reply_key)
+        for _ in self._wait(lambda: [self.ranks[0]]):
+            if self.connection.store.check([reply_key]):
                 break
-        return self.link.store.get(welcome).decode()
+        return self.connection.store.get(reply_key).decode()
 
-    def share(self, topic: str, value: object) -> list[Any]:
-        """Every member's value, in order."""
-        store = self.link.store
-        keys = [f"{self.token}/{topic}/{rank}" for rank in self.ranks]
-        store.set(f"{self.token}/{topic}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+    def all_gather(self, topic: str, value: object) -> list[Any]:
+        """Every member's value, in the order of `ranks`. Each topic can be used once."""
+        store = self.connection.store
+        keys = [f"{self.group_id}/{topic}/{rank}" for rank in self.ranks]
+        store.set(f"{self.group_id}/{topic}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
 
         def missing() -> list[int]:
             return [rank for rank, key in zip(self.ranks, keys, strict=True) if not store.check([key])]
 
-        for _ in self._polls(missing):
-            if self.rank == self.ranks[0]:
-                welcomes = self._knocks.read()
-                if welcomes:
-                    store.multi_set(welcomes, [self.token] * len(welcomes))  # type: ignore[attr-defined]
+        for _ in self._wait(missing):
+            # The others cannot set their keys before they have the id, so the first member replies while it waits.
+            if self.rank == self.ranks[0] and (reply_keys := self._requests.read()):
+                store.multi_set(reply_keys, [self.group_id] * len(reply_keys))  # type: ignore[attr-defined]
             if store.check(keys):
                 break
         return [pickle.loads(value) for value in store.multi_get(keys)]
 
-    def _polls(self, missing: Callable[[], list[int]]) -> Iterator[None]:
-        began, pause, noticed = time.monotonic(), 1e-4, False
-        while True:
-            if not self.link.is_open():
+    def _wait(self, missing: Callable[[], list[int]]) -> Iterator[None]:
+        """Yield each time that the caller should look at the store. Raise once the `missing` ranks cannot come."""
+        has_given_notice = False
+        for waited in poll(_FIRST_POLL_SECONDS, max_interval=_LONGEST_POLL_SECONDS, clock=self._monitor.clock):
+            if not self.connection.is_open():
                 raise StoreClosedError("rank 0 closed the store while a group was being set up.")
             yield
-            waited = time.monotonic() - began
-            for ended in self._monitor.exits[:]:
-                if ended.final and ended.is_failure:
-                    raise ended.as_error()
-                if ended.final and ended.rank in missing():
+            # Only final exits count. The others may be those of an earlier group on the same store.
+            for rank_exit in self._monitor.exits[:]:
+                if rank_exit.final and rank_exit.is_failure:
+                    raise rank_exit.as_error()
+                if rank_exit.final and rank_exit.rank in missing():
                     raise DesyncError(
-                        f"rank {ended.rank} has finished, but rank {self.rank} waits for it to set up a group "
+                        f"rank {rank_exit.rank} has finished, but rank {self.rank} waits for it to set up a group "
                         f"at {call_site()}."
                     )
             if waited > self.timeout and (late := missing()):
@@ -97,10 +110,8 @@ class Rendezvous:
                     f"{call_site()}. Check that every rank was started, with the same MASTER_ADDR and MASTER_PORT.",
                     late,
                 )
-            if waited > NOTICE_AFTER and not noticed:
-                noticed = True
+            if waited > NOTICE_AFTER and not has_given_notice:
+                has_given_notice = True
                 log.warning(
                     "rank %d: waiting for %s to join, for %.0f s so far.", self.rank, name_ranks(missing()), waited
                 )
-            time.sleep(pause)
-            pause = min(pause * 1.3, 0.05)

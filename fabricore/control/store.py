@@ -1,4 +1,4 @@
-"""Reaching the key-value store through which ranks find each other and share news."""
+"""Reaching the key-value store through which ranks find each other and publish events."""
 
 import errno
 import ipaddress
@@ -12,26 +12,35 @@ import torch
 import torch.distributed as dist
 
 from fabricore._utils.env import read_variable
+from fabricore._utils.poll import poll
 from fabricore._utils.timeouts import torch_timeout
 from fabricore.errors import CollectiveTimeoutError, FabricoreError
 
 # `port:prefix` of the store that fabricore's launcher serves to its ranks.
 LAUNCHER_STORE = "FABRICORE_STORE"
-DEFAULT_PREFIX = "fabricore"
+DEFAULT_PREFIX = "fabricore"  # Keeps our keys apart from torch's in a store that is shared with it.
+
+_FIRST_RETRY_SECONDS = 0.002  # Ranks that start together find the server within milliseconds.
+_LONGEST_RETRY_SECONDS = 0.25  # Node 0 may be started minutes after the others.
 
 
 @dataclass
 class StoreConnection:
+    """A store, and what this process knows about its server."""
+
     store: dist.Store
     # Whether the store ends with this process.
     serves: bool = False
     # Whether a launcher of ours serves the store, which then holds nothing from another run.
     supervised: bool = False
-    # An idle connection to the server. Asking it is silent, where a failing store call prints a C++ stack.
+    # An idle socket to the server, which becomes readable when the server goes away. Polling it is silent, whereas a
+    # call to a store that is gone prints a C++ stack.
     sentinel: socket.socket | None = None
+    # MASTER_ADDR, if the store was reached through it.
     address: str | None = None
 
     def is_open(self) -> bool:
+        """Whether the server is still there, as far as this process can tell without calling it."""
         if self.sentinel is None:
             return True
         poller = select.poll()
@@ -41,6 +50,7 @@ class StoreConnection:
     def close(self) -> None:
         if self.sentinel is not None:
             self.sentinel.close()
+        # A torch store has no `close`. It disconnects, and stops its server, when its last reference goes.
         vars(self).pop("store", None)
 
 
@@ -81,7 +91,7 @@ def serve(listener: socket.socket, address: str, timeout: float) -> dist.TCPStor
 
 
 def _uses_libuv(address: str) -> bool:
-    """It scales to thousands of ranks, but leaves two descriptors open for the life of the process."""
+    """Whether to use the libuv server. It scales to thousands of ranks, but leaves two descriptors open for good."""
     version = tuple(map(int, torch.__version__.split(".")[:2]))
     # In old versions it cannot take over a socket, and in new ones there is no other server.
     return version >= ((2, 16) if is_loopback(address) else (2, 8))
@@ -126,13 +136,14 @@ def adopt(store: dist.Store, timeout: float) -> StoreConnection:
 
 
 def client(address: str, port: int, timeout: float) -> dist.TCPStore:
+    """Connect to a server that is known to be up."""
     return dist.TCPStore(address, port, is_master=False, timeout=timedelta(seconds=max(timeout, 30)))
 
 
 def await_server(address: str, port: int, timeout: float, deadline: float | None = None) -> socket.socket:
     """Connect as soon as something listens. The store's own retries sleep for seconds and ignore Ctrl-C."""
-    deadline, pause = deadline or time.monotonic() + timeout, 0.002
-    while True:
+    remaining = timeout if deadline is None else deadline - time.monotonic()
+    for _ in poll(_FIRST_RETRY_SECONDS, max_interval=_LONGEST_RETRY_SECONDS, timeout=remaining):
         try:
             connection = socket.create_connection((address, port), timeout=min(timeout, 5))
         except OSError as error:
@@ -143,11 +154,8 @@ def await_server(address: str, port: int, timeout: float, deadline: float | None
                 return connection
             connection.close()
             problem = "nothing listens there"
-        if time.monotonic() > deadline:
-            raise CollectiveTimeoutError(
-                f"rank 0 (node 0) did not answer at {address}:{port} within {timeout:g} s: {problem}. "
-                "Check that it was started, and that MASTER_ADDR and MASTER_PORT are the same everywhere.",
-                [0],
-            )
-        time.sleep(pause)
-        pause = min(pause * 1.5, 0.25)
+    raise CollectiveTimeoutError(
+        f"rank 0 (node 0) did not answer at {address}:{port} within {timeout:g} s: {problem}. "
+        "Check that it was started, and that MASTER_ADDR and MASTER_PORT are the same everywhere.",
+        [0],
+    )

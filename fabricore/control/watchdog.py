@@ -1,31 +1,39 @@
-"""Deciding, while a rank waits, whether the others can still come, and whom to blame if not."""
+"""Deciding, while a rank waits in a call, whether the others can still come, and which rank is at fault if not."""
 
 import logging
+import math
 import textwrap
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
-from fabricore._utils.stack import call_site
+from fabricore._utils.poll import poll
 from fabricore._utils.text import name_ranks
 from fabricore.control.deadlock import WaitForEdge, cycle_through, is_only_caller
-from fabricore.control.events import EVERYONE, AbortEvent, RankExit, SequenceNumbers
-from fabricore.control.fingerprint import Call, Report, explain_disagreement
+from fabricore.control.events import COLLECTIVES, AbortEvent, RankExit, SequenceNumbers
+from fabricore.control.fingerprint import Call, CallReport, explain_mismatch
 from fabricore.control.monitor import Monitor, StatusReplies
 from fabricore.control.peers import Process
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, copy_error
-from fabricore.transport.base import SLICE
 
 log = logging.getLogger("fabricore")
 
-NOTICE_AFTER = 60.0
-# Time for better news to arrive: a launcher knows a dead rank's exit code, and whether an exiting one failed.
-_PATIENCE = {"died": SLICE / 2, "exiting": 0.7, "vanished": 0.4}
-_LOOK_AT_PROCESSES_EVERY = 0.2
-_STALL_AFTER, _LONGEST_PROBE = 0.2, 10.0
-_MOST_STACKS = 8
-_RING_HINT = (
+CHECK_INTERVAL_SECONDS = 0.04  # The longest that a transport blocks before signal handlers and the watchdog run.
+NOTICE_AFTER = 60.0  # Seconds after which a wait is logged once, so that a slow rank does not look like a hang.
+
+# Seconds to wait after learning that a rank is gone, by how it was learned, because a better account may follow.
+_GRACE_SECONDS = {
+    "died": CHECK_INTERVAL_SECONDS / 2,  # The log may hold more than one event about the same death.
+    "exiting": 0.7,  # Its launcher will publish the exit code, which says whether it failed.
+    "vanished": 0.4,  # Its process is gone, and its launcher will publish how it ended.
+}
+_PROCESS_CHECK_SECONDS = 0.2  # How often /proc is asked whether the awaited ranks on this host still exist.
+_DEADLOCK_CHECK_SECONDS = 0.2  # Shorter waits are common, and are not worth the calls to the store.
+_LONGEST_PROBE_SECONDS = 10.0  # A wait with no longer a timeout may be a probe, which blocks nobody for good.
+_DIAGNOSIS_SECONDS = 1.0  # The least time for the event that explains a lost connection to arrive.
+_SHORTEST_EXTENSION_SECONDS = 5.0  # For a call that every rank reached just before its deadline.
+_MOST_STACKS = 8  # Different stacks in one error. More would hide its first line.
+_CYCLE_HINT = (
     "Ranks that share groups must use them in the same order. A `send` lasts until it is received: "
     "to send and receive at once, use `exchange`."
 )
@@ -33,260 +41,274 @@ _RING_HINT = (
 
 @dataclass(frozen=True)
 class PendingOp:
-    """What a rank is waiting for. All ranks here are global."""
+    """The call in which a rank waits. All ranks here are global."""
 
-    communicator: str
+    communicator_id: str
     rank: int
+    # The members of the group.
     processes: Mapping[int, Process]
     call: Call
-    ledger: SequenceNumbers
+    site: str
     timeout: float
-    # The peers of a point-to-point call. `None` in a collective.
-    partners: Sequence[int] | None
-    # Whether one of the partners is enough.
-    any_partner: bool
-    absent: Callable[[], list[int] | None]
+    # How many collectives this rank has entered on the communicator, this one included.
+    sequence_number: int
+    # For a point-to-point call: its number among this rank's calls with each peer. `None` for a collective.
+    peer_sequence_numbers: Mapping[int, int] | None = None
+    # Whether one of those peers is enough, as in a receive from any source.
+    is_any_source: bool = False
+    # The members that have not arrived, if the transport can see that without the store.
+    absent: Callable[[], list[int] | None] = lambda: None
+
+    @property
+    def is_collective(self) -> bool:
+        return self.peer_sequence_numbers is None
 
     @property
     def awaited(self) -> list[int]:
-        return [rank for rank in self.partners or self.processes if rank != self.rank]
+        return [rank for rank in self.peer_sequence_numbers or self.processes if rank != self.rank]
 
-    def need_of(self, rank: int) -> tuple[int, int]:
-        """The entry of that rank's ledger, and the count that it has once the rank is here."""
-        if self.partners is None:
-            return EVERYONE, self.ledger[EVERYONE]
-        return self.rank, self.ledger.get(rank, 0) + self.any_partner
+    def required_of(self, rank: int) -> tuple[int, int]:
+        """A key of that rank's sequence numbers, and the number under it once the rank has entered this call."""
+        if self.peer_sequence_numbers is None:
+            return COLLECTIVES, self.sequence_number
+        return self.rank, self.peer_sequence_numbers.get(rank, 0)
 
-    def has_arrived(self, rank: int, theirs: SequenceNumbers) -> bool:
-        entry, count = self.need_of(rank)
-        return theirs.get(entry, 0) >= count
+    def has_arrived(self, rank: int, theirs: Mapping[str, SequenceNumbers]) -> bool:
+        key, number = self.required_of(rank)
+        return theirs.get(self.communicator_id, {}).get(key, 0) >= number
 
     def __str__(self) -> str:
-        number = f" (collective {self.ledger[EVERYONE]})" if self.partners is None else ""
-        return f"{self.call}{number} at {call_site()}"
+        number = f" (collective {self.sequence_number})" if self.is_collective else ""
+        return f"{self.call}{number} at {self.site}"
 
 
 class Watchdog:
-    """One long wait. Transports call `check` between slices of it."""
+    """Looks after one wait. A transport makes it after waiting for one interval, and calls `check` after each.
 
-    def __init__(self, monitor: Monitor, situation: PendingOp) -> None:
+    It has no thread of its own, so errors are raised in the rank's own call. Time is that of the monitor's clock.
+    """
+
+    def __init__(self, monitor: Monitor, op: PendingOp) -> None:
         self._monitor = monitor
-        self._situation = situation
-        self._began = self._last_look = time.monotonic() - SLICE
-        self._deadline = self._began + situation.timeout
+        self._op = op
+        self._now = monitor.clock.monotonic
+        self._began = self._now() - CHECK_INTERVAL_SECONDS
+        self._deadline = self._began + op.timeout
+        self._is_extended = False
         self._notice_at = self._began + NOTICE_AFTER
-        self._roll: StatusReplies | None = None
-        self._extended = False
-        self._stall: WaitForEdge | None = None
-        # A wait with a short deadline is a probe, after which the rank may go on. It holds nobody for long.
-        self._survey_at = self._began + _STALL_AFTER if situation.timeout > _LONGEST_PROBE else float("inf")
         self._nudge_at = 0.0
-        self._first_seen: dict[tuple[int, str], float] = {}
+        self._replies: StatusReplies | None = None
+        self._edge: WaitForEdge | None = None
+        is_probe = op.timeout <= _LONGEST_PROBE_SECONDS
+        self._deadlock_check_at = math.inf if is_probe else self._began + _DEADLOCK_CHECK_SECONDS
+        self._process_check_at = self._began + _PROCESS_CHECK_SECONDS
         self._vanished: list[int] = []
+        # When this wait first learned that a rank is gone, by the rank and a key of `_GRACE_SECONDS`.
+        self._first_seen: dict[tuple[int, str], float] = {}
 
     def check(self) -> None:
-        self._check_news()
-        now = time.monotonic()
+        """Raise if waiting any longer is useless. This does not block."""
+        self._check_events()
+        now = self._now()
         self._check_for_deadlock(now)
-        if self._roll is None:
+        # Both the notice and the timeout name the late ranks, so each first asks all ranks where they are.
+        if self._replies is None:
             if now >= min(self._deadline, self._notice_at):
-                self._roll = self._monitor.request_status()
-        elif self._roll.is_over(self._situation.awaited):
-            roll, self._roll = self._roll, None
-            self._monitor.end_status_request(roll)
+                self._replies = self._monitor.request_status()
+        elif self._replies.is_over(self._op.awaited):
+            replies, self._replies = self._replies, None
+            self._monitor.end_status_request(replies)
             if now >= self._deadline:
-                self._time_out(roll)
+                self._time_out(replies)
             else:
-                self._give_notice(roll)
+                self._give_notice(replies)
 
-    def explain(self, symptom: Exception | None) -> NoReturn:
-        situation = self._situation
-        roll = self._monitor.request_status()
-        at_least_until = time.monotonic() + 1.0
+    def diagnose(self, symptom: Exception | None) -> NoReturn:
+        """The transport has failed or was aborted. Raise the cause, or `symptom` if no cause can be found."""
+        op, monitor = self._op, self._monitor
+        replies = monitor.request_status()
         try:
-            while not roll.is_over(situation.awaited) or time.monotonic() < at_least_until:
-                self._check_news()
-                time.sleep(SLICE / 4)
+            for waited in poll(CHECK_INTERVAL_SECONDS / 4, clock=monitor.clock):
+                if waited >= _DIAGNOSIS_SECONDS and replies.is_over(op.awaited):
+                    break
+                self._check_events()
         finally:
-            self._monitor.end_status_request(roll)
-        departed = {ended.rank for ended in self._monitor.exits if situation.communicator in ended.sequence_numbers}
-        silent = [rank for rank in self._silent(roll) if rank not in departed]
-        if silent and situation.rank in roll.answers:
-            self._conclude(self._death_of(silent[0]).as_error())
-        self._conclude(FabricoreError(f"rank {situation.rank} lost its connection in {situation}: {symptom}"))
+            monitor.end_status_request(replies)
+        departed = {event.rank for event in monitor.exits if op.communicator_id in event.sequence_numbers}
+        silent = [rank for rank in self._silent(replies) if rank not in departed]
+        # This rank's own reply shows that the store works, so a rank that has not replied is gone.
+        if silent and op.rank in replies.by_rank:
+            self._abort(self._death_of(silent[0]))
+        self._abort(FabricoreError(f"rank {op.rank} lost its connection in {op}: {symptom}"))
 
-    def _check_news(self) -> None:
-        situation, monitor = self._situation, self._monitor
-        if (now := time.monotonic()) >= self._nudge_at:
+    def _check_events(self) -> None:
+        op, monitor = self._op, self._monitor
+        if (now := self._now()) >= self._nudge_at:
             self._nudge_at = now + monitor.poll_interval
             monitor.nudge()
-        if situation.communicator in monitor.verdicts:
-            raise copy_error(monitor.verdicts[situation.communicator])
-        ends = self._ends()
-        awaited = situation.awaited
+        if op.communicator_id in monitor.aborts:
+            raise copy_error(monitor.aborts[op.communicator_id])
+        exits, awaited = self._exits(), op.awaited
         finished = []
-        for ended in ends.values():
-            theirs = ended.sequence_numbers.get(situation.communicator, {})
-            if ended.rank in awaited and situation.has_arrived(ended.rank, theirs):
+        for event in exits.values():
+            is_awaited = event.rank in awaited
+            if is_awaited and op.has_arrived(event.rank, event.sequence_numbers):
+                # It has done its part of this call, so this rank is only waiting for data or for a third one.
                 continue
-            if ended.is_failure and (ended.final or ended.rank in awaited) and self._has_waited(ended.rank, ended.how):
-                self._conclude(ended.as_error())
-            if not ended.is_failure and ended.rank in awaited and self._has_waited(ended.rank, ended.how):
-                finished.append(ended)
-        if finished and (not situation.any_partner or len(finished) == len(awaited)):
-            self._conclude(self._desertion(finished))
-        for rank in self._look_for_vanished():
-            if rank not in ends and self._has_waited(rank, "vanished"):
-                self._conclude(self._death_of(rank).as_error())
+            if event.is_failure and (event.final or is_awaited) and self._grace_is_over(event.rank, event.how):
+                self._abort(event.as_error())
+            if not event.is_failure and is_awaited and self._grace_is_over(event.rank, event.how):
+                finished.append(event)
+        if finished and (not op.is_any_source or len(finished) == len(awaited)):
+            self._abort(self._finished_error(finished))
+        for rank in self._find_vanished():
+            if rank not in exits and self._grace_is_over(rank, "vanished"):
+                self._abort(self._death_of(rank))
 
     def _check_for_deadlock(self, now: float) -> None:
-        situation, monitor = self._situation, self._monitor
-        if now >= self._survey_at:
-            self._survey_at = now + max(_STALL_AFTER, (now - self._began) / 4, 100 * monitor.poll_interval)
-            if self._stall is None and not situation.any_partner and is_only_caller():
-                call = situation.call._replace(order_hint=_RING_HINT, argument_hint=_RING_HINT)
-                group = f"in the group of {name_ranks(situation.processes)}"
-                report = Report(call, f"{call_site()}, {group}", situation.processes[situation.rank].host)
-                needs = {rank: situation.need_of(rank) for rank in situation.awaited}
-                self._stall = WaitForEdge(situation.communicator, needs, monitor.copy_sequence_numbers(), report)
-                monitor.publish_stall(self._stall)
-            # With one group and no pairs there can be no ring, and most jobs are like that.
-            if self._stall is not None and (len(monitor.sequence_numbers) > 1 or situation.partners is not None):
-                monitor.survey()
-        if self._stall is not None and monitor.stalls:
-            stalls = {**monitor.stalls, situation.rank: self._stall}
-            if ring := cycle_through(situation.rank, stalls):
-                text = explain_disagreement("and wait for each other", {rank: stalls[rank].report for rank in ring})
-                for communicator in {stalls[rank].communicator for rank in ring} - {situation.communicator}:
-                    monitor.post(AbortEvent(communicator, DesyncError(text)), patience=0)
-                self._conclude(DesyncError(text))
+        op, monitor = self._op, self._monitor
+        if now >= self._deadlock_check_at:
+            # Each check reads one key for every rank, so checks get rarer as the wait and the world grow.
+            pause = max(_DEADLOCK_CHECK_SECONDS, (now - self._began) / 4, 100 * monitor.poll_interval)
+            self._deadlock_check_at = now + pause
+            if self._edge is None and not op.is_any_source and is_only_caller():
+                self._edge = self._make_edge()
+                monitor.publish_edge(self._edge)
+            # With one group and no point-to-point calls there can be no cycle, and most jobs are like that.
+            if self._edge is not None and (len(monitor.sequence_numbers) > 1 or not op.is_collective):
+                monitor.request_edges()
+        if self._edge is not None and monitor.edges:
+            edges = {**monitor.edges, op.rank: self._edge}
+            if cycle := cycle_through(op.rank, edges):
+                text = explain_mismatch("and wait for each other", {rank: edges[rank].report for rank in cycle})
+                for other in {edges[rank].communicator_id for rank in cycle} - {op.communicator_id}:
+                    monitor.post(AbortEvent(other, DesyncError(text)), patience=0)
+                self._abort(DesyncError(text))
 
-    def _ends(self) -> dict[int, RankExit]:
-        """How each other rank has ended, as far as this channel is concerned, in the order that they did."""
-        ends: dict[int, RankExit] = {}
-        for ended in self._monitor.exits[:]:
-            if ended.rank != self._situation.rank and (
-                ended.final or self._situation.communicator in ended.sequence_numbers
-            ):
-                earlier = ends.get(ended.rank)
-                if earlier is None or (earlier.how == "exiting" and ended.is_failure and ended.exitcode):
-                    ends[ended.rank] = ended
-        return ends
+    def _make_edge(self) -> WaitForEdge:
+        op = self._op
+        call = Call(op.call.op, op.call.arguments, _CYCLE_HINT, _CYCLE_HINT)
+        site = f"{op.site}, in the group of {name_ranks(op.processes)}"
+        required = {rank: op.required_of(rank) for rank in op.awaited}
+        report = CallReport(call, site, op.processes[op.rank].host)
+        return WaitForEdge(op.communicator_id, required, self._monitor.copy_sequence_numbers(), report)
 
-    def _has_waited(self, rank: int, why: str) -> bool:
-        now = time.monotonic()
-        return now - self._first_seen.setdefault((rank, why), now) >= _PATIENCE.get(why, 0)
+    def _exits(self) -> dict[int, RankExit]:
+        """The first exit of each other rank that concerns this communicator, in the order of the log."""
+        exits: dict[int, RankExit] = {}
+        for event in self._monitor.exits[:]:
+            if event.rank != self._op.rank and (event.final or self._op.communicator_id in event.sequence_numbers):
+                earlier = exits.get(event.rank)
+                # A rank that said it was exiting turns out to have failed if its launcher reports an exit code.
+                if earlier is None or (earlier.how == "exiting" and event.is_failure and event.exitcode):
+                    exits[event.rank] = event
+        return exits
 
-    def _look_for_vanished(self) -> list[int]:
-        situation, now = self._situation, time.monotonic()
-        if now - self._last_look >= _LOOK_AT_PROCESSES_EVERY:
-            self._last_look = now
-            states = {rank: situation.processes[rank].state() for rank in situation.awaited}
+    def _grace_is_over(self, rank: int, how: str) -> bool:
+        now = self._now()
+        return now - self._first_seen.setdefault((rank, how), now) >= _GRACE_SECONDS.get(how, 0)
+
+    def _find_vanished(self) -> list[int]:
+        """The awaited ranks whose processes are gone. Under another launcher, no event reports a rank's death."""
+        op, now = self._op, self._now()
+        if now >= self._process_check_at:
+            self._process_check_at = now + _PROCESS_CHECK_SECONDS
+            states = {rank: op.processes[rank].state() for rank in op.awaited}
             self._vanished = [rank for rank, state in states.items() if state == "gone"]
-            # The store is served by rank 0 or by its node's launcher.
+            # Rank 0 or its node's launcher serves the store. On another host, losing that is the only sign of it.
             if self._monitor.store_is_lost and 0 in states and states[0] is None:
                 self._vanished.append(0)
         return self._vanished
 
-    def _death_of(self, rank: int) -> RankExit:
-        return RankExit(rank, self._situation.processes[rank].host, "died")
+    def _death_of(self, rank: int) -> FabricoreError:
+        return RankExit(rank, self._op.processes[rank].host, "died").as_error()
 
-    def _desertion(self, finished: list[RankExit]) -> DesyncError:
-        situation = self._situation
-        who = name_ranks(ended.rank for ended in finished)
+    def _finished_error(self, finished: list[RankExit]) -> DesyncError:
+        op = self._op
+        who = name_ranks(event.rank for event in finished)
         has = "has" if len(finished) == 1 else "have"
         what = "left the group" if finished[0].how == "left" else "finished"
-        elsewhere = finished[0].host != situation.processes[situation.rank].host
-        host = f" on host {finished[0].host}" if elsewhere else ""
-        return DesyncError(
-            f"{who} {has} {what}{host}, but rank {situation.rank} waits in {situation}.\n{situation.call.order_hint}"
-        )
+        host = f" on host {finished[0].host}" if finished[0].host != op.processes[op.rank].host else ""
+        return DesyncError(f"{who} {has} {what}{host}, but rank {op.rank} waits in {op}.\n{op.call.order_hint}")
 
-    def _silent(self, roll: StatusReplies) -> list[int]:
-        """The awaited ranks that did not answer. If not even our own answer came, the store is out of reach."""
-        situation = self._situation
-        if situation.rank in roll.answers:
-            return [rank for rank in situation.awaited if rank not in roll.answers]
-        absent = situation.absent()
-        if absent and situation.partners is None:
+    def _silent(self, replies: StatusReplies) -> list[int]:
+        """The awaited ranks that did not reply."""
+        op = self._op
+        if op.rank in replies.by_rank:
+            return [rank for rank in op.awaited if rank not in replies.by_rank]
+        # Not even this rank's own reply came, so the store is out of reach. Use what can be seen without it.
+        absent = op.absent()
+        if absent and op.is_collective:
             return absent
-        here = situation.processes[situation.rank].network
+        here = op.processes[op.rank].network
         suspects = [
-            rank
-            for rank, process in situation.processes.items()
-            if process.network != here or process.state() == "stopped"
+            rank for rank, process in op.processes.items() if process.network != here or process.state() == "stopped"
         ]
-        return [rank for rank in situation.awaited if rank in suspects] or situation.awaited
+        return [rank for rank in op.awaited if rank in suspects] or op.awaited
 
-    def _late(self, roll: StatusReplies) -> list[int]:
-        situation = self._situation
+    def _late(self, replies: StatusReplies) -> list[int]:
+        """The awaited ranks that have not entered this call, as far as anyone can tell."""
+        op = self._op
         behind = [
             rank
-            for rank in situation.awaited
-            if rank in roll.answers
-            and not situation.has_arrived(rank, roll.answers[rank].sequence_numbers.get(situation.communicator, {}))
+            for rank in op.awaited
+            if rank in replies.by_rank and not op.has_arrived(rank, replies.by_rank[rank].sequence_numbers)
         ]
-        done = {
-            rank
-            for rank, ended in self._ends().items()
-            if situation.has_arrived(rank, ended.sequence_numbers.get(situation.communicator, {}))
-        }
-        return sorted({*behind, *self._silent(roll)} - done)
+        done = {rank for rank, event in self._exits().items() if op.has_arrived(rank, event.sequence_numbers)}
+        return sorted({*behind, *self._silent(replies)} - done)
 
-    def _give_notice(self, roll: StatusReplies) -> None:
-        situation = self._situation
-        self._notice_at = float("inf")
-        late = self._late(roll)
-        waiting = [situation.rank]
-        if situation.partners is None:
-            waiting = [rank for rank in situation.processes if rank not in late]
-        if late and situation.rank == min(waiting):
-            waited = time.monotonic() - self._began
-            log.warning(
-                "%s: waiting for %s in %s, for %.0f s so far.", *map(name_ranks, (waiting, late)), situation, waited
-            )
+    def _give_notice(self, replies: StatusReplies) -> None:
+        op = self._op
+        self._notice_at = math.inf
+        late = self._late(replies)
+        waiting = [rank for rank in op.processes if rank not in late] if op.is_collective else [op.rank]
+        # One rank speaks for all that wait.
+        if late and op.rank == min(waiting):
+            waited = self._now() - self._began
+            log.warning("%s: waiting for %s in %s, for %.0f s so far.", *map(name_ranks, (waiting, late)), op, waited)
 
-    def _time_out(self, roll: StatusReplies) -> None:
-        situation = self._situation
-        late = self._late(roll)
-        if not late and not self._extended:
-            # Everyone is here, if only just.
-            self._extended = True
-            self._deadline = time.monotonic() + max(situation.timeout, 5)
+    def _time_out(self, replies: StatusReplies) -> None:
+        op = self._op
+        late = self._late(replies)
+        if not late and not self._is_extended:
+            # The last rank arrived just before the deadline, so give the data time to move.
+            self._is_extended = True
+            self._deadline = self._now() + max(op.timeout, _SHORTEST_EXTENSION_SECONDS)
             return
-        waited = f"rank {situation.rank} waited {situation.timeout:g} s in {situation}"
+        waited = f"rank {op.rank} waited {op.timeout:g} s in {op}"
         if not late:
-            self._conclude(CollectiveTimeoutError(f"{waited}. Every rank is there, but no data moves between them."))
-        self._conclude(timeout_error(f"{name_ranks(late)} did not arrive: {waited}.", late, roll, situation.processes))
+            self._abort(CollectiveTimeoutError(f"{waited}. Every rank is there, but no data moves between them."))
+        self._abort(timeout_error(f"{name_ranks(late)} did not arrive: {waited}.", late, replies, op.processes))
 
-    def _conclude(self, error: FabricoreError) -> NoReturn:
-        """Raise the first verdict that any member has reached, so that all tell the same story."""
-        communicator = self._situation.communicator
-        self._monitor.post(AbortEvent(communicator, error))
-        raise copy_error(self._monitor.verdicts.get(communicator, error))
+    def _abort(self, error: FabricoreError) -> NoReturn:
+        """Publish `error`, and raise whichever error was published first, so that all members raise the same one."""
+        communicator_id = self._op.communicator_id
+        self._monitor.post(AbortEvent(communicator_id, error))
+        raise copy_error(self._monitor.aborts.get(communicator_id, error))
 
 
 def timeout_error(
-    headline: str, late: list[int], roll: StatusReplies, processes: Mapping[int, Process]
+    headline: str, late: list[int], replies: StatusReplies, processes: Mapping[int, Process]
 ) -> CollectiveTimeoutError:
-    """The time-out error, with where each late rank is."""
-    places: dict[str, list[int]] = {}
+    """The error for ranks that are `late`, with each one's stack or the reason why there is none."""
+    ranks_by_place: dict[str, list[int]] = {}
     for rank in late:
         process = processes[rank]
         stack = None
-        if rank in roll.answers:
-            stack = roll.answers[rank].stack
-        elif roll.answers:
+        if rank in replies.by_rank:
+            stack = replies.by_rank[rank].stack
+        elif replies.by_rank:
+            # The store works and this rank's monitor is silent, so native code probably holds its GIL.
             stack = process.force_stack()
         if stack:
-            silence = "" if rank in roll.answers else ", silent inside native code,"
+            silence = "" if rank in replies.by_rank else ", silent inside native code,"
             place = f"(host {process.host}){silence} at:\n{textwrap.indent(stack.rstrip(), '  ')}"
         elif process.state() == "stopped":
             place = f"(host {process.host}): stopped by SIGSTOP or a debugger, so there is no stack."
         else:
             place = f"(host {process.host}): no answer. It is frozen, or the link to it is cut."
-        places.setdefault(place, []).append(rank)
-    lines = [f"  {name_ranks(ranks)} {place}" for place, ranks in places.items()]
+        ranks_by_place.setdefault(place, []).append(rank)
+    lines = [f"  {name_ranks(ranks)} {place}" for place, ranks in ranks_by_place.items()]
     if len(lines) > _MOST_STACKS:
         lines[_MOST_STACKS:] = [f"  ... and {len(lines) - _MOST_STACKS} more places."]
     advice = "If that work is only slow, raise `timeout`, or put work for rank 0 alone under `rank_zero_first`."

@@ -2,8 +2,6 @@
 
 import collections
 import copy
-import dataclasses
-import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,39 +11,12 @@ from torch.utils.data import BatchSampler, DataLoader
 from fabricore._utils import torch_compat
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.tree import move_to
+from fabricore.data.loops import Loop, OpenLoops
 from fabricore.data.resume import EpochIterator, MapEpochIterator, Position
 from fabricore.data.sampler import Step
 from fabricore.errors import UsageError
 from fabricore.training.per_rank import own_state, states_by_rank
 from fabricore.training.seed import Rank
-
-_clock = itertools.count()
-
-
-@dataclasses.dataclass(eq=False)
-class Loop:
-    """A loop over a loader that is under way."""
-
-    loader: "FabricDataLoader"
-    position: Position
-    step: Step
-    # When it last delivered a batch, by `now()`.
-    time: int
-
-    def end_epoch(self) -> None:
-        self.loader._end_epoch(self.position)
-
-
-_loops: list[Loop] = []
-
-
-def now() -> int:
-    return next(_clock)
-
-
-def open_loops() -> list[Loop]:
-    """Innermost last."""
-    return sorted(_loops, key=lambda loop: loop.time)
 
 
 class FabricDataLoader:
@@ -53,13 +24,14 @@ class FabricDataLoader:
 
     _feed: EpochIterator
     _rank: Rank
+    _loops: OpenLoops
     _position: Position
     # Whether the position comes from a checkpoint. Otherwise a new loop starts a new epoch.
     _is_resuming: bool
     device: torch.device | None
 
-    def __init__(self, feed: EpochIterator, rank: Rank, device: torch.device | None) -> None:
-        vars(self).update(_feed=feed, _rank=rank, device=device, _position=Position(), _is_resuming=False)
+    def __init__(self, feed: EpochIterator, rank: Rank, loops: OpenLoops, device: torch.device | None) -> None:
+        vars(self).update(_feed=feed, _rank=rank, _loops=loops, device=device, _position=Position(), _is_resuming=False)
 
     @property
     def epoch(self) -> int:
@@ -82,13 +54,12 @@ class FabricDataLoader:
         try:
             for count, (batch, step) in enumerate(batches, (position.batches or 0) + 1):
                 position.batches = count
-                if loop is None:
-                    _loops.append(loop := Loop(self, position, step, 0))
-                loop.step, loop.time = step, now()
+                loop = loop or Loop(self, position, step)
+                self._loops.advance(loop, step)
                 yield batch if device is None else move_to(batch, device)
         finally:
             if loop is not None:
-                _loops.remove(loop)
+                self._loops.remove(loop)
         self._end_epoch(position)
 
     def _end_epoch(self, position: Position) -> None:

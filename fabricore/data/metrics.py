@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fabricore._utils.stack import warn_once_for_job
-from fabricore.collectives import Collective, objects
-from fabricore.collectives.collective import channel_of
-from fabricore.control.fingerprint import describe
-from fabricore.data.loader import FabricDataLoader, Loop, open_loops
+from fabricore._utils.tree import Path, map_with_paths, name_path, with_children
+from fabricore.collectives.communicator import Communicator
+from fabricore.control.fingerprint import Call
+from fabricore.data.loader import FabricDataLoader
+from fabricore.data.loops import Loop, OpenLoops
 from fabricore.data.resume import MapEpochIterator
 from fabricore.data.sampler import Step
 from fabricore.errors import SerializationError, UsageError
@@ -24,64 +25,76 @@ _UNEVEN = (
 _SAME_KEYS = "Every rank must pass the same keys and kinds of values."
 
 
-def gather_for_metrics(collective: Collective, data: Any, loader: Any) -> Any:
-    communicator = channel_of(collective)
+def gather_for_metrics(communicator: Communicator, loops: OpenLoops, data: Any, loader: Any) -> Any:
     columns: dict[str, Any] = {}
     try:
-        loop = _current_loop(loader)
+        loop = _current_loop(loops, loader)
         step = loop.step
-        _map_columns(data, "data", lambda path, column: columns.setdefault(path, _real_rows(path, column, step)))
+        _map_columns(data, lambda path, column: columns.setdefault(path, _real_rows(path, column, step)))
     except RecursionError:
         problem = SerializationError("the data is nested too deeply. Flatten it.")
-        communicator.refuse(describe("gather_for_metrics", order_hint=_UNEVEN), problem, described=False)
+        communicator.fail(Call("gather_for_metrics", order_hint=_UNEVEN), problem)
     except (TypeError, ValueError) as error:
-        communicator.refuse(describe("gather_for_metrics", order_hint=_UNEVEN), error, described=False)
+        communicator.fail(Call("gather_for_metrics", order_hint=_UNEVEN), error)
     kinds = ", ".join(f"{path}: {_kind_of(columns[path])}" for path in sorted(columns))
-    call = describe("gather_for_metrics", kinds, _SAME_KEYS, _UNEVEN)
+    call = Call("gather_for_metrics", kinds, _SAME_KEYS, _UNEVEN)
     shares: dict[int, dict[str, Any]] = {}
-    for share, its_columns in objects.all_gather(communicator, call, (step.share, columns)):
+    for share, its_columns in communicator.all_gather_object(call, (step.share, columns)):
         # Ranks that split one model have the same samples.
         shares.setdefault(share, its_columns)
     feed = loop.loader._feed
     if loop.position.batches == 1 and isinstance(feed, MapEpochIterator) and feed.ordering.hides_padding:
         warn_once_for_job(
-            communicator.rank,
+            communicator.global_rank,
             "This loader's own DistributedSampler repeats samples in places that `gather_for_metrics` cannot know, so "
             "they are counted twice. Use a sampler that does not divide, and leave that to `setup_dataloaders`.",
         )
     parts = [shares[share] for share in sorted(shares)]
-    return _map_columns(data, "data", lambda path, _: _join(path, [part[path] for part in parts], step.interleaved))
+    return _map_columns(data, lambda path, _: _join(path, [part[path] for part in parts], step.interleaved))
 
 
-def _current_loop(loader: Any) -> Loop:
+def _current_loop(loops: OpenLoops, loader: Any) -> Loop:
     if loader is not None and not isinstance(loader, FabricDataLoader):
         raise TypeError(f"loader must be a result of `fabric.setup_dataloaders`, not {type(loader).__name__}.")
-    loops = [loop for loop in open_loops() if loader is None or loop.loader is loader]
-    if not loops:
+    loop = (loops if loader is None else loader._loops).innermost(loader)
+    if loop is None:
         raise UsageError(
             "Call `gather_for_metrics` inside a loop over a loader from `fabric.setup_dataloaders`, which knows what "
             "is padding. For other data use `gather_all_tensors` or `all_gather_object`."
         )
-    return loops[-1]
+    return loop
 
 
-def _map_columns(data: Any, path: str, function: Callable[[str, Any], Any]) -> Any:
-    if data is None:
-        return None
-    if isinstance(data, Tensor | np.ndarray | list):
-        return function(path, data)
-    if isinstance(data, Mapping):
-        return {key: _map_columns(value, f"{path}[{key!r}]", function) for key, value in data.items()}
-    if isinstance(data, tuple):
-        items = [_map_columns(item, f"{path}[{index}]", function) for index, item in enumerate(data)]
-        return getattr(type(data), "_make", type(data))(items)
-    if dataclasses.is_dataclass(data) and not isinstance(data, type):
-        names = [field.name for field in dataclasses.fields(data) if field.init]
-        return dataclasses.replace(data, **{n: _map_columns(getattr(data, n), f"{path}.{n}", function) for n in names})
-    raise TypeError(
-        f"{path} is a {type(data).__name__}, which has no rows. Pass a tensor, an array or a list, with one row for "
-        "each sample. To average a number over the ranks use `all_reduce`."
-    )
+def _map_columns(data: Any, function: Callable[[str, Any], Any]) -> Any:
+    """Replace each tensor, array or list by `function(its path as text, it)`."""
+
+    def visit(path: Path, leaf: Any) -> Any:
+        if any(_is_derived(*step) for step in path):
+            return leaf
+        name = f"data{name_path(path)}"
+        if leaf is not None and not isinstance(leaf, Tensor | np.ndarray | list):
+            raise TypeError(
+                f"{name} is a {type(leaf).__name__}, which has no rows. Pass a tensor, an array or a list, with one "
+                "row for each sample. To average a number over the ranks use `all_reduce`."
+            )
+        return None if leaf is None else function(name, leaf)
+
+    return map_with_paths(data, visit, is_leaf=lambda node: isinstance(node, list), rebuild=_rebuild)
+
+
+def _rebuild(container: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    """Whatever a container has derived from this rank's rows would be stale in a copy that holds every rank's."""
+    if isinstance(container, Mapping):
+        return dict(zip(keys, children, strict=True))
+    if isinstance(container, tuple):
+        return with_children(container, keys, children)
+    given = {name: child for name, child in zip(keys, children, strict=True) if not _is_derived(container, name)}
+    return dataclasses.replace(container, **given)
+
+
+def _is_derived(container: Any, key: Any) -> bool:
+    """Whether this is a field of a dataclass that `__init__` computes itself."""
+    return not isinstance(container, Mapping | tuple) and not container.__dataclass_fields__[key].init
 
 
 def _kind_of(column: Any) -> str:

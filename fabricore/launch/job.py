@@ -1,15 +1,16 @@
 """What a launch runs, and how one rank of a world that spans callers runs it."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from fabricore.collectives import objects
-from fabricore.collectives.collective import Collective, channel_of
+from fabricore.collectives.collective import Collective
+from fabricore.collectives.groups import resolve_communicator
 from fabricore.collectives.world import World
 from fabricore.control.events import root_cause
-from fabricore.control.fingerprint import SAME_ORDER, describe
+from fabricore.control.fingerprint import SAME_ORDER, Call
 from fabricore.launch.failures import is_connection_error
 
 _FINISHED = f"A rank in `return` has finished the launched function while the others wait for it.\n{SAME_ORDER}"
@@ -28,14 +29,19 @@ class Member(Protocol):
 
 @dataclass(frozen=True)
 class Job:
+    """One call of `launch(fn)`. It is pickled whole and sent to every rank, where `member` joins the world."""
+
     member: Member
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     # Whether every rank's result is wanted, or only that of rank 0.
     all_results: bool
+    # Runs on each rank around the function, which it gets without arguments. The `Fabric` uses it for its own steps.
+    around: Callable[[Callable[[], Any]], Any]
 
     def check(self) -> None:
+        """Raise in the caller, before any rank starts, if the function cannot be called with these arguments."""
         if not callable(self.function):
             raise TypeError(
                 f"launch needs a function, not {type(self.function).__name__}. "
@@ -57,17 +63,17 @@ class Job:
             ) from None
 
     def call(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+        return self.around(functools.partial(self.function, *self.args, **self.kwargs))
 
     def share(self, result: Any) -> list[Any]:
         """Give the wanted results to every rank."""
-        communicator = channel_of(self.member.collective)
+        communicator = resolve_communicator(self.member.collective)
         if (world := World.current()) is not None:
             world.announce_subgroups_finished(communicator)
-        call = describe("return", "launch_all" if self.all_results else "launch", order_hint=_FINISHED)
+        call = Call("return", "launch_all" if self.all_results else "launch", order_hint=_FINISHED)
         if self.all_results:
-            return objects.all_gather(communicator, call, result)
-        return [objects.broadcast(communicator, call, result, 0)]
+            return communicator.all_gather_object(call, result)
+        return [communicator.broadcast_object(call, result, root=0)]
 
     def run_here(self, one_process: bool) -> list[Any]:
         """Run as one rank of a world that exists already, or as the only one, and leave that world afterwards."""

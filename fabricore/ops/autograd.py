@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from fabricore.collectives.communicator import Communicator
-from fabricore.control.events import EVERYONE
-from fabricore.control.fingerprint import SAME_ARGUMENTS, Call, describe
+from fabricore.control.events import COLLECTIVES
+from fabricore.control.fingerprint import SAME_ARGUMENTS, Call
 from fabricore.serialization.buffers import CPU
 
 ALL_RUN_BACKWARD = (
@@ -25,19 +25,21 @@ class Origin(NamedTuple):
     """Why a collective runs: because the user called `op`, or in the backward pass of an earlier one."""
 
     op: str
-    # Which collective this is the backward pass of. Without it, ranks could mix up two that look alike.
+    # The sequence number of the collective that this is the backward pass of. It is part of the fingerprint, or ranks
+    # that ran two similar backward passes in different orders would pair them wrongly.
     forward: int | None = None
-    # Leads to that collective's node. A rank whose gradients are constants must still reach it in a second backward.
+    # An empty output of that collective's autograd node. Using it as an input keeps the node in the graph of a second
+    # backward pass on a rank whose gradients are constants, which would otherwise skip the collective.
     anchor: Tensor | None = None
 
     def call(self, arguments: str = "", hint: str = SAME_ARGUMENTS) -> Call:
         if self.forward is None:
-            return describe(self.op, arguments, hint)
-        return describe(self.op, f"of collective {self.forward}, {arguments}", ALL_RUN_BACKWARD, ALL_RUN_BACKWARD)
+            return Call(self.op, arguments, hint)
+        return Call(self.op, f"of collective {self.forward}, {arguments}", ALL_RUN_BACKWARD, ALL_RUN_BACKWARD)
 
     def backward(self, communicator: Communicator) -> "Origin":
-        """That of the backward pass of what has just run."""
-        return Origin(f"{self.op}.backward", communicator.ledger[EVERYONE])
+        """The origin of the backward pass of the collective that has just run."""
+        return Origin(f"{self.op}.backward", communicator.sequence_numbers[COLLECTIVES])
 
 
 Transpose = Callable[[Communicator, Origin, Sequence[Tensor]], Sequence[Tensor | None]]
@@ -50,7 +52,7 @@ def needs_grad(*inputs: Tensor) -> bool:
 def connect(
     communicator: Communicator, origin: Origin, inputs: Sequence[Tensor], outputs: list[Tensor], transpose: Transpose
 ) -> list[Tensor]:
-    """Make the new `outputs` of the channel's last call a function of `inputs`.
+    """Make the new `outputs` of the communicator's last call a function of `inputs`.
 
     Call it on every rank if any rank needs a gradient, because that rank needs the others' backward passes.
     """

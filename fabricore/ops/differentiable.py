@@ -11,21 +11,17 @@ import torch
 from torch import Tensor
 
 from fabricore._utils.torch_compat import no_compile
-from fabricore.collectives.arguments import index_of, list_objection
 from fabricore.collectives.communicator import Communicator
-from fabricore.collectives.groups import Group
-from fabricore.control.fingerprint import describe
+from fabricore.collectives.groups import Group, checked_communicator
 from fabricore.ops import linear
 from fabricore.ops.autograd import Origin
-from fabricore.ops.uneven import communicator_for
-from fabricore.transport.reduce import objection_to
 
 
 @no_compile
 def differentiable_all_reduce(input: Tensor, group: Group = None) -> Tensor:
     """The sum over ranks. The backward pass sums the incoming gradients over ranks."""
     origin = Origin("differentiable_all_reduce")
-    communicator = communicator_for(origin.op, group, input)
+    communicator = checked_communicator(origin.op, group, input)
     return input if communicator.size == 1 else linear.all_reduce(communicator, origin, [input])[0]
 
 
@@ -36,7 +32,7 @@ def differentiable_all_gather(input: Tensor, group: Group = None) -> list[Tensor
     The backward pass gives each rank the sum over ranks of the gradients for its own piece.
     """
     origin = Origin("differentiable_all_gather")
-    communicator = communicator_for(origin.op, group, input)
+    communicator = checked_communicator(origin.op, group, input)
     return [input] if communicator.size == 1 else linear.all_gather(communicator, origin, [input])
 
 
@@ -48,8 +44,8 @@ def differentiable_broadcast(input: Tensor, src: int | None = None, group: Group
     the others zeros.
     """
     origin = Origin("differentiable_broadcast")
-    communicator = communicator_for(origin.op, group, input)
-    root = index_of(communicator, src, "src")
+    communicator = checked_communicator(origin.op, group, input)
+    root = communicator.group_rank_of(src, "src")
     return input if communicator.size == 1 else linear.broadcast(communicator, origin, [input], root)[0]
 
 
@@ -60,11 +56,10 @@ def differentiable_reduce_scatter(input: Tensor | Sequence[Tensor], group: Group
     `input` is a list with a piece for each rank, or a tensor that divides evenly along dimension 0.
     """
     origin = Origin("differentiable_reduce_scatter")
-    communicator = communicator_for(origin.op, group)
+    communicator = checked_communicator(origin.op, group)
     pieces = _pieces(communicator, origin.op, input)
     for piece in pieces:
-        if (objection := objection_to("sum", piece.dtype)) is not None:
-            communicator.refuse(describe(origin.op), objection, described=False)
+        communicator.check_op(origin.op, "sum", piece.dtype)
     return pieces[0] if communicator.size == 1 else linear.reduce_scatter(communicator, origin, pieces)[0]
 
 
@@ -83,7 +78,7 @@ def differentiable_all_to_all(input: Tensor | Sequence[Tensor], group: Group = N
     A list of pieces of any shapes gives a list. A tensor is divided evenly along dimension 0 and gives a tensor.
     """
     origin = Origin("differentiable_all_to_all")
-    communicator = communicator_for(origin.op, group)
+    communicator = checked_communicator(origin.op, group)
     pieces = _pieces(communicator, origin.op, input)
     if communicator.size == 1:
         return input if isinstance(input, Tensor) else pieces
@@ -98,10 +93,9 @@ def _pieces(communicator: Communicator, op: str, input: Tensor | Sequence[Tensor
                 f"a tensor of shape {tuple(input.shape)} does not divide into {communicator.size} equal pieces along "
                 "dimension 0. Pass a list with a piece for each rank."
             )
-            communicator.refuse(describe(op), ValueError(problem), described=False)
+            communicator.fail(op, ValueError(problem))
         input = (
             [input] if communicator.size == 1 else input.split([len(input) // communicator.size] * communicator.size)
         )
-    if (objection := list_objection(communicator, "input", input)) is not None:
-        communicator.refuse(describe(op), objection, described=False)
+    communicator.check_tensor_list(op, "input", input)
     return list(input)

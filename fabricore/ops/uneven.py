@@ -3,12 +3,10 @@
 from torch import Tensor
 
 from fabricore._utils.torch_compat import no_compile
-from fabricore.collectives.arguments import tensor_objection
-from fabricore.collectives.collective import Collective, channel_of
-from fabricore.collectives.communicator import Communicator
-from fabricore.collectives.groups import Group, resolve_group
-from fabricore.control.fingerprint import describe
-from fabricore.ops import linear, wire
+from fabricore.collectives.collective import Collective
+from fabricore.collectives.groups import Group, checked_communicator
+from fabricore.control.fingerprint import Call
+from fabricore.ops import linear
 from fabricore.ops.autograd import Origin
 
 _OP = "gather_all_tensors"
@@ -21,9 +19,9 @@ def gather_all_tensors(result: Tensor, group: Group = None) -> list[Tensor]:
     This rank's entry is `result` itself, with its autograd graph, and the others are detached. Each keeps its dtype,
     except that an empty one takes that of the entries with data. Fits a torchmetrics metric's `dist_sync_fn`.
     """
-    communicator = communicator_for(_OP, group, result)
-    call = describe(_OP, "cpu" if result.is_cpu else result.device.type, linear.SAME_DEVICE_TYPE)
-    return _with_empties_converted(communicator.run(call, wire.gather_uneven, result, False)[0])
+    communicator = checked_communicator(_OP, group, result)
+    call = Call(_OP, "cpu" if result.is_cpu else result.device.type, linear.SAME_DEVICE_TYPE)
+    return _with_empties_converted(communicator.all_gather_v(call, result)[0])
 
 
 @no_compile
@@ -32,18 +30,9 @@ def gather_copies(collective: Collective, tensor: Tensor, sync_grads: bool) -> l
     if sync_grads:
         origin = Origin(f"{_OP} with sync_grads")
         return _with_empties_converted(
-            linear.all_gather(communicator_for(origin.op, collective, tensor), origin, [tensor])
+            linear.all_gather(checked_communicator(origin.op, collective, tensor), origin, [tensor])
         )
     return [piece.clone() if piece is tensor else piece for piece in gather_all_tensors(tensor, collective)]
-
-
-def communicator_for(op: str, group: Group, *tensors: Tensor) -> Communicator:
-    """The group's channel. If a tensor is no good, every rank raises."""
-    communicator = channel_of(resolve_group(group))
-    for tensor in tensors:
-        if (objection := tensor_objection(tensor)) is not None:
-            communicator.refuse(describe(op), objection, described=False)
-    return communicator
 
 
 def _with_empties_converted(pieces: list[Tensor]) -> list[Tensor]:

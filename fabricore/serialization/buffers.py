@@ -1,4 +1,4 @@
-"""Runs of raw bytes, which are all that transports move."""
+"""Contiguous runs of bytes in host memory, which are all that transports move, and tensors as such runs."""
 
 import ctypes
 import mmap
@@ -11,7 +11,7 @@ from torch import Tensor
 
 CPU = torch.device("cpu")
 
-_HUGE_PAGE = 2**21
+_HUGE_PAGE = 2**21  # Bytes, on x86-64 and on ARM with 4 KiB pages.
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
@@ -38,42 +38,46 @@ class Buffer(NamedTuple):
 
 
 class _ArrayInterface:
-    def __init__(self, span: Buffer) -> None:
-        self.span = span
-        self.__array_interface__ = {"data": (span.address, False), "shape": (span.size,), "typestr": "|u1"}
+    """NumPy keeps this object as the base of the array, and so keeps the buffer's owner alive."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.__array_interface__ = {"data": (buffer.address, False), "shape": (buffer.size,), "typestr": "|u1"}
 
 
 def buffer_of(dense: Any) -> Buffer:
     """The memory of bytes, or of a CPU tensor or array that has no gaps."""
     if isinstance(dense, Tensor):
-        # Past `Buffer.__new__`, which is Python code: an object can hold many thousands of tensors.
+        # This skips `Buffer.__new__`, which is Python code, because an object can hold many thousands of tensors.
         return tuple.__new__(Buffer, (dense.data_ptr(), dense.nbytes, dense))
     array = dense if isinstance(dense, np.ndarray) else np.frombuffer(dense, np.uint8)
     return Buffer(array.__array_interface__["data"][0], array.nbytes, array)
 
 
-def total_size(spans: Iterable[Buffer]) -> int:
-    return sum([span.size for span in spans])
+def total_size(buffers: Iterable[Buffer]) -> int:
+    return sum([buffer.size for buffer in buffers])
 
 
-def fill(spans: Sequence[Buffer], data: bytes) -> None:
-    """Copy `data` into the spans, in order."""
+def fill(buffers: Sequence[Buffer], data: bytes) -> None:
+    """Copy `data` into the buffers, in order."""
     source = buffer_of(data)
-    Cursor(spans).copy_from(source.address, source.size)
+    Cursor(buffers).copy_from(source.address, source.size)
 
 
 class Cursor:
-    """Walks over spans as if they were one run of bytes."""
+    """Reads or writes a list of buffers in pieces, as if they were one run of bytes."""
 
-    def __init__(self, spans: Sequence[Buffer]) -> None:
-        self._spans = iter(spans)
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._buffers = iter(buffers)
         self._address = self._left = 0
-        self.remaining = total_size(spans)
+        self.remaining = total_size(buffers)
 
     def copy_to(self, address: int, most: int) -> None:
+        """Copy the next bytes of the buffers, at most `most`, to `address`."""
         self._copy(address, most, outward=True)
 
     def copy_from(self, address: int, most: int) -> None:
+        """Fill the next bytes of the buffers, at most `most`, from `address`."""
         self._copy(address, most, outward=False)
 
     def _copy(self, address: int, most: int, outward: bool) -> None:
@@ -83,7 +87,7 @@ class Cursor:
         position, left = self._address, self._left
         while address < end:
             if not left:
-                position, left, _ = next(self._spans)
+                position, left, _ = next(self._buffers)
             count = left if address + left <= end else end - address
             if outward:
                 memmove(address, position, count)
@@ -106,6 +110,24 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | 
     return tensor
 
 
+def allocate_on(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An empty tensor on the device of `like`."""
+    return allocate(shape, dtype) if like.is_cpu else torch.empty(shape, dtype=dtype, device=like.device)
+
+
+def tensor_error(tensor: Any) -> TypeError | None:
+    """The error to raise if `tensor` is not a dense tensor with memory of its own, and otherwise `None`."""
+    if not isinstance(tensor, Tensor):
+        return TypeError(f"expected a tensor, not {type(tensor).__name__}. Other values need an object collective.")
+    is_wrapper = type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return TypeError(
+            f"expected a plain dense tensor, not this {type(tensor).__name__} ({tensor.layout}, {tensor.device}). "
+            "Convert it with `to_dense()`, `to_local()` or `dequantize()`, or use an object collective."
+        )
+    return None
+
+
 def is_raw(tensor: Tensor) -> bool:
     """Whether the tensor's memory holds exactly its values, in row-major order, on the CPU."""
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
@@ -116,26 +138,26 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor if is_raw(tensor) else allocate(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
 
-class Landing:
-    """Raw memory for output tensors: their own where it is raw, else a stand-in that `finish` copies over."""
+class OutputStaging:
+    """Raw memory for output tensors: their own where it is raw, else a temporary tensor that `finish` copies over."""
 
     def __init__(self) -> None:
-        self._stand_ins: list[tuple[Tensor, Tensor]] = []
+        self._staged: list[tuple[Tensor, Tensor]] = []
 
-    def place(self, output: Tensor) -> Tensor:
+    def raw_for(self, output: Tensor) -> Tensor:
         if is_raw(output):
             return output
-        stand_in = allocate(output.shape, output.dtype)
-        self._stand_ins.append((output, stand_in))
-        return stand_in
+        staged = allocate(output.shape, output.dtype)
+        self._staged.append((output, staged))
+        return staged
 
     def finish(self) -> None:
-        for output, stand_in in self._stand_ins:
-            overwrite(output, stand_in)
+        for output, staged in self._staged:
+            overwrite(output, staged)
 
 
 def overwrite(output: Tensor, values: Tensor) -> None:
-    """Copy behind autograd's back, as torch's own collectives do. Inference tensors allow no other way."""
+    """Copy without autograd recording it, as torch's own collectives do. This works on inference tensors too."""
     if output is not values:
         with torch.inference_mode():
             output.data.copy_(values)

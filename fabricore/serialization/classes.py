@@ -11,14 +11,17 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+# These tables are per process, as classes are.
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+# Classes that are being unpickled, and have not been given their attributes yet.
 _unfinished: weakref.WeakSet[type] = weakref.WeakSet()
 # Classes that every process of this launch has, so that their token is enough.
 shared: dict[int, type] = {}
 
 
 def token_of(cls: type) -> str:
+    """The random name by which other processes know this class."""
     if cls not in _tokens:
         _remember(os.urandom(12).hex(), cls)
     return _tokens[cls]
@@ -31,6 +34,7 @@ def _remember(token: str, cls: type) -> type:
 
 
 def share(classes: Iterable[type]) -> None:
+    """Record that every process of this launch has these classes."""
     shared.update((id(cls), cls) for cls in classes)
 
 

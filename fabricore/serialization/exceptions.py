@@ -14,17 +14,18 @@ from fabricore._utils.text import name_error, shorten
 from fabricore.errors import FabricoreError, RemoteError
 from fabricore.serialization.pickler import from_bytes, pack
 
-_LONGEST_TEXT = 50_000
-_LONGEST_CHAIN = 50
+_LONGEST_TEXT = 50_000  # Characters of a message or a traceback. Every rank downloads them from the store.
+_LONGEST_CHAIN = 50  # Causes and contexts. A retry loop can chain thousands.
 
 
 @dataclass(frozen=True)
-class _Link:
+class _ChainedException:
     """One exception of a chain, with what pickle would lose."""
 
-    # Ways to rebuild it, best first.
-    recipes: tuple[bytes, ...]
+    # Pickles of it, the most complete one first. The receiver takes the first that it can load.
+    pickles: tuple[bytes, ...]
     text: str
+    # Whether it is the `__cause__` of the one before it in the chain, as opposed to its `__context__`.
     is_cause: bool
 
 
@@ -38,27 +39,27 @@ class ExceptionInfo:
     summary: str
     traceback: str
     # The exception, and then what led to it.
-    chain: tuple[_Link, ...]
+    chain: tuple[_ChainedException, ...]
 
     @classmethod
     def capture(cls, error: BaseException, rank: int, ambient: BaseException | None = None) -> "ExceptionInfo":
         """`ambient` was being handled before the rank's work began, and is no part of the chain."""
         moment = time.time()
-        chain: list[_Link] = []
+        chain: list[_ChainedException] = []
         seen = {id(ambient), id(None)}
         current, is_cause = error, False
         while id(current) not in seen and len(chain) < _LONGEST_CHAIN:
             seen.add(id(current))
-            chain.append(_Link(_recipes_for(current), _text_of(current), is_cause))
+            chain.append(_ChainedException(_pickles_of(current), _text_of(current), is_cause))
             is_cause = current.__cause__ is not None
             current = current.__cause__ if is_cause or current.__suppress_context__ else current.__context__  # type: ignore[assignment]
         return cls(rank, socket.gethostname(), moment, _text_of(error), _format(error), tuple(chain))
 
     def within(self, size: int) -> "ExceptionInfo":
-        """Only types and texts, if the whole is larger than `size`."""
-        if sum(len(recipe) for link in self.chain for recipe in link.recipes) <= size:
+        """This, or a copy with only types and texts if its pickles are larger than `size` bytes."""
+        if sum(len(pickled) for entry in self.chain for pickled in entry.pickles) <= size:
             return self
-        chain = tuple(_Link(link.recipes[-1:], link.text, link.is_cause) for link in self.chain[:5])
+        chain = tuple(_ChainedException(entry.pickles[-1:], entry.text, entry.is_cause) for entry in self.chain[:5])
         return ExceptionInfo(self.rank, self.host, self.time, self.summary, self.traceback, chain)
 
     @property
@@ -71,16 +72,18 @@ class ExceptionInfo:
 
     def rebuild(self) -> BaseException:
         """The exception as its own type, or a `RemoteError`, with the rank and the traceback attached."""
-        errors = [_rebuild(link, self.rank) for link in self.chain]
-        for later, earlier, link in zip(errors, errors[1:], self.chain[1:], strict=False):
-            # Past `__setattr__`, which a frozen dataclass refuses.
-            BaseException.__setattr__(later, "__cause__" if link.is_cause else "__context__", earlier)
+        errors = [_rebuild(entry, self.rank) for entry in self.chain]
+        for later, earlier, entry in zip(errors, errors[1:], self.chain[1:], strict=False):
+            # This bypasses the exception's own `__setattr__`, which raises in a frozen dataclass.
+            BaseException.__setattr__(later, "__cause__" if entry.is_cause else "__context__", earlier)
         error = errors[0]
         if type(error) is RemoteError and str(error) == self.summary:
             error.args = self.as_remote_error().args
         else:
             add_note(error, f"Raised on {self.origin}:\n{self.traceback}")
-        vars(error).update(remote_rank=self.rank, remote_traceback=self.traceback)
+        # These two are public: the manual tells users to read them.
+        BaseException.__setattr__(error, "remote_rank", self.rank)
+        BaseException.__setattr__(error, "remote_traceback", self.traceback)
         return error
 
 
@@ -92,7 +95,7 @@ def _format(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     frames = below_launcher(report.stack)
     if isinstance(error, FabricoreError):
-        # How we found out is of no use to the reader.
+        # The frames in which we detected the fault would only hide the user's line.
         frames = without_our_frames(frames)
     report.stack = traceback.StackSummary.from_list(frames)
     parts = [shorten(part, _LONGEST_TEXT // 5) for part in report.format()]
@@ -139,6 +142,7 @@ class _Parts:
         return _assemble, (type(error), tuple(map(_portable, error.args)), state)
 
 
+# The attributes of built-in exceptions that are neither in `args` nor in `__dict__`.
 _BUILTIN_FIELDS = {"SystemExit": ("code",), "ImportError": ("name", "path"), "StopIteration": ("value",)}
 
 
@@ -165,26 +169,26 @@ class _Bare:
         return _assemble, self._arguments
 
 
-def _recipes_for(error: BaseException) -> tuple[bytes, ...]:
+def _pickles_of(error: BaseException) -> tuple[bytes, ...]:
     whole = _dump(error)
     # Pickle calls the constructor with `args`, which garbles the text of many exceptions without failing.
     if whole is None or not _is_faithful(whole, error):
         whole = _dump(_Parts(error))
-    return tuple(recipe for recipe in (whole, _dump(_Bare(error))) if recipe is not None)
+    return tuple(pickled for pickled in (whole, _dump(_Bare(error))) if pickled is not None)
 
 
-def _is_faithful(recipe: bytes, error: BaseException) -> bool:
+def _is_faithful(pickled: bytes, error: BaseException) -> bool:
     try:
-        copy = from_bytes(recipe)
+        copy = from_bytes(pickled)
     except Exception:
         return False
     return type(copy) is type(error) and name_error(copy) == name_error(error)
 
 
-def _rebuild(link: _Link, rank: int) -> BaseException:
-    for recipe in link.recipes:
+def _rebuild(entry: _ChainedException, rank: int) -> BaseException:
+    for pickled in entry.pickles:
         with contextlib.suppress(Exception):
-            error = from_bytes(recipe)
+            error = from_bytes(pickled)
             if isinstance(error, BaseException):
                 return error
-    return RemoteError(link.text, rank)
+    return RemoteError(entry.text, rank)

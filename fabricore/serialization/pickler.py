@@ -1,4 +1,8 @@
-"""The wire format of objects: a pickle, with the tensors and arrays kept out of it as raw bytes."""
+"""The wire format of objects: a pickle, with the tensors and arrays kept out of it as raw bytes.
+
+The pickle is called the stream, the tensors and arrays are its leaves, and their bytes together are the body. A spec
+says how to allocate a leaf, so that the receiver can have its bytes written straight into the final tensor.
+"""
 
 import dis
 import functools
@@ -25,9 +29,9 @@ Leaf = Tensor | np.ndarray
 # (dtype, shape, strides, was on an accelerator) for a tensor, and (dtype, shape, order) for an array.
 Spec = tuple[Any, ...]
 
-_LARGEST_DEFINITION = 2**16
-# Below this `clone` is quicker than allocating and copying. Above it, huge pages are.
-_LARGE_LEAF = 2**20
+_LARGEST_DEFINITION = 2**16  # Bytes of a class that is sent along in case the receiver lacks it.
+_LARGE_LEAF = 2**20  # Bytes. Below this `clone` is the quickest way to copy, and above it huge pages are.
+# Pickled classes, which are kept because an object collective may send the same class in every step.
 _definitions: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
 
 
@@ -49,19 +53,21 @@ class Packed:
             self.body_size += leaf.nbytes
 
     def copy_leaves(self) -> list[Leaf]:
+        """Dense copies in host memory, as a receiver would have them."""
         return [_copy(leaf, spec) for leaf, spec in zip(self.leaves, self.specs, strict=True)]
 
-    def spans(self) -> list[Buffer]:
+    def buffers(self) -> list[Buffer]:
         """The body. Only a leaf that has gaps or is not on the CPU is copied."""
         pairs = zip(self.leaves, self.specs, strict=True)
         return [buffer_of(leaf if _is_sendable(leaf, spec) else _copy(leaf, spec)) for leaf, spec in pairs]
 
     def to_bytes(self) -> bytes:
         """Everything in one piece, for small objects."""
-        return pickle.dumps((self.stream, self.specs, b"".join([span.read() for span in self.spans()])), 5)
+        return pickle.dumps((self.stream, self.specs, b"".join([buffer.read() for buffer in self.buffers()])), 5)
 
 
 def pack(obj: Any) -> Packed:
+    """Pickle `obj` for another rank of the same job."""
     return Packer().pack(obj)
 
 
@@ -74,6 +80,7 @@ def unpack(stream: Any, specs: Sequence[Spec], leaves: Sequence[Leaf], device: t
 
 
 def from_bytes(data: bytes, device: torch.device = CPU) -> Any:
+    """Undo `Packed.to_bytes`."""
     stream, specs, body = pickle.loads(data)
     leaves = allocate_leaves(specs)
     fill([buffer_of(leaf) for leaf in leaves], body)
@@ -81,6 +88,7 @@ def from_bytes(data: bytes, device: torch.device = CPU) -> Any:
 
 
 def allocate_leaves(specs: Sequence[Spec]) -> list[Leaf]:
+    """Empty leaves in host memory, for a body to be received into."""
     leaves: list[Leaf] = []
     previous: Spec | None = None
     for spec in specs:
@@ -135,7 +143,7 @@ class _Leaves:
 
 
 _LEAVES, _STAND_IN = _Leaves(), pickle.PickleBuffer(bytearray())
-# Other libraries' buffers do.
+# The pickler asks this of each `PickleBuffer`. Those of other libraries stay in the stream, and only ours does not.
 _stays_in_stream = functools.partial(operator.is_not, _STAND_IN)
 
 
@@ -231,7 +239,7 @@ def _read_by_class_bodies(code: CodeType) -> set[str]:
 
 
 def _spare_definition(cls: type) -> bytes | None:
-    """For a receiver whose script has not defined the class. Not worth it if the class drags data along."""
+    """The pickled class, for a receiver whose script has not defined it. `None` if it is large or unpicklable."""
     if cls not in _definitions:
         try:
             packed = Packer(defining=True).pack(cls)

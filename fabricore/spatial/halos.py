@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fabricore.collectives import tensors
 from fabricore.ops.autograd import Origin
 from fabricore.spatial.geometry import Bounds, Run, locate
 from fabricore.spatial.shard_spec import ShardSpec, blank_like, crop, plain, with_length
@@ -101,27 +100,28 @@ def over_windows(
     return crop(compute(window, reads(outputs), outputs), strips.dim, 0, len(result.own))
 
 
-def _swap(fetch: _Fetch, strip: Tensor, sends: Mapping[int, Tensor], recvs: Mapping[int, Sequence[Run]]) -> Any:
-    """Exchange one parcel with each neighbour, and list each run that arrived with its values."""
+def _send_recv(fetch: _Fetch, strip: Tensor, sends: Mapping[int, Tensor], recvs: Mapping[int, Sequence[Run]]) -> Any:
+    """Exchange one tensor with each neighbour, and list each run that arrived with its values."""
     strips, route = fetch.strips, fetch.route
     if not route.is_shared:
         return []
     communicator, dim = strips.communicator, strips.dim
-    # A pair can only compare the sizes of its parcels, and those are alike in most layers and in both directions.
-    communicator.run(fetch.origin.call(f"{strips.describe(strip)}, {route.description}"), tensors.barrier)
-    parcels = {
+    # `exchange` compares only each pair's shapes, which are equal in most layers and in both directions. So this checks
+    # first that all members are in the same layer.
+    communicator.barrier(fetch.origin.call(f"{strips.description(strip)}, {route.description}"))
+    received = {
         peer: strip.new_empty(with_length(strip.shape, dim, sum(run.length for run in runs)))
         for peer, runs in recvs.items()
     }
-    if sends or parcels:
+    if sends or received:
         strips.collective.exchange(
-            {communicator.ranks[peer]: parcel for peer, parcel in sends.items()},
-            {communicator.ranks[peer]: parcel for peer, parcel in parcels.items()},
+            {communicator.ranks[peer]: tensor for peer, tensor in sends.items()},
+            {communicator.ranks[peer]: tensor for peer, tensor in received.items()},
         )
     return [
         pair
         for peer, runs in recvs.items()
-        for pair in zip(runs, parcels[peer].split([run.length for run in runs], dim), strict=True)
+        for pair in zip(runs, received[peer].split([run.length for run in runs], dim), strict=True)
     ]
 
 
@@ -135,7 +135,7 @@ class _Take(torch.autograd.Function):
 
         sends = {peer: torch.cat(list(map(read, runs)), dim) for peer, runs in route.outward.items()}
         taken = blank_like(strip, dim, route.length)
-        for run, values in [*_swap(fetch, strip, sends, route.inward), *((run, read(run)) for run in route.own)]:
+        for run, values in [*_send_recv(fetch, strip, sends, route.inward), *((run, read(run)) for run in route.own)]:
             taken.narrow(dim, run.target, run.length).copy_(values)
         for run in route.padding:
             taken.narrow(dim, run.target, run.length).fill_(fetch.fill)
@@ -169,7 +169,7 @@ class _GiveBack(torch.autograd.Function):
             return taken.narrow(dim, run.target, run.length)
 
         sends = {peer: torch.cat(list(map(read, runs)), dim) for peer, runs in route.inward.items()}
-        for run, values in [*_swap(fetch, strip, sends, route.outward), *((run, read(run)) for run in route.own)]:
+        for run, values in [*_send_recv(fetch, strip, sends, route.outward), *((run, read(run)) for run in route.own)]:
             strip.narrow(dim, run.source, run.length).add_(values)
         ctx.fetch = fetch.transposed()
         ctx.mark_dirty(strip)

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabricore.collectives.collective import channel_of
-from fabricore.collectives.groups import resolve_group
+from fabricore.collectives.groups import resolve_communicator, resolve_group
 from fabricore.spatial import redistribute
 from fabricore.spatial.geometry import bounds_of
 from fabricore.spatial.shard_spec import ShardSpec, with_length
@@ -25,7 +24,7 @@ def chunked(strips: ShardSpec, length: int) -> ShardSpec:
     return strips._replace(bounds=bounds_of(lengths))
 
 
-def strips_of(tensor: Any, first_spatial_dim: int) -> ShardSpec:
+def spec_of_dtensor(tensor: Any, first_spatial_dim: int) -> ShardSpec:
     """One mesh dimension must shard a spatial axis. The others may replicate, or shard the batch."""
     mesh, placements = tensor.device_mesh, tensor.placements
     if mesh.get_coordinate() is None:
@@ -63,7 +62,7 @@ def share_over_batch(tensor: Any, *parameters: Any) -> Any:
     """Where the mesh shards the batch too, the parameters' gradients are summed over those shards as well."""
     for index, placement in enumerate(tensor.placements):
         if placement.is_shard() and placement.dim % tensor.ndim == 0:
-            communicator = channel_of(resolve_group(tensor.device_mesh.get_group(index)))
+            communicator = resolve_communicator(tensor.device_mesh.get_group(index))
             parameters = tuple(redistribute.share("convolution", communicator, *parameters))
     return parameters
 

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from fabricore._utils.text import spec_of
 from fabricore._utils.torch_compat import no_compile
-from fabricore.collectives import tensors
-from fabricore.collectives.groups import Group, resolve_group
-from fabricore.control.fingerprint import describe
-from fabricore.ops.uneven import communicator_for
+from fabricore.collectives.groups import Group, checked_communicator, resolve_group
+from fabricore.control.fingerprint import Call
 from fabricore.serialization.buffers import buffer_of, readable
 from fabricore.spatial import meshes, redistribute, view_guard
 from fabricore.spatial.conv import Sizes, convolve, per_axis
@@ -37,7 +35,7 @@ def shard(
     """A copy of this rank's strip of `tensor`, on `device`. Every rank passes the same tensor, which is checked."""
     if isinstance(tensor, SpatialTensor):
         raise TypeError("This tensor is sharded already. To cut it another way, pass its `full_tensor()`.")
-    communicator = communicator_for("shard", group, tensor)
+    communicator = checked_communicator("shard", group, tensor)
     dim = checked_dim(dim, tensor)
     if not tensor.size(dim):
         raise ValueError(f"A tensor of shape {tuple(tensor.shape)} has nothing to divide along dimension {dim}.")
@@ -45,7 +43,7 @@ def shard(
     if communicator.size > 1:
         checksum = zlib.crc32(buffer_of(readable(tensor)).as_array().data) if tensor.numel() else 0
         arguments = f"{spec_of(tensor)}, dim={dim}, checksum {checksum:08x}"
-        communicator.run(describe("shard", arguments, _SAME_IMAGE), tensors.barrier)
+        communicator.barrier(Call("shard", arguments, _SAME_IMAGE))
     return wrap(redistribute.cut("shard", tensor, strips).to(device or tensor.device, copy=True), strips)
 
 
@@ -84,9 +82,9 @@ def convolution(
                 f"{first_spatial_dim} or later."
             )
         view_guard.check_unwritten(input)
-        result = wrap(*convolve(input.to_local(), input._strips, weight, bias, *options))
+        result = wrap(*convolve(input.to_local(), input._spec, weight, bias, *options))
     else:
-        strips = meshes.strips_of(input, first_spatial_dim)
+        strips = meshes.spec_of_dtensor(input, first_spatial_dim)
         weight, bias = meshes.share_over_batch(input, weight, bias)
         strip = input.to_local()  # type: ignore[attr-defined]
         output, strips = convolve(strip, strips, weight, bias, *options, divide=meshes.chunked)
@@ -113,11 +111,11 @@ def halo_exchange(
         raise ValueError(f"padding_mode={padding_mode!r} is not known. Use one of: {', '.join(_PADDING_MODES)}.")
     if isinstance(input, SpatialTensor):
         view_guard.check_unwritten(input)
-        strips = input._strips
+        strips = input._spec
     else:
         # With no layer to say which dimensions are spatial, dimension 0 is the batch if another is sharded too.
         shards = sum(placement.is_shard() for placement in input.placements)  # type: ignore[attr-defined]
-        strips = meshes.strips_of(input, 2 if shards > 1 else 0)
+        strips = meshes.spec_of_dtensor(input, 2 if shards > 1 else 0)
     spans = [range(held.start - before, held.stop + after) for held in strips.bounds]
     wanted = tuple(with_padding(span, strips.length, _PADDING_MODES[padding_mode]) for span in spans)
     return take_copy("halo_exchange", input.to_local(), strips, wanted)  # type: ignore[attr-defined]
@@ -126,7 +124,7 @@ def halo_exchange(
 @no_compile
 def replicated(tensor: Tensor, group: Group = None) -> Tensor:
     """`tensor`, with its gradient summed over the group. For parameters that your own code applies to plain strips."""
-    shared: Tensor = redistribute.share("replicated", communicator_for("replicated", group, tensor), tensor)[0]
+    shared: Tensor = redistribute.share("replicated", checked_communicator("replicated", group, tensor), tensor)[0]
     return shared
 
 

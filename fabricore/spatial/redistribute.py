@@ -1,4 +1,4 @@
-"""Crossing between strips and plain tensors, in two pairs of functions that are each other's backward pass.
+"""Converting between strips and plain tensors, in two pairs of functions that are each other's backward pass.
 
 A plain tensor is one value of which every rank has a copy, and each copy gets the whole gradient. So where a plain
 tensor meets strips, its gradient is collected from all of them. Where strips make a plain one, no gradient travels.
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fabricore.collectives.communicator import Communicator
-from fabricore.ops import nested, wire
+from fabricore.ops import nested
 from fabricore.ops.autograd import Origin, needs_grad
 from fabricore.spatial.shard_spec import ShardSpec, plain
 
@@ -73,7 +73,7 @@ class _AddUp(torch.autograd.Function):
 class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, strips: ShardSpec, origin: Origin, strip: Tensor) -> Tensor:
-        pieces, _ = strips.communicator.run(origin.call(strips.describe(strip)), wire.gather_uneven, strip, False)
+        pieces, _ = strips.communicator.all_gather_v(origin.call(strips.description(strip)), strip)
         ctx.arguments = strips, origin.backward(strips.communicator)
         return torch.cat(pieces, strips.dim)
 

@@ -8,21 +8,24 @@ from torch import Tensor
 
 from fabricore._utils import torch_compat
 from fabricore._utils.text import name_tensor
-from fabricore.collectives.collective import Collective, channel_of
+from fabricore.collectives.collective import Collective
 from fabricore.collectives.communicator import Communicator
+from fabricore.collectives.groups import resolve_communicator
 from fabricore.spatial.geometry import Bounds, divide, overlap
 
 
 class ShardSpec(NamedTuple):
+    """How a tensor is cut into strips along one dimension, one for each member of `collective`."""
+
     collective: Collective
     # Never negative.
     dim: int
-    # By position in the group. Together they cover the axis, in order.
+    # By group rank. Together they cover the axis, in order.
     bounds: Bounds
 
     @property
     def communicator(self) -> Communicator:
-        return channel_of(self.collective)
+        return resolve_communicator(self.collective)
 
     @property
     def own(self) -> range:
@@ -39,8 +42,8 @@ class ShardSpec(NamedTuple):
     def whole_shape(self, strip: Tensor) -> torch.Size:
         return torch.Size(with_length(strip.shape, self.dim, self.length))
 
-    def describe(self, strip: Tensor) -> str:
-        """The same on every rank that is in step."""
+    def description(self, strip: Tensor) -> str:
+        """For the `Call` of a collective on this tensor. It is the same on every rank that is in step."""
         whole = name_tensor(strip.dtype, self.whole_shape(strip), strip.device.type)
         return f"{whole} cut along dimension {self.dim} into {list(map(len, self.bounds))}"
 

@@ -1,6 +1,6 @@
 """The tensor that is spread over ranks, and the table of rules by which it answers torch's functions."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -11,11 +11,11 @@ from torch.nn import functional
 from fabricore._utils import torch_compat
 from fabricore._utils.text import name_tensor
 from fabricore._utils.torch_compat import no_compile
-from fabricore.collectives import Collective, objects
-from fabricore.collectives.groups import Group, resolve_group
-from fabricore.control.fingerprint import describe
+from fabricore._utils.tree import find_leaves
+from fabricore.collectives import Collective
+from fabricore.collectives.groups import Group, checked_communicator, resolve_group
+from fabricore.control.fingerprint import Call
 from fabricore.errors import UsageError
-from fabricore.ops.uneven import communicator_for
 from fabricore.spatial import redistribute, view_guard
 from fabricore.spatial.geometry import bounds_of
 from fabricore.spatial.halos import take
@@ -35,7 +35,7 @@ class SpatialTensor(Tensor):
     """
 
     # To autograd and to C++ this is just the strip. Only Python is told the whole shape.
-    _strips: ShardSpec
+    _spec: ShardSpec
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "SpatialTensor":
         raise TypeError("Make a SpatialTensor with `fabricore.spatial.shard` or `SpatialTensor.from_local`.")
@@ -44,14 +44,12 @@ class SpatialTensor(Tensor):
     @no_compile
     def from_local(strip: Tensor, dim: int = -1, group: Group = None) -> "SpatialTensor":
         """The ranks' strips, of any lengths, side by side along `dim` in rank order. No rank needs the whole."""
-        communicator = communicator_for("SpatialTensor.from_local", group, strip)
+        communicator = checked_communicator("SpatialTensor.from_local", group, strip)
         dim = checked_dim(dim, strip)
         shape = name_tensor(strip.dtype, tuple(with_length(strip.shape, dim, -1)), strip.device.type)
         hint = "Strips may differ only in their length along `dim`, and all or none must require a gradient."
-        call = describe("SpatialTensor.from_local", f"{shape}, requires_grad={strip.requires_grad}", hint)
-        strips = ShardSpec(
-            resolve_group(group), dim, bounds_of(objects.all_gather(communicator, call, strip.size(dim)))
-        )
+        call = Call("SpatialTensor.from_local", f"{shape}, requires_grad={strip.requires_grad}", hint)
+        strips = ShardSpec(resolve_group(group), dim, bounds_of(communicator.all_gather_object(call, strip.size(dim))))
         if not strips.length:
             raise ValueError(f"Every rank's strip is empty along dimension {dim}.")
         return wrap(strip.as_subclass(Tensor), strips)
@@ -59,16 +57,16 @@ class SpatialTensor(Tensor):
     @property
     def collective(self) -> Collective:
         """The ranks that hold the strips."""
-        return self._strips.collective
+        return self._spec.collective
 
     @property
     def split_dim(self) -> int:
-        return self._strips.dim
+        return self._spec.dim
 
     @property
     def bounds(self) -> tuple[int, int]:
         """Where this rank's strip starts and stops along `split_dim`."""
-        return self._strips.own.start, self._strips.own.stop
+        return self._spec.own.start, self._spec.own.stop
 
     @no_compile
     def to_local(self) -> Tensor:
@@ -80,7 +78,7 @@ class SpatialTensor(Tensor):
     def full_tensor(self) -> Tensor:
         """A plain copy of the whole tensor. Every rank calls this, and derives the same loss from it if any."""
         view_guard.check_unwritten(self)
-        return redistribute.join("full_tensor", self.to_local(), self._strips)
+        return redistribute.join("full_tensor", self.to_local(), self._spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         # Without the other ranks, since often only one prints.
@@ -114,7 +112,7 @@ class SpatialTensor(Tensor):
             )
         # Autograd itself works on strips.
         result = torch_compat.call_on_plain_tensors(func, *args, **(kwargs or {}))
-        return wrap(result, args[0]._strips) if func is _ATEN.detach.default else result
+        return wrap(result, args[0]._spec) if func is _ATEN.detach.default else result
 
 
 @no_compile
@@ -122,7 +120,7 @@ def _answer(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
     found = _rules.get(func)
     if found is not None and found.is_silent:
         return found.handler(func, *args, **kwargs)
-    operands = list(spatial_operands((args, kwargs)))
+    operands = find_leaves((args, kwargs), SpatialTensor)
     for operand in operands:
         view_guard.check_unwritten(operand)
     is_unary = len(operands) == 1 and operands[0] is (args[0] if args else kwargs.get("input"))
@@ -180,14 +178,6 @@ def name_of(func: Function) -> str:
     return getattr(getattr(func, "__self__", None), "__name__", name) if name in ("__get__", "__set__") else name
 
 
-def spatial_operands(data: Any) -> Iterator[SpatialTensor]:
-    for item in data.values() if isinstance(data, dict) else data:
-        if isinstance(item, SpatialTensor):
-            yield item
-        elif isinstance(item, list | tuple | dict):
-            yield from spatial_operands(item)
-
-
 def checked_dim(dim: int, tensor: Tensor) -> int:
     if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:
         raise ValueError(f"dim={dim!r} is not a dimension of a tensor of shape {tuple(tensor.shape)}.")
@@ -203,7 +193,7 @@ def wrap(strip: Tensor, strips: ShardSpec) -> SpatialTensor:
         result = torch_compat.detached_subclass(SpatialTensor, strip, strip.requires_grad)
     else:
         result = _Wrap.apply(strip)
-    result._strips = strips
+    result._spec = strips
     return result
 
 
@@ -237,7 +227,7 @@ def _alias(tensor: SpatialTensor) -> Tensor:
                     for index, grad in enumerate(grads)
                 )
             )
-        vars(node)["spatial_outputs"][tensor.output_nr] = tensor._strips
+        vars(node)["spatial_outputs"][tensor.output_nr] = tensor._spec
     return tensor.as_subclass(Tensor)
 
 
@@ -245,6 +235,6 @@ def strip_of(op: str, tensor: Tensor, strips: ShardSpec) -> Tensor:
     """This rank's part of any tensor that is as long as `strips` along their dimension, to read from."""
     if not isinstance(tensor, SpatialTensor):
         return redistribute.cut(op, plain(tensor), strips)
-    if tensor._strips.bounds == strips.bounds:
+    if tensor._spec.bounds == strips.bounds:
         return tensor.to_local()
-    return take(op, tensor.to_local(), tensor._strips, tuple((span,) for span in strips.bounds))
+    return take(op, tensor.to_local(), tensor._spec, tuple((span,) for span in strips.bounds))

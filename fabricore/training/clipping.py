@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fabricore.collectives import Collective, tensors
-from fabricore.collectives.c10d import UNEVEN_DATA
-from fabricore.collectives.collective import channel_of
-from fabricore.control.fingerprint import describe
+from fabricore.collectives import Collective
+from fabricore.collectives.groups import resolve_communicator
+from fabricore.control.fingerprint import UNEVEN_DATA, Call
 from fabricore.training.dtensor import is_sharded, local_part
 
 
@@ -52,7 +51,7 @@ def _sharded_norm(collective: Collective, gradients: Sequence[Tensor], order: fl
     """One exchange, whatever meshes the gradients are on. torch's own function needs them all on the same one."""
     if order <= 0:
         raise ValueError(f"norm_type must be positive for sharded parameters, not {order}.")
-    communicator = channel_of(collective)
+    communicator = resolve_communicator(collective)
     terms = [torch.zeros((), dtype=torch.float64, device=communicator.device)]
     for gradient in gradients:
         if (part := local_part(gradient)).numel():
@@ -60,8 +59,8 @@ def _sharded_norm(collective: Collective, gradients: Sequence[Tensor], order: fl
             norm = torch.linalg.vector_norm(part, order, dtype=wide).to(terms[0])
             terms.append(norm if order == math.inf else norm**order * _pieces(gradient) / communicator.size)
     total, op = (torch.stack(terms).max(), "max") if order == math.inf else (torch.stack(terms).sum(), "sum")
-    call = describe("clip_gradients", f"norm_type={order}", order_hint=UNEVEN_DATA)
-    communicator.run(call, tensors.all_reduce, ((total, total, op),))
+    call = Call("clip_gradients", f"norm_type={order}", order_hint=UNEVEN_DATA)
+    communicator.all_reduce(call, total, op)
     return total if order == math.inf else total ** (1 / order)
 
 

@@ -9,10 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fabricore._utils import torch_compat
 from fabricore._utils.text import spec_of
-from fabricore.collectives import Collective, tensors
-from fabricore.collectives.c10d import UNEVEN_DATA
-from fabricore.collectives.collective import channel_of
-from fabricore.control.fingerprint import describe
+from fabricore.collectives import Collective
+from fabricore.collectives.groups import resolve_communicator
+from fabricore.control.fingerprint import UNEVEN_DATA, Call
 from fabricore.training.dtensor import is_sharded
 
 
@@ -55,8 +54,7 @@ def share_statistics(norms: Iterable[nn.Module], collective: Collective) -> None
     buffers = [buffer.data for norm in norms for buffer in norm.buffers(recurse=False) if buffer.is_floating_point()]
     if buffers := [buffer for buffer in buffers if not is_sharded(buffer)]:
         flat = torch.cat([buffer.flatten() for buffer in buffers])
-        channel_of(collective).run(
-            describe("optimizer.step", spec_of(flat), order_hint=UNEVEN_DATA), tensors.broadcast, flat, 0
-        )
+        call = Call("optimizer.step", spec_of(flat), order_hint=UNEVEN_DATA)
+        resolve_communicator(collective).broadcast(call, flat, root=0)
         for buffer, values in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
             buffer.copy_(values.view_as(buffer))

@@ -1,4 +1,4 @@
-"""Agreement checks for FSDP and DTensor, which would otherwise wait for ever on a rank that has gone another way."""
+"""Comm hooks for FSDP, and checks for DTensor. Without them, a rank that takes another branch hangs the others."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,9 @@ from torch import Tensor, nn
 
 from fabricore._utils.text import spec_of
 from fabricore._utils.tree import find_leaves
-from fabricore.collectives import Collective, tensors
-from fabricore.collectives.c10d import UNEVEN_DATA
-from fabricore.collectives.collective import channel_of, named_barrier
-from fabricore.collectives.torch_collective import collective_around
-from fabricore.control.fingerprint import Call, describe, fingerprint_of
+from fabricore.collectives import Collective
+from fabricore.collectives.groups import resolve_communicator
+from fabricore.control.fingerprint import UNEVEN_DATA, Call, fingerprint_of
 from fabricore.errors import UsageError
 from fabricore.transport.reduce import resolve_op
 
@@ -24,18 +22,16 @@ _SAME_LAYERS = (
 
 
 def check_each_pass(module: nn.Module, collective: Collective) -> None:
-    """All ranks meet before the module's forward pass, and before its backward pass."""
-    forward, backward = (
-        describe(op, type(module).__name__, UNEVEN_DATA, UNEVEN_DATA) for op in ("forward", "backward")
-    )
+    """Add a named barrier before the module's forward pass, and one before its backward pass."""
+    forward, backward = (Call(op, type(module).__name__, UNEVEN_DATA, UNEVEN_DATA) for op in ("forward", "backward"))
 
     def before_forward(module: nn.Module, args: Any) -> None:
-        named_barrier(collective, forward)
+        resolve_communicator(collective).barrier(forward)
 
     def after_forward(module: nn.Module, args: Any, output: Any) -> None:
         if results := [tensor for tensor in find_leaves(output, Tensor) if tensor.grad_fn is not None]:
             torch.autograd.graph.register_multi_grad_hook(
-                results, lambda _: named_barrier(collective, backward), mode="any"
+                results, lambda _: resolve_communicator(collective).barrier(backward), mode="any"
             )
 
     module.register_forward_pre_hook(torch.compiler.disable(before_forward), prepend=True)
@@ -53,7 +49,7 @@ def require_fsdp() -> None:
 
 
 def check_units(root: nn.Module, watch_usage: bool) -> None:
-    """Route each FSDP unit's exchanges through the checked channel, which on one host is also the faster way."""
+    """Route each FSDP unit's collectives through a communicator, which checks them and on one host is faster."""
     from torch.distributed.fsdp import FSDPModule
 
     for name, unit in root.named_modules():
@@ -79,29 +75,29 @@ def _note_usage(unit: Any, used: set[str]) -> None:
     handle = unit.register_forward_pre_hook(torch.compiler.disable(watch))
 
 
-class _Exchange:
+class _CommHook:
     def __init__(self, label: str) -> None:
         self._label = label
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def _describe(self, op: str, tensor: Tensor, details: str = "") -> Call:
-        return describe(f"FSDP {op}", f"{self._label}, {spec_of(tensor)}{details}", _SAME_LAYERS, _SAME_LAYERS)
+    def _call(self, op: str, tensor: Tensor, details: str = "") -> Call:
+        return Call(f"FSDP {op}", f"{self._label}, {spec_of(tensor)}{details}", _SAME_LAYERS, _SAME_LAYERS)
 
 
-class _AllGather(_Exchange):
+class _AllGather(_CommHook):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> Any:
-        communicator, call = channel_of(collective_around(group)), self._describe("all_gather", input_tensor)
+        communicator, call = resolve_communicator(group), self._call("all_gather", input_tensor)
         if input_tensor.is_cpu:
             outputs = list(output_tensor.view(communicator.size, -1))
-            return communicator.run(call, tensors.all_gather, outputs, input_tensor.view(-1))
-        communicator.run(call, tensors.barrier)
+            return communicator.all_gather(call, outputs, input_tensor.view(-1))
+        communicator.barrier(call)
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
         return gather(output_tensor, input_tensor, group=group, async_op=async_op)
 
 
-class _ReduceScatter(_Exchange):
+class _ReduceScatter(_CommHook):
     def __init__(self, label: str, used: set[str]) -> None:
         super().__init__(label)
         self._used = used
@@ -109,10 +105,11 @@ class _ReduceScatter(_Exchange):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False) -> Any:
         usage = f", used parameters {fingerprint_of(str(sorted(self._used))).hex()[:8]}" if self._used else ""
         self._used.clear()
-        communicator, call = channel_of(collective_around(group)), self._describe("reduce_scatter", input_tensor, usage)
+        communicator, call = resolve_communicator(group), self._call("reduce_scatter", input_tensor, usage)
         if input_tensor.is_cpu and op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
-            inputs = list(input_tensor.view(communicator.size, -1))
-            return communicator.run(call, tensors.reduce_scatter, output_tensor.view(-1), inputs, resolve_op(op))
-        communicator.run(call, tensors.barrier)
+            inputs = dict(enumerate(input_tensor.view(communicator.size, -1)))
+            communicator.reduce_scatter(call, inputs, resolve_op(op), out=output_tensor.view(-1))
+            return None
+        communicator.barrier(call)
         scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
         return scatter(output_tensor, input_tensor, op=op, group=group, async_op=async_op)

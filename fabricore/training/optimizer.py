@@ -13,9 +13,6 @@ from fabricore.training.precision import Precision
 
 SCALER_KEY = "grad_scaler"
 
-# Parameters that setting up a module has replaced, with their replacements.
-_successors = WeakIdKeyDictionary()
-
 
 class FabricOptimizer:
     """`step` goes through the strategy, and the state includes the gradient scale. The rest is the optimizer's own."""
@@ -72,18 +69,20 @@ class FabricOptimizer:
         return operator.getitem, ((self.optimizer,), 0)
 
 
-def note_replacements(before: Mapping[str, nn.Parameter], module: nn.Module) -> None:
-    """Remember which of the parameters `before`, by name, the module now has others for."""
+def record_replacements(
+    replacements: WeakIdKeyDictionary, before: Mapping[str, nn.Parameter], module: nn.Module
+) -> None:
+    """Map each parameter in `before` to the one that `module` now has under its name. Sharding makes new ones."""
     for name, new in module.named_parameters(remove_duplicate=False):
         if (old := before.get(name)) is not None and old is not new:
-            _successors[old] = new
+            replacements[old] = new
 
 
-def follow_parameters(optimizer: Optimizer) -> None:
+def apply_replacements(replacements: WeakIdKeyDictionary, optimizer: Optimizer) -> None:
     """Let an optimizer that was made before its module was set up work on what the parameters have become."""
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):
-            new = group["params"][index] = _successors.get(old, old)
+            new = group["params"][index] = replacements.get(old, old)
             if new.is_meta:
                 raise ValueError(
                     "The optimizer holds parameters on the meta device. Set up the module first: "

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import LBFGS, Optimizer
 
-from fabricore.collectives import Collective, tensors
-from fabricore.collectives.c10d import UNEVEN_DATA
-from fabricore.collectives.collective import channel_of
-from fabricore.control.fingerprint import describe
+from fabricore.collectives import Collective
+from fabricore.collectives.groups import resolve_communicator
+from fabricore.control.fingerprint import UNEVEN_DATA, Call
 from fabricore.errors import UsageError
 from fabricore.training.dtensor import is_sharded, local_part
 
@@ -162,11 +161,9 @@ class _LocalView:
     @torch.no_grad()
     def __init__(self, optimizer: Optimizer, collective: Collective) -> None:
         parts = [part for part in map(local_part, _gradients(optimizer)) if part.numel()]
-        communicator = channel_of(collective)
+        communicator = resolve_communicator(collective)
         largest = nn.utils.get_total_norm(parts, math.inf).to(communicator.device, torch.float32).reshape(1)
-        communicator.run(
-            describe("optimizer.step", order_hint=UNEVEN_DATA), tensors.all_reduce, ((largest, largest, "max"),)
-        )
+        communicator.all_reduce(Call("optimizer.step", order_hint=UNEVEN_DATA), largest, "max")
         holders = []
         for part in (*parts, largest):
             holders.append(holder := part.detach())

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from fabricore._utils.text import name_error
 from fabricore.collectives import Collective
-from fabricore.collectives.collective import named_barrier
-from fabricore.control.fingerprint import describe
+from fabricore.collectives.groups import resolve_communicator
+from fabricore.control.fingerprint import Call
 from fabricore.errors import SerializationError
 from fabricore.training.dtensor import whole_copy
 
-_GATHER = describe(
+_GATHER = Call(
     "gather_sharded_module",
     order_hint="A sharded module is put together when it is returned, copied or pickled, so every rank must do that. "
     "To store it, use `fabric.save`.",
@@ -52,7 +52,7 @@ class MetaSkeleton:
 
     def build(self, sharded: nn.Module, collective: Collective, copies: dict[int, Any]) -> nn.Module:
         """A new, plain module with the whole values, on the CPU. Every rank calls this."""
-        named_barrier(collective, _GATHER)
+        resolve_communicator(collective).barrier(_GATHER)
         live = _named_tensors(sharded)
         blanks = {} if self._skeleton is None else _named_tensors(self._skeleton)
         if self._skeleton is None or blanks.keys() != live.keys():

@@ -1,90 +1,88 @@
-"""What a transport must do: move bytes between the members of one group. Members are counted from 0 here."""
+"""What a transport must do: move bytes between the members of one group. All ranks here are group ranks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn, Protocol
 
 from torch import Tensor
 
+from fabricore.control.watchdog import Watchdog
 from fabricore.serialization.buffers import Buffer, allocate, buffer_of
 from fabricore.transport.reduce import reduce_local
 
 BuffersByPeer = Mapping[int, Sequence[Buffer]]
 
-# The longest that a transport blocks before it lets signal handlers and `Watch.check` run.
-SLICE = 0.04
-
-
-class Watch(Protocol):
-    """Looks after one wait of a transport."""
-
-    def check(self) -> None:
-        """Raise if waiting any longer is useless."""
-
-    def explain(self, symptom: Exception | None) -> NoReturn:
-        """The link is broken: find out why, and raise that."""
-
 
 class Transport(ABC):
-    name: str
-    # The longest frame that `all_gather_inline` takes.
-    frame_limit: int
-    # Set by the channel that owns the transport.
-    watch: Callable[[], Watch]
+    """The extension point for a new way to move bytes.
 
-    def __init__(self, index: int, size: int) -> None:
-        self.index = index
+    A transport checks no arguments, because its communicator has done so. It must never block for longer than
+    `CHECK_INTERVAL_SECONDS` at a time. When a wait lasts longer, it calls `make_watchdog()` once and then that
+    watchdog's `check` after every interval. When it loses a connection, it calls the watchdog's `diagnose`.
+    """
+
+    # What `Collective.transport` returns.
+    name: str
+    # The most bytes that `all_gather_inline` takes from one member.
+    frame_limit: int
+    # Set by the communicator that owns the transport.
+    make_watchdog: Callable[[], Watchdog]
+
+    def __init__(self, group_rank: int, size: int) -> None:
+        self.group_rank = group_rank
         self.size = size
-        self.peers = [peer for peer in range(size) if peer != index]
+        self.peers = [peer for peer in range(size) if peer != group_rank]
 
     @abstractmethod
     def all_gather_inline(self, frame: bytes) -> list[bytes]:
-        """Give every member's frame to every member."""
+        """Give every member's short frame to every member, in one round. Frames may differ in length."""
 
     @abstractmethod
     def send_recv(self, sends: BuffersByPeer, recvs: BuffersByPeer) -> None:
-        """Send and receive at once. The two ends of a parcel list spans of the same sizes."""
+        """Send and receive at once. A sender and its receiver must list buffers of the same sizes."""
 
     @abstractmethod
-    def receive_any(self, span: Buffer) -> int:
-        """Receive a short one-span parcel from whoever sends first, and say who did."""
+    def receive_any(self, buffer: Buffer) -> int:
+        """Receive one short buffer from whichever member sends first, and return that member."""
 
     def all_gather_v(self, mine: Sequence[Buffer], recvs: BuffersByPeer, longest: int) -> None:
-        """Give each member's spans to all the others. `longest` is the most bytes that any member has."""
+        """Give each member's buffers, if it has any, to all the others. `longest` is the most bytes that any has."""
         self.send_recv(dict.fromkeys(self.peers, mine), recvs)
 
     def reduce(self, source: Tensor, target: Tensor, op: str) -> None:
-        """Reduce flat raw tensors, which may be the same one. Each member works out one slice for all."""
+        """All-reduce flat, contiguous CPU tensors, which may be the same one.
+
+        This is a reduce-scatter and then an all-gather. Each slice is computed by one member only, so all members get
+        the same bits.
+        """
         sources, targets = source.tensor_split(self.size), target.tensor_split(self.size)
-        mine = targets[self.index]
+        mine = targets[self.group_rank]
         theirs = {peer: allocate(mine.shape, mine.dtype) for peer in self.peers}
         self.send_recv(
             {peer: [buffer_of(sources[peer])] for peer in self.peers},
             {peer: [buffer_of(part)] for peer, part in theirs.items()},
         )
-        reduce_local([sources[self.index], *theirs.values()], op, mine)
-        self.all_gather_v(
-            [buffer_of(mine)], {peer: [buffer_of(targets[peer])] for peer in self.peers}, targets[0].nbytes
-        )
+        reduce_local([sources[self.group_rank], *theirs.values()], op, mine)
+        recvs = {peer: [buffer_of(targets[peer])] for peer in self.peers}
+        self.all_gather_v([buffer_of(mine)], recvs, targets[0].nbytes)
 
     def absent(self) -> list[int] | None:
-        """The members that have not reached this member's round, if the transport can see that."""
+        """The members that have not reached this member's round, or `None` if the transport cannot see that."""
         return None
 
     @abstractmethod
     def abort(self) -> None:
-        """Give up whatever is under way, so that no late member completes it."""
+        """Give up whatever is under way, so that a member that comes late fails instead of completing it."""
 
     @abstractmethod
     def close(self) -> None:
-        """Release everything."""
+        """Release all memory and connections."""
 
 
 class SoloTransport(Transport):
-    """A group of one."""
+    """A group of one, which has nobody to send to."""
 
     name = "none"
-    frame_limit = 2**15
+    frame_limit = 2**15  # Bytes, as for two ranks on shared memory, so that one rank takes the same code paths.
 
     def __init__(self) -> None:
         super().__init__(0, 1)
@@ -95,7 +93,7 @@ class SoloTransport(Transport):
     def send_recv(self, sends: BuffersByPeer, recvs: BuffersByPeer) -> None:
         assert not sends and not recvs
 
-    def receive_any(self, span: Buffer) -> int:
+    def receive_any(self, buffer: Buffer) -> int:
         raise AssertionError("a group of one has no sender")
 
     def abort(self) -> None:

@@ -1,72 +1,86 @@
-"""Accelerator tensors stay on their own backend (NCCL). The channel has checked agreement before anything here."""
+"""Accelerator tensors, which stay on their device and travel on the torch group's own backend (NCCL).
 
-from collections.abc import Mapping
+The communicator has compared fingerprints on the host before it calls anything here. All ranks are group ranks.
+"""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fabricore.collectives.communicator import Communicator
 from fabricore.serialization.buffers import overwrite
 from fabricore.transport.reduce import accumulator_of, reduce_local
 
-_SUMMED_NATIVELY = frozenset({torch.float32, torch.float64, torch.int32, torch.int64, torch.int8, torch.uint8})
+# The backends' sums of these dtypes are what the CPU path computes.
+_SUMMED_BY_BACKEND = frozenset({torch.float32, torch.float64, torch.int32, torch.int64, torch.int8, torch.uint8})
 
 
-def _group(communicator: Communicator) -> dist.ProcessGroup:
-    group = None if communicator.native is None else communicator.native()
-    assert group is not None
-    return group
+class DeviceGroup:
+    """A torch process group, and the types of device whose tensors it carries."""
+
+    def __init__(self, group: dist.ProcessGroup, device_types: Iterable[str]) -> None:
+        # A strong reference would keep the group's connections open after `destroy_process_group`.
+        self._group = weakref.ref(group)
+        self.device_types = frozenset(device_types)
+        self._group_rank = group.rank()
+        self._global_ranks = dist.get_process_group_ranks(group)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._group()
+        assert group is not None
+        return group
+
+    def all_reduce(self, source: Tensor, target: Tensor, op: str) -> None:
+        """`target` may be `source`."""
+        wide = accumulator_of(source.dtype)
+        if op in ("sum", "mean") and wide in _SUMMED_BY_BACKEND:
+            total = source.detach().to(wide, memory_format=torch.contiguous_format, copy=source is not target)
+            # Without a copy, `to` ignores the memory format of a tensor that has gaps.
+            total = total.contiguous()
+            dist.all_reduce(total, group=self.group)
+            overwrite(target, total.div_(len(self._global_ranks)) if op == "mean" else total)
+        else:
+            # The backends differ from the CPU path on NaNs, bools and bitwise ops, so do the arithmetic here.
+            parts = [_empty_like(source) for _ in self._global_ranks]
+            self.all_gather(parts, source)
+            overwrite(target, reduce_local(parts, op, parts[0]))
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        staged = tensor if self._group_rank == root else _empty_like(tensor)
+        if tensor.numel():
+            dist.broadcast(_as_bytes(staged), self._global_ranks[root], group=self.group)
+        overwrite(tensor, staged)
+
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        staged = [_empty_like(output) for output in outputs]
+        if tensor.numel():
+            dist.all_gather([_as_bytes(part) for part in staged], _as_bytes(tensor), group=self.group)
+        for output, part in zip(outputs, staged, strict=True):
+            overwrite(output, part)
+
+    def send_recv(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> None:
+        staged = {peer: _empty_like(tensor) for peer, tensor in recvs.items()}
+        operations = [
+            dist.P2POp(function, _as_bytes(tensor), self._global_ranks[peer], self.group)
+            for function, tensors in ((dist.isend, sends), (dist.irecv, staged))
+            for peer, tensor in tensors.items()
+            if tensor.numel()
+        ]
+        # On NCCL, `wait` only orders the current stream after the transfer. It does not block the host.
+        for work in dist.batch_isend_irecv(operations) if operations else ():
+            work.wait()
+        for peer, part in staged.items():
+            overwrite(recvs[peer], part)
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    """The backends lack several dtypes, and all have bytes."""
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """The backends lack several dtypes, and all of them have bytes. A contiguous tensor gives a view."""
     return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
 
 
-def _blank(like: Tensor) -> Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, device=like.device)
-
-
-def all_reduce(communicator: Communicator, source: Tensor, target: Tensor, op: str) -> None:
-    wide = accumulator_of(source.dtype)
-    if op in ("sum", "mean") and wide in _SUMMED_NATIVELY:
-        total = source.detach().to(wide, memory_format=torch.contiguous_format, copy=source is not target)
-        if not total.is_contiguous():
-            total = total.contiguous()
-        dist.all_reduce(total, group=_group(communicator))
-        overwrite(target, total.div_(communicator.size) if op == "mean" else total)
-    else:
-        # The backends differ from the CPU path on NaNs, bools and bits, so do the arithmetic here.
-        parts = [_blank(source) for _ in communicator.ranks]
-        all_gather(communicator, parts, source)
-        overwrite(target, reduce_local(parts, op, parts[0]))
-
-
-def broadcast(communicator: Communicator, tensor: Tensor, root: int) -> None:
-    carrier = tensor if communicator.index == root else _blank(tensor)
-    if tensor.numel():
-        dist.broadcast(_bytes(carrier), communicator.ranks[root], group=_group(communicator))
-    overwrite(tensor, carrier)
-
-
-def all_gather(communicator: Communicator, outputs: list[Tensor], tensor: Tensor) -> None:
-    carriers = [_blank(output) for output in outputs]
-    if tensor.numel():
-        dist.all_gather([_bytes(carrier) for carrier in carriers], _bytes(tensor), group=_group(communicator))
-    for output, carrier in zip(outputs, carriers, strict=True):
-        overwrite(output, carrier)
-
-
-def send_recv(communicator: Communicator, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> None:
-    carriers = {peer: _blank(tensor) for peer, tensor in recvs.items()}
-    operations = [
-        dist.P2POp(function, _bytes(tensor), communicator.ranks[peer], _group(communicator))
-        for function, tensors in ((dist.isend, sends), (dist.irecv, carriers))
-        for peer, tensor in tensors.items()
-        if tensor.numel()
-    ]
-    for work in dist.batch_isend_irecv(operations) if operations else ():
-        work.wait()
-    for peer, carrier in carriers.items():
-        overwrite(recvs[peer], carrier)
+def _empty_like(tensor: Tensor) -> Tensor:
+    """Contiguous, so that `_as_bytes` gives a view for the backend to fill."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -1,11 +1,14 @@
 """The reduce ops, and the arithmetic that every transport shares."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from fabricore.serialization.buffers import allocate, buffer_of
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -20,10 +23,11 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
 _NAMES = {**{name: name for name in _COMBINE}, "avg": "mean", "prod": "product"}
 _BITWISE = frozenset({"band", "bor", "bxor"})
 
-_NATIVE = frozenset(
+_REDUCED_DIRECTLY = frozenset(
     getattr(torch, name) for name in "bool uint8 int8 int16 int32 int64 float32 float64 complex64 complex128".split()
 )
-# Narrow floats would round at every step, and torch has no arithmetic for most unsigned types.
+# The dtypes that are reduced in a wider one. Narrow floats would round at every step, and torch has no arithmetic for
+# most unsigned types.
 _ACCUMULATOR = {
     **{
         dtype: torch.float32
@@ -52,18 +56,19 @@ def resolve_op(op: Any) -> str:
 
 
 def accumulator_of(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are reduced."""
     return _ACCUMULATOR.get(dtype, dtype)
 
 
 @functools.cache
-def objection_to(op: str, dtype: torch.dtype) -> TypeError | None:
-    """Why `op` cannot give a result of `dtype`, if it cannot."""
-    exact = not (dtype.is_floating_point or dtype.is_complex)
-    if dtype not in _NATIVE and dtype not in _ACCUMULATOR:
+def op_error(op: str, dtype: torch.dtype) -> TypeError | None:
+    """The error to raise if `op` cannot give a result of `dtype`, and otherwise `None`."""
+    is_integer = not (dtype.is_floating_point or dtype.is_complex)
+    if dtype not in _REDUCED_DIRECTLY and dtype not in _ACCUMULATOR:
         return TypeError(f"{dtype} has no arithmetic, so it cannot be reduced. Convert it first.")
-    if op == "mean" and exact:
+    if op == "mean" and is_integer:
         return TypeError(f"A mean does not fit in {dtype}. Convert to a float first, or use `fabric.all_reduce`.")
-    if op in _BITWISE and not exact:
+    if op in _BITWISE and not is_integer:
         return TypeError(f"{op!r} needs integers or bools, not {dtype}.")
     if op in ("min", "max") and dtype.is_complex:
         return TypeError(f"Complex numbers have no {op}. Reduce their `abs()`, or their parts.")
@@ -71,7 +76,7 @@ def objection_to(op: str, dtype: torch.dtype) -> TypeError | None:
 
 
 def reduce_local(parts: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
-    """Reduce `parts` from left to right into `out`, which may be the first part but no other."""
+    """Reduce `parts` from left to right into `out`, which may be the first or second part but no later one."""
     if len(parts) == 1:
         return out.copy_(parts[0])
     wide = _ACCUMULATOR.get(out.dtype)
@@ -88,3 +93,34 @@ def reduce_local(parts: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
         return out.copy_((reduce_local(signed, op, signed[0]) ^ flip).view(out.dtype))
     widened = [part.to(wide) for part in parts]
     return out.copy_(reduce_local(widened, op, widened[0]))
+
+
+class ReduceScratch:
+    """Memory for reducing the members' inline payloads, for one dtype, size and op.
+
+    It is kept from call to call, because making tensor views of the payloads takes longer than adding them.
+    """
+
+    __slots__ = ("_address", "_is_one_addition", "_memory", "_op", "_parts", "_size", "result")
+
+    def __init__(self, members: int, dtype: torch.dtype, size: int, op: str) -> None:
+        # An inference tensor could not be written to by a later call outside inference mode.
+        with torch.inference_mode(False):
+            rows = allocate((members, size), torch.uint8)
+            self._parts = rows.view(dtype).unbind()
+            self.result = self._parts[0]
+        self._memory = buffer_of(rows).as_array().data
+        self._address = rows.data_ptr()
+        self._size = size
+        self._op = op
+        self._is_one_addition = op == "sum" and members == 2 and dtype in (torch.float32, torch.float64, torch.int64)
+
+    def reduce(self, payloads: list[bytes], address: int | None) -> None:
+        """Reduce into `result`, and copy that to `address`. Going in rank order gives every member the same bits."""
+        self._memory[:] = b"".join(payloads)
+        if self._is_one_addition:
+            self.result.add_(self._parts[1])
+        else:
+            reduce_local(self._parts, self._op, self.result)
+        if address is not None:
+            ctypes.memmove(address, self._address, self._size)

@@ -10,29 +10,28 @@ from typing import NamedTuple
 from fabricore.serialization.buffers import buffer_of
 
 DIRECTORY = "/dev/shm"
-# The first bytes hold the nonce. The rest of the first page is the transport's.
-NONCE_SIZE = 16
-# A cache line, which is more than any libc's `sem_t`.
-SEMAPHORE_SIZE = 64
+NONCE_SIZE = 16  # Random bytes at the start, by which another process knows that it has opened the right memory.
+SEMAPHORE_SIZE = 64  # Bytes. One cache line, which is more than any libc's `sem_t`.
 
 AVAILABLE = sys.platform == "linux"
 
 if AVAILABLE:
-    # These never block, so they keep the GIL, which is twice as fast.
-    _quick = ctypes.PyDLL(None)
-    if not hasattr(_quick, "sem_post"):
-        _quick = ctypes.PyDLL("libpthread.so.0")
-    sem_init, sem_post, sem_trywait = _quick.sem_init, _quick.sem_post, _quick.sem_trywait
-    _sem_timedwait = ctypes.CDLL(_quick._name).sem_timedwait
+    # These three never block, so they need not release the GIL, and keeping it makes them twice as fast. Before
+    # glibc 2.34 they are in a library of their own.
+    _libc_with_gil = ctypes.PyDLL(None)
+    if not hasattr(_libc_with_gil, "sem_post"):
+        _libc_with_gil = ctypes.PyDLL("libpthread.so.0")
+    sem_init, sem_post, sem_trywait = _libc_with_gil.sem_init, _libc_with_gil.sem_post, _libc_with_gil.sem_trywait
+    _sem_timedwait = ctypes.CDLL(_libc_with_gil._name).sem_timedwait
 
 
 def sem_wait_for(semaphore: ctypes.c_void_p, seconds: float) -> bool:
-    """Sleep until the semaphore is taken, the time is up or a signal arrives."""
+    """Sleep until the semaphore is taken, the time is up or a signal arrives. Returns whether it was taken."""
     until = (ctypes.c_long * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
     return not _sem_timedwait(semaphore, until)
 
 
-class Offer(NamedTuple):
+class SegmentHandle(NamedTuple):
     """What another process needs to open a segment, and to prove that it is the same memory."""
 
     pid: int
@@ -50,11 +49,11 @@ class Segment:
         self.address = buffer_of(self.memory).address
 
     @classmethod
-    def create(cls, size: int) -> tuple["Segment", Offer]:
-        """The caller closes the offer's descriptor once the others have attached."""
+    def create(cls, size: int) -> tuple["Segment", SegmentHandle]:
+        """The caller closes the handle's descriptor once the others have attached."""
         descriptor = os.open(DIRECTORY, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
         try:
-            # Take the pages now. On a full tmpfs, touching one later would be a SIGBUS.
+            # Reserve the pages now. On a full tmpfs, touching one later would be a SIGBUS.
             os.posix_fallocate(descriptor, 0, size)
             segment = cls(descriptor, size)
         except BaseException:
@@ -62,19 +61,19 @@ class Segment:
             raise
         nonce = os.urandom(NONCE_SIZE)
         segment.memory[:NONCE_SIZE] = nonce
-        return segment, Offer(os.getpid(), descriptor, size, os.fstat(descriptor).st_dev, nonce)
+        return segment, SegmentHandle(os.getpid(), descriptor, size, os.fstat(descriptor).st_dev, nonce)
 
     @classmethod
-    def attach(cls, offer: Offer) -> "Segment | None":
-        """`None` if this process does not share memory with the one that made the offer."""
-        path = f"/proc/{offer.pid}/fd/{offer.descriptor}"
+    def attach(cls, handle: SegmentHandle) -> "Segment | None":
+        """`None` if this process does not share memory with the one that created the segment."""
+        path = f"/proc/{handle.pid}/fd/{handle.descriptor}"
         try:
-            # On another host that path is some stranger's file, so look before opening it.
+            # On another host, that path may be any file of an unrelated process, so check it before opening it.
             found = os.stat(path)
-            if (found.st_dev, found.st_size, os.stat(DIRECTORY).st_dev) != (offer.device, offer.size, offer.device):
+            if (found.st_dev, found.st_size, os.stat(DIRECTORY).st_dev) != (handle.device, handle.size, handle.device):
                 return None
             with open(path, "r+b", buffering=0) as file:
-                return cls(file.fileno(), offer.size) if file.read(NONCE_SIZE) == offer.nonce else None
+                return cls(file.fileno(), handle.size) if file.read(NONCE_SIZE) == handle.nonce else None
         except OSError:
             return None
 

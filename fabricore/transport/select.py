@@ -1,4 +1,4 @@
-"""Choosing and opening the transport of a group whose members have met."""
+"""Choosing and opening the transport of a group whose members have completed their rendezvous."""
 
 import os
 import warnings
@@ -15,79 +15,86 @@ from fabricore.control.rendezvous import Rendezvous
 from fabricore.transport import segment
 from fabricore.transport.base import SoloTransport, Transport
 from fabricore.transport.gloo import GlooTransport
-from fabricore.transport.segment import Offer, Segment
+from fabricore.transport.segment import Segment, SegmentHandle
 from fabricore.transport.shm import Layout, SharedMemoryTransport
 
-# Ranks reach a set-up at very different times, since some are still importing.
-SHORTEST_LOCAL_JOIN = 60.0
+SHORTEST_JOIN_SECONDS = 60.0  # Whatever the timeout for calls, since some ranks may still be importing at set-up.
 
 
 class PeerInfo(NamedTuple):
+    """What each member tells the others before they choose a transport."""
+
     process: Process
     wants_shared_memory: bool
     object_limit: int
 
 
 class Topology:
-    """Who the members are, and what they agree on. Making one is a collective step."""
+    """Where the members of a group are, and the settings that they agree on. All members make one together."""
 
-    def __init__(self, meeting: Rendezvous, me: Process) -> None:
-        cards: list[PeerInfo] = meeting.share(
-            "card", PeerInfo(me, segment.AVAILABLE and wants_shared_memory(), object_limit())
-        )
-        self.meeting = meeting
-        self.processes = {rank: card.process for rank, card in zip(meeting.ranks, cards, strict=True)}
-        self.object_limit = min(card.object_limit for card in cards)
-        self.on_this_host = sum(card.process.network == me.network for card in cards)
+    def __init__(self, rendezvous: Rendezvous, me: Process) -> None:
+        mine = PeerInfo(me, segment.AVAILABLE and wants_shared_memory(), object_limit())
+        peers: list[PeerInfo] = rendezvous.all_gather("peer", mine)
+        self.group_id = rendezvous.group_id
+        # By global rank.
+        self.processes = {rank: peer.process for rank, peer in zip(rendezvous.ranks, peers, strict=True)}
+        self.object_limit = min(peer.object_limit for peer in peers)
+        self.ranks_on_this_host = sum(peer.process.network == me.network for peer in peers)
         # The variables that point gloo and NCCL at the right network interface.
-        is_local = self.on_this_host == len(cards)
-        self.interfaces = loopback_interfaces() if is_local else interfaces_toward(meeting.link.address)
-        self.found_no_room = False
-        self._may_share = bool(me.space) and all(
-            card.wants_shared_memory and card.process.space == me.space for card in cards
+        is_one_host = self.ranks_on_this_host == len(peers)
+        self.interfaces = loopback_interfaces() if is_one_host else interfaces_toward(rendezvous.connection.address)
+        # Set by `open_transport` if the members could have shared memory, but there was no room for it.
+        self.shm_was_full = False
+        self._rendezvous = rendezvous
+        self._group_rank = rendezvous.ranks.index(rendezvous.rank)
+        self._can_share_memory = bool(me.pid_namespace) and all(
+            peer.wants_shared_memory and peer.process.pid_namespace == me.pid_namespace for peer in peers
         )
 
-    def open_transport(self, ranks_on_host: int, warn_of_room: bool) -> Transport:
-        meeting, size = self.meeting, len(self.processes)
-        index = meeting.ranks.index(meeting.rank)
-        transport: Transport | None = None
+    def open_transport(self, ranks_on_host: int, warn_if_full: bool = True) -> Transport:
+        """Shared memory if every member can attach to it, and otherwise gloo. All members call this together.
+
+        `ranks_on_host` counts the ranks that compete for this host's cores, those outside the group included.
+        """
+        rendezvous, size = self._rendezvous, len(self.processes)
         if size == 1:
             return SoloTransport()
-        if self._may_share:
-            transport = self._open_shared_memory(index, ranks_on_host, warn_of_room)
-        if transport is None:
-            store = dist.PrefixStore(f"{meeting.token}/gloo", meeting.link.store)
-            with variables_set(self.interfaces):
-                transport = GlooTransport(store, index, size, torch_timeout(max(meeting.timeout, SHORTEST_LOCAL_JOIN)))
-            # Nobody may go on, and perhaps close a connection, while another is still connecting.
-            meeting.share("connected", None)
+        if self._can_share_memory and (shared := self._open_shared_memory(ranks_on_host, warn_if_full)) is not None:
+            return shared
+        store = dist.PrefixStore(f"{self.group_id}/gloo", rendezvous.connection.store)
+        timeout = torch_timeout(max(rendezvous.timeout, SHORTEST_JOIN_SECONDS))
+        with variables_set(self.interfaces):
+            transport = GlooTransport(store, self._group_rank, size, timeout)
+        # A member that went on, and perhaps closed its connections, would fail one that is still connecting.
+        rendezvous.all_gather("connected", None)
         return transport
 
-    def _open_shared_memory(self, index: int, ranks_on_host: int, warn_of_room: bool) -> Transport | None:
-        """`None` on all members unless every one of them can attach."""
+    def _open_shared_memory(self, ranks_on_host: int, warn_if_full: bool) -> Transport | None:
+        """The first member creates the segment. The result is `None` on all members unless each of them can attach."""
         size = len(self.processes)
         wanted = Layout(size).total
         shared: Segment | None = None
-        mine: Offer | str | None = None
-        if index == 0:
+        # On the first member: the handle, or the reason why there is none.
+        mine: SegmentHandle | str | None = None
+        if self._group_rank == 0:
             try:
                 shared, mine = Segment.create(wanted)
             except OSError as error:
                 mine = str(error.strerror)
         try:
-            offer = self.meeting.share("offer", mine)[0]
-            if isinstance(offer, Offer):
-                shared = shared or Segment.attach(offer)
-                transport = None if shared is None else SharedMemoryTransport(shared, index, size, ranks_on_host)
-                return transport if all(self.meeting.share("attached", transport is not None)) else None
+            handle = self._rendezvous.all_gather("segment", mine)[0]
+            if isinstance(handle, SegmentHandle):
+                shared = shared or Segment.attach(handle)
+                transport = SharedMemoryTransport(shared, self._group_rank, size, ranks_on_host) if shared else None
+                return transport if all(self._rendezvous.all_gather("attached", transport is not None)) else None
         finally:
-            if isinstance(mine, Offer):
+            if isinstance(mine, SegmentHandle):
                 os.close(mine.descriptor)
-        self.found_no_room = True
-        if index == 0 and warn_of_room:
+        self.shm_was_full = True
+        if self._group_rank == 0 and warn_if_full:
             warnings.warn(
-                f"Cannot get {name_bytes(wanted)} of shared memory in {segment.DIRECTORY} ({offer}), so the ranks fall "
-                "back to torch.distributed, which is slower. Make room (Docker: --shm-size), or set "
+                f"Cannot get {name_bytes(wanted)} of shared memory in {segment.DIRECTORY} ({handle}), so the ranks "
+                "fall back to torch.distributed, which is slower. Make room (Docker: --shm-size), or set "
                 "FABRICORE_TRANSPORT=torch.",
                 RuntimeWarning,
                 stacklevel=1,

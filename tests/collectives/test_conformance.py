@@ -9,7 +9,8 @@ import torch
 from torch.distributed import ReduceOp
 
 from fabricore.collectives import SingleDeviceCollective
-from fabricore.collectives.collective import channel_of
+from fabricore.collectives.groups import resolve_communicator
+from fabricore.transport.device import DeviceGroup
 from support import cpu_fabric
 
 DTYPES = [
@@ -210,7 +211,9 @@ def test_subgroups_side_by_side(fabric, transport):
 
 @pytest.mark.distributed(world_size=3)
 def test_the_accelerator_path_with_gloo_in_place_of_nccl(fabric):
-    channel_of(fabric.strategy.collective).native_devices = frozenset({"cpu"})
+    resolve_communicator(fabric.strategy.collective).device_group = DeviceGroup(
+        fabric.strategy.collective.group, ["cpu"]
+    )
     check_everything(fabric.strategy.collective, fabric.global_rank)
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from checked_calls import COLLECTIVES
 from fabricore.collectives import TorchCollective
-from fabricore.collectives.collective import channel_of
+from fabricore.collectives.groups import resolve_communicator
 from fabricore.control import watchdog
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, RankDiedError, RemoteError
 from support import cpu_fabric, printed
@@ -121,7 +121,7 @@ def test_ranks_may_go_on_in_a_subgroup_after_another_has_returned(fabric, transp
 
 def die_at_step(fabric, step):
     """Kill this rank as it begins the given step of the transport, counted from 0."""
-    transport, steps = channel_of(fabric.strategy.collective).transport, iter(range(step, -1, -1))
+    transport, steps = resolve_communicator(fabric.strategy.collective).transport, iter(range(step, -1, -1))
 
     def counted(method):
         def call(*args):
@@ -173,7 +173,7 @@ def test_one_planted_fault_in_a_random_sequence(seed, monkeypatch):
         for position, (name, length, root) in enumerate(calls, 1):
             if position == len(calls) and fault == "late":
                 fabric.barrier()
-                channel_of(fabric.strategy.collective).timeout = 0.3
+                resolve_communicator(fabric.strategy.collective).timeout = 0.3
             if position == len(calls) and fabric.global_rank == culprit:
                 if fault == "raise":
                     raise Planted
@@ -249,7 +249,7 @@ def test_a_stuck_rank_is_located(transport, stall, text):
 @pytest.mark.distributed(world_size=3)
 def test_a_subgroup_inherits_the_timeout_and_reports_global_ranks(fabric, transport, tmp_path):
     group = TorchCollective().create_group(ranks=[1, 2], timeout=0.3)
-    assert channel_of(fabric.new_group()).timeout == 1800
+    assert resolve_communicator(fabric.new_group()).timeout == 1800
     if fabric.global_rank == 1:
         with pytest.raises(CollectiveTimeoutError) as caught:
             group.recv(ones(1), 2)
@@ -292,7 +292,7 @@ def test_two_threads_in_one_group(fabric, transport, tmp_path):
     if fabric.global_rank == 0:
         first = threading.Thread(target=fabric.barrier)
         first.start()
-        while not channel_of(fabric.strategy.collective).is_busy:
+        while not resolve_communicator(fabric.strategy.collective).is_busy:
             time.sleep(0.01)
         with pytest.raises(FabricoreError, match="another thread"):
             fabric.all_gather_object(1)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fabricore import ops
-from fabricore.collectives.collective import channel_of
+from fabricore.collectives.groups import resolve_communicator
 from fabricore.errors import DesyncError
 from support import cpu_fabric, free_port, needs_torchscript, run_python, write_script
 
@@ -203,7 +203,7 @@ def test_results_can_be_changed_in_place_and_recomputed(fabric):
 def test_backward_of_a_gather_sends_each_piece_only_to_its_owner(fabric):
     x = torch.ones(100_000 * (fabric.global_rank + 1), requires_grad=True)
     loss = torch.cat(ops.differentiable_all_gather(x)).sum()
-    transport, received = channel_of(fabric.strategy.collective).transport, []
+    transport, received = resolve_communicator(fabric.strategy.collective).transport, []
     move = transport.send_recv
 
     def counting(sends, recvs):

@@ -11,7 +11,7 @@ from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
 from fabricore import Fabric
-from fabricore.collectives.collective import channel_of
+from fabricore.collectives.groups import resolve_communicator
 from fabricore.errors import DesyncError, SerializationError
 from support import cpu_fabric
 
@@ -54,7 +54,7 @@ def test_nested_data_in_one_exchange(fabric, transport):
     everyones = [leaves_of(sample(rank, as_tensor)) for rank in range(fabric.world_size)]
     stacks = [torch.stack(column) for column in zip(*everyones, strict=True)]
     data = sample(fabric.global_rank)
-    ledger = channel_of(fabric.strategy.collective).ledger
+    ledger = resolve_communicator(fabric.strategy.collective).sequence_numbers
     before = sum(ledger.values())
     gathered, total, mean = fabric.all_gather(data), fabric.all_reduce(data, reduce_op="sum"), fabric.all_reduce(data)
     assert sum(ledger.values()) == before + 3

@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from fabricore import ops
-from fabricore.collectives.collective import channel_of
+from fabricore.collectives.groups import resolve_communicator
 
 DTYPES = "bool uint8 int16 uint16 int64 float8_e4m3fn float16 bfloat16 float32 float64 complex64".split()
 SHAPES = [
@@ -55,7 +55,7 @@ def test_entries_keep_their_dtype_unless_empty(fabric):
 
 @pytest.mark.distributed(world_size=2)
 def test_nothing_is_padded(fabric):
-    transport, sent = channel_of(fabric.strategy.collective).transport, []
+    transport, sent = resolve_communicator(fabric.strategy.collective).transport, []
     spread = transport.all_gather_v
 
     def counting(mine, *others):

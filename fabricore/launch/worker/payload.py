@@ -45,7 +45,7 @@ class PackedObject:
 
     def __init__(self, packed: Packed) -> None:
         self._header = _Header(len(packed.stream), packed.specs)
-        self._buffers = [buffer_of(packed.stream), *packed.spans()]
+        self._buffers = [buffer_of(packed.stream), *packed.buffers()]
 
     def send(self, connection: socket.socket) -> None:
         messages.send(connection, self._header)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from fabricore._utils import torch_compat
-from fabricore.spatial.rules.gathering import map_tensors
+from fabricore._utils.tree import map_leaves
 from fabricore.spatial.tensor import Function, SpatialTensor, getters, named, rule, strip_of, wrap, wrap_gradient
 
 _HOLD_VALUES = frozenset("T mT H mH real imag data grad _grad shape nbytes".split())
@@ -36,7 +36,7 @@ def as_for_the_strip(func: Function, *args: Any, **kwargs: Any) -> Any:
 
 @rule(*getters("shape"), Tensor.size, silent=True)
 def size(func: Function, input: SpatialTensor, dim: int | None = None) -> Any:
-    shape = as_for_the_strip(input._strips.whole_shape, input)
+    shape = as_for_the_strip(input._spec.whole_shape, input)
     return shape if dim is None else shape[dim]
 
 
@@ -58,7 +58,7 @@ def length(func: Function, input: SpatialTensor) -> int:
 @rule(*getters("grad _grad"), silent=True)
 def read_gradient(func: Function, input: SpatialTensor) -> Tensor | None:
     grad = as_for_the_strip(func, input)
-    return None if grad is None else wrap_gradient(grad, input._strips)
+    return None if grad is None else wrap_gradient(grad, input._spec)
 
 
 @rule(Tensor.grad.__set__, silent=True)  # type: ignore[union-attr]
@@ -68,7 +68,7 @@ def set_gradient(func: Function, input: SpatialTensor, grad: Tensor | None) -> N
 
 @rule(Tensor.register_hook, silent=True)
 def register_hook(func: Function, input: SpatialTensor, hook: Function) -> Any:
-    strips = input._strips
+    strips = input._spec
 
     def on_whole(grad: Tensor) -> Tensor | None:
         changed = hook(wrap_gradient(grad, strips))
@@ -99,7 +99,7 @@ def gradients(
         if grad is None:
             results.append(torch.zeros_like(input) if materialize_grads else None)
         else:
-            results.append(wrap_gradient(grad, input._strips) if isinstance(input, SpatialTensor) else grad)
+            results.append(wrap_gradient(grad, input._spec) if isinstance(input, SpatialTensor) else grad)
     return tuple(results)
 
 
@@ -132,7 +132,7 @@ def _gradient_for(tensor: SpatialTensor, grad: Tensor | None) -> Tensor | None:
         return grad.to_local() if isinstance(grad, SpatialTensor) else grad
     if isinstance(grad, SpatialTensor) and grad.split_dim != tensor.split_dim:
         grad = grad.full_tensor()
-    return strip_of("backward", grad, tensor._strips)
+    return strip_of("backward", grad, tensor._spec)
 
 
 def _edges(inputs: Any) -> list[Any]:
@@ -145,13 +145,13 @@ def _edges(inputs: Any) -> list[Any]:
 )
 def convert(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Another tensor among the arguments only lends its dtype and device."""
-    args, kwargs = map_tensors((args, kwargs), lambda t: t.new_empty(0) if isinstance(t, SpatialTensor) else t)
+    args, kwargs = map_leaves((args, kwargs), Tensor, lambda t: t.new_empty(0) if isinstance(t, SpatialTensor) else t)
     if not isinstance(input, SpatialTensor):
         return func(input, *args, **kwargs)
     strip = input.to_local()
     result = func(strip, *args, **kwargs)
     if result is strip:
         # A strip can be contiguous where the whole is not. Writing to the result must then leave the input alone.
-        may_be_luck = len(input._strips.own) <= 1 or as_for_the_strip(torch_compat.is_view, input)
+        may_be_luck = len(input._spec.own) <= 1 or as_for_the_strip(torch_compat.is_view, input)
         return input.clone() if func is Tensor.contiguous and may_be_luck else input
-    return wrap(result, input._strips) if isinstance(result, Tensor) else result
+    return wrap(result, input._spec) if isinstance(result, Tensor) else result

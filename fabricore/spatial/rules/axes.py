@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fabricore._utils.tree import map_leaves
 from fabricore.spatial import redistribute, view_guard
 from fabricore.spatial.geometry import with_padding
 from fabricore.spatial.halos import take, take_copy
-from fabricore.spatial.rules.gathering import map_tensors
 from fabricore.spatial.rules.pointwise import line_up
 from fabricore.spatial.shard_spec import on_strip
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
@@ -41,10 +41,10 @@ def dims_of(dim: Any, ndim: int) -> list[int] | None:
 
 def beside_split(func: Function, input: SpatialTensor, dims: Sequence[int], *args: Any, **kwargs: Any) -> Any:
     """Call a function that works along other axes than the split one, and may drop them."""
-    strips, strip = input._strips, input.to_local()
+    strips, strip = input._spec, input.to_local()
     dropped = strips._replace(dim=strips.dim - sum(dim < strips.dim for dim in dims))
     results = func(strip, *args, **kwargs)
-    return map_tensors(results, lambda result: wrap(result, strips if result.ndim == strip.ndim else dropped))
+    return map_leaves(results, Tensor, lambda result: wrap(result, strips if result.ndim == strip.ndim else dropped))
 
 
 @rule(*_DIM_ARGUMENT)
@@ -92,27 +92,27 @@ def pick(func: Function, input: Tensor, dim: Any, index: Any, *value: Any) -> An
     is_in_place = func is Tensor.scatter_
     if lead is None or (is_in_place and lead is not input) or dims_of(dim, lead.ndim) in (None, [lead.split_dim]):
         return NotImplemented
-    if any(t.ndim != lead.ndim or t.size(lead.split_dim) != lead._strips.length for t in tensors):
+    if any(t.ndim != lead.ndim or t.size(lead.split_dim) != lead._spec.length for t in tensors):
         return NotImplemented
     if (lined_up := line_up(name_of(func), tensors, lead)) is None:
         return NotImplemented
     parts, strips = lined_up
     if is_in_place:
-        view_guard.check_returned(lead)
+        view_guard.check_no_live_copy(lead)
     result = func(parts[0], dim, *parts[1:], *value[len(parts) - 2 :])
     return input if is_in_place else wrap(result, strips)
 
 
 @rule(functional.one_hot)
 def one_hot(func: Function, input: SpatialTensor, num_classes: int = -1) -> Tensor:
-    return wrap(func(input.to_local(), int(input.max()) + 1 if num_classes == -1 else num_classes), input._strips)
+    return wrap(func(input.to_local(), int(input.max()) + 1 if num_classes == -1 else num_classes), input._spec)
 
 
 @rule(*named("flip"))
 def flip(func: Function, input: SpatialTensor, *axes: Any, dims: Any = None) -> Any:
     if (flipped := dims_of(dims if dims is not None else axes[0] if len(axes) == 1 else axes, input.ndim)) is None:
         return NotImplemented
-    strip, strips = input.to_local(), input._strips
+    strip, strips = input.to_local(), input._spec
     if strips.dim in flipped:
         mirrored = tuple((range(strips.length - held.stop, strips.length - held.start),) for held in strips.bounds)
         strip = take("flip", strip, strips, mirrored)
@@ -124,7 +124,7 @@ def roll(func: Function, input: SpatialTensor, shifts: Any, dims: Any) -> Any:
     rolled, steps = dims_of(dims, input.ndim), list(shifts) if isinstance(shifts, list | tuple) else [shifts]
     if not rolled or len(rolled) != len(steps):
         return NotImplemented
-    strip, strips = input.to_local(), input._strips
+    strip, strips = input.to_local(), input._spec
     if strips.dim in rolled:
         place = rolled.index(strips.dim)
         step, steps[place] = steps[place], 0
@@ -135,7 +135,7 @@ def roll(func: Function, input: SpatialTensor, shifts: Any, dims: Any) -> Any:
 
 @rule(functional.pad)
 def pad(func: Function, input: SpatialTensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
-    strip, strips, sides = input.to_local(), input._strips, [int(side) for side in pad]
+    strip, strips, sides = input.to_local(), input._spec, [int(side) for side in pad]
     place = 2 * (input.ndim - 1 - strips.dim)
     before, after = sides[place : place + 2] if len(sides) >= place + 2 else (0, 0)
     most = {"constant": None, "replicate": None, "reflect": strips.length - 1, "circular": strips.length}.get(mode, -1)
@@ -159,5 +159,5 @@ def linear(func: Function, input: SpatialTensor, weight: Tensor, bias: Tensor | 
     """Over the last axis, as in networks that move their channels there."""
     if input.split_dim == input.ndim - 1 or weight.ndim != 2 or (bias is not None and bias.ndim > 1):
         return NotImplemented
-    parameters = redistribute.share("linear", input._strips.communicator, weight, *([] if bias is None else [bias]))
-    return wrap(func(input.to_local(), *parameters), input._strips)
+    parameters = redistribute.share("linear", input._spec.communicator, weight, *([] if bias is None else [bias]))
+    return wrap(func(input.to_local(), *parameters), input._spec)

@@ -3,7 +3,6 @@
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ from torch import Tensor
 
 from fabricore._utils import torch_compat
 from fabricore._utils.stack import call_site
+from fabricore._utils.tree import find_leaves, map_leaves
 from fabricore.collectives import Collective
 from fabricore.errors import UsageError
 from fabricore.spatial import redistribute, view_guard
 from fabricore.spatial.shard_spec import ShardSpec
-from fabricore.spatial.tensor import Function, SpatialTensor, name_of, rule, spatial_operands, wrap
+from fabricore.spatial.tensor import Function, SpatialTensor, name_of, rule, wrap
 
 _warned: weakref.WeakKeyDictionary[Collective, set[str]] = weakref.WeakKeyDictionary()
 
@@ -23,24 +23,26 @@ _warned: weakref.WeakKeyDictionary[Collective, set[str]] = weakref.WeakKeyDictio
 @rule(None)
 def gather_and_call(func: Function, *args: Any, **kwargs: Any) -> Any:
     op = name_of(func)
-    operands = {id(operand): operand for operand in spatial_operands((args, kwargs))}
+    operands: dict[int, SpatialTensor] = {
+        id(operand): operand for operand in find_leaves((args, kwargs), SpatialTensor)
+    }
     if not operands or getattr(func, "__name__", "") == "__set__":
         raise UsageError(f"`{op}` cannot be used with a SpatialTensor like this. Use `full_tensor()` or `to_local()`.")
     copies = {key: _gathered(op, operand) for key, operand in operands.items()}
-    states = {key: (torch_compat.version_of(copy), _form(copy)) for key, copy in copies.items()}
-    whole_args, whole_kwargs = map_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
+    states = {key: (torch_compat.version_of(copy), _geometry(copy)) for key, copy in copies.items()}
+    whole_args, whole_kwargs = map_leaves((args, kwargs), Tensor, lambda tensor: copies.get(id(tensor), tensor))
     result = func(*whole_args, **whole_kwargs)
     if result is NotImplemented:
         return result
 
-    for key, (version, form) in states.items():
-        if _form(copies[key]) != form:
+    for key, (version, geometry) in states.items():
+        if _geometry(copies[key]) != geometry:
             raise UsageError(f"`{op}` would reshape a SpatialTensor in place. Use the version without `_` or `out=`.")
         if torch_compat.version_of(copies[key]) != version:
-            view_guard.check_returned(operands[key])
-            operands[key].to_local().copy_(redistribute.cut(op, copies[key], operands[key]._strips))
+            view_guard.check_no_live_copy(operands[key])
+            operands[key].to_local().copy_(redistribute.cut(op, copies[key], operands[key]._spec))
 
-    longest = max(operands.values(), key=lambda operand: operand._strips.length)
+    longest = max(operands.values(), key=lambda operand: operand._spec.length)
 
     def hand_back(output: Tensor) -> Tensor:
         for key, copy in copies.items():
@@ -50,27 +52,16 @@ def gather_and_call(func: Function, *args: Any, **kwargs: Any) -> Any:
                 view_guard.record(op, operands[key], copy)
                 return output
         is_given = any(output is argument for argument in (*args, *kwargs.values()))
-        return output if is_given else _cut_again(op, output, longest.ndim, longest._strips)
+        return output if is_given else _cut_again(op, output, longest.ndim, longest._spec)
 
     # An axis of length 1, as after global pooling, costs nothing to gather.
-    if longest._strips.length > 1:
+    if longest._spec.length > 1:
         _warn_once(op, longest.collective)
-    return map_tensors(result, hand_back)
-
-
-def map_tensors(data: Any, function: Callable[[Tensor], Any]) -> Any:
-    """Through the containers that torch's functions take and return."""
-    if isinstance(data, Tensor):
-        return function(data)
-    if isinstance(data, dict):
-        return {key: map_tensors(value, function) for key, value in data.items()}
-    if isinstance(data, list | tuple) and not isinstance(data, torch.Size):
-        return getattr(type(data), "_make", type(data))([map_tensors(item, function) for item in data])
-    return data
+    return map_leaves(result, Tensor, hand_back)
 
 
 def _gathered(op: str, operand: SpatialTensor) -> Tensor:
-    copy = redistribute.join(op, operand.to_local(), operand._strips)
+    copy = redistribute.join(op, operand.to_local(), operand._spec)
     if not copy.is_inference():
         return copy
     # Inference tensors do not count their changes.
@@ -78,7 +69,7 @@ def _gathered(op: str, operand: SpatialTensor) -> Tensor:
         return copy.clone()
 
 
-def _form(copy: Tensor) -> object:
+def _geometry(copy: Tensor) -> object:
     return copy.shape, copy.stride()
 
 

@@ -52,7 +52,7 @@ def convolve_transposed(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Any:
-    axes, strips = axes_of(func), input._strips
+    axes, strips = axes_of(func), input._spec
     if (axis := split_axis(input, axes)) is None:
         return NotImplemented
     parameters = meshes.local_parameter("weight", weight), meshes.local_parameter("bias", bias)
@@ -82,12 +82,12 @@ def convolve_transposed(
 def prelu(func: Function, input: SpatialTensor, weight: Tensor) -> Any:
     if input.split_dim == 1 and weight.numel() > 1:
         return NotImplemented
-    return wrap(func(input.to_local(), *redistribute.share("prelu", input._strips.communicator, weight)), input._strips)
+    return wrap(func(input.to_local(), *redistribute.share("prelu", input._spec.communicator, weight)), input._spec)
 
 
 @rule(functional.pixel_shuffle)
 def pixel_shuffle(func: Function, input: SpatialTensor, upscale_factor: int) -> Any:
-    strips = input._strips
+    strips = input._spec
     if input.ndim < 3 or strips.dim < input.ndim - 2:
         return NotImplemented
     strip = on_strip(input.to_local(), strips.dim, lambda part: func(part, upscale_factor))
@@ -96,7 +96,7 @@ def pixel_shuffle(func: Function, input: SpatialTensor, upscale_factor: int) -> 
 
 @rule(functional.pixel_unshuffle)
 def pixel_unshuffle(func: Function, input: SpatialTensor, downscale_factor: int) -> Any:
-    strips, factor = input._strips, downscale_factor
+    strips, factor = input._spec, downscale_factor
     if input.ndim < 3 or strips.dim < input.ndim - 2 or factor < 1 or strips.length % factor:
         return NotImplemented
     result, reads = strips.resized(strips.length // factor), Window(factor, factor).reads

@@ -55,7 +55,7 @@ def over_classes(
         return NotImplemented
     if input.split_dim == 1 or reduction not in ("none", "sum", "mean") or _uses_old_arguments(options):
         return NotImplemented
-    op, strips = name_of(func), input._strips
+    op, strips = name_of(func), input._spec
     per_pixel = strips._replace(dim=max(strips.dim - 1, 0))
     has_probabilities = target.shape == input.shape
     theirs = strips if has_probabilities else per_pixel

@@ -33,10 +33,10 @@ def _normalize(
     scale = (variance.to(accumulator_of(strip.dtype)) + eps).rsqrt()
     scale = scale if weight is None else scale * weight.view(shape)
     shift = -mean * scale if bias is None else bias.view(shape) - mean * scale
-    shift, scale = redistribute.share(op, input._strips.communicator, shift, scale)
+    shift, scale = redistribute.share(op, input._spec.communicator, shift, scale)
     # Autocast would save a float32 copy of the strip.
     with torch.autocast(strip.device.type, enabled=False):
-        return wrap(torch.addcmul(shift, strip, scale).to(strip.dtype), input._strips)
+        return wrap(torch.addcmul(shift, strip, scale).to(strip.dtype), input._spec)
 
 
 @rule(functional.batch_norm, functional.instance_norm)
@@ -64,7 +64,7 @@ def batch_or_instance_norm(
         # Copies, since a later training pass changes the buffers before this pass's backward.
         mean, variance = (stat.clone().view(-1, *[1] * (input.ndim - 2)) for stat in (running_mean, running_var))
         return _normalize(op, input, mean, variance, weight, bias, eps)
-    mean, variance = moments(op, input.to_local(), input._strips, dims)
+    mean, variance = moments(op, input.to_local(), input._spec, dims)
     with torch.no_grad():
         for running, now in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
             if running is not None:
@@ -78,7 +78,7 @@ def group_norm(
 ) -> Any:
     if not _fits(input, weight, bias) or num_groups < 1 or input.size(1) % num_groups:
         return NotImplemented
-    width, strips = input.size(1) // num_groups, input._strips
+    width, strips = input.size(1) // num_groups, input._spec
     grouped = input.to_local().unflatten(1, (num_groups, width))
     statistics = moments("group_norm", grouped, strips._replace(dim=strips.dim + 1), range(2, grouped.ndim))
     mean, variance = (value.expand(-1, -1, width, *value.shape[3:]).flatten(1, 2) for value in statistics)
@@ -91,12 +91,12 @@ def layer_norm(
 ) -> Any:
     first = input.ndim - len(normalized_shape)
     if input.split_dim < first:
-        shared = redistribute.share(name_of(func), input._strips.communicator, *parameters.values())
+        shared = redistribute.share(name_of(func), input._spec.communicator, *parameters.values())
         result = func(input.to_local(), normalized_shape, eps=eps, **dict(zip(parameters, shared, strict=True)))
-        return wrap(result, input._strips)
+        return wrap(result, input._spec)
     if func is not functional.layer_norm or input.shape[first:] != tuple(normalized_shape):
         return NotImplemented
-    mean, variance = moments("layer_norm", input.to_local(), input._strips, range(first, input.ndim))
+    mean, variance = moments("layer_norm", input.to_local(), input._spec, range(first, input.ndim))
     result = (input - mean) * (variance + eps).rsqrt()  # type: ignore[operator]
     weight, bias = parameters.get("weight"), parameters.get("bias")
     result = result if weight is None else result * weight

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from fabricore._utils import torch_compat
+from fabricore._utils.tree import find_leaves, map_leaves
 from fabricore.spatial import meshes, redistribute, view_guard
-from fabricore.spatial.rules.gathering import map_tensors
 from fabricore.spatial.shard_spec import ShardSpec
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, strip_of, wrap
 
@@ -35,19 +35,19 @@ def line_up(
     """Each operand's part for this rank's strip of their broadcast, and how that is cut. `None` if they do not fit."""
     spatial = [operand for operand in operands if isinstance(operand, SpatialTensor)]
     if lead is None:
-        lead = max(spatial, key=lambda operand: operand._strips.length)
-    strips, from_end = lead._strips, lead.split_dim - lead.ndim
+        lead = max(spatial, key=lambda operand: operand._spec.length)
+    strips, from_end = lead._spec, lead.split_dim - lead.ndim
     lengths = [operand.size(from_end) if operand.ndim >= -from_end else 1 for operand in operands]
     if set(lengths) - {1, strips.length} or any(map(meshes.is_dtensor, operands)):
         return None
     for other in spatial:
         is_parallel = other.split_dim - other.ndim == from_end and other.collective.ranks == lead.collective.ranks
-        if not is_parallel and other._strips.length > 1:
+        if not is_parallel and other._spec.length > 1:
             return None
 
     parts = []
     for operand, length in zip(operands, lengths, strict=True):
-        if isinstance(operand, SpatialTensor) and operand is not lead and operand._strips.length == 1:
+        if isinstance(operand, SpatialTensor) and operand is not lead and operand._spec.length == 1:
             operand = operand.full_tensor()
         if length == strips.length and operand.ndim >= -from_end:
             parts.append(strip_of(op, operand, strips._replace(dim=operand.ndim + from_end)))
@@ -58,8 +58,7 @@ def line_up(
 
 @rule(*named(" ".join([*_NAMES, *_METHODS, "expand_as broadcast_tensors"])), *_IN_PLACE, unary=False)
 def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
-    operands: list[Tensor] = []
-    map_tensors((args, kwargs), operands.append)
+    operands = find_leaves((args, kwargs), Tensor)
     target = operands[0] if func in _IN_PLACE or kwargs.get("inplace") else None
     # With one argument, `where` lists positions.
     if not isinstance(target, SpatialTensor | None) or (name_of(func) == "where" and len(args) + len(kwargs) == 1):
@@ -68,13 +67,15 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     parts, strips = lined_up
     if target is not None:
-        view_guard.check_returned(target)
+        view_guard.check_no_live_copy(target)
         # Writing through a view would cost a copy of the gradient.
         parts[0] = target
     remaining = iter(parts)
-    local_args, local_kwargs = map_tensors((args, kwargs), lambda _: next(remaining))
+    local_args, local_kwargs = map_leaves((args, kwargs), Tensor, lambda _: next(remaining))
     if target is not None:
         done = torch_compat.call_on_plain_tensors(func, *local_args, **local_kwargs)
         return NotImplemented if done is NotImplemented else target
     result = func(*local_args, **local_kwargs)
-    return map_tensors(result, lambda out: wrap(out.view_as(out) if any(out is p for p in parts) else out, strips))
+    return map_leaves(
+        result, Tensor, lambda out: wrap(out.view_as(out) if any(out is p for p in parts) else out, strips)
+    )

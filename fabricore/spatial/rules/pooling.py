@@ -39,7 +39,7 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    axes, strips = axes_of(func), input._strips
+    axes, strips = axes_of(func), input._spec
     if (axis := split_axis(input, axes)) is None or return_indices:
         return NotImplemented
     kernel, steps, sides = _per_axis(axes, kernel_size, stride, padding)
@@ -65,7 +65,7 @@ def average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    axes, strips = axes_of(func), input._strips
+    axes, strips = axes_of(func), input._spec
     if (axis := split_axis(input, axes)) is None or not input.is_floating_point():
         return NotImplemented
     kernel, steps, sides = _per_axis(axes, kernel_size, stride, padding)
@@ -103,7 +103,7 @@ def _pool_other_axes(func: Function, input: SpatialTensor, sizes: list[int], axi
 
 @rule(*named("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d"))
 def adaptive_average_pool(func: Function, input: SpatialTensor, output_size: Any) -> Any:
-    axes, strips = axes_of(func), input._strips
+    axes, strips = axes_of(func), input._spec
     axis, sizes = split_axis(input, axes), _output_sizes(input, axes, output_size)
     if axis is None or sizes is None or min(sizes) < 1:
         return NotImplemented
@@ -123,7 +123,7 @@ def adaptive_average_pool(func: Function, input: SpatialTensor, output_size: Any
 
 @rule(*named("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", [functional]))
 def adaptive_max_pool(func: Function, input: SpatialTensor, output_size: Any, return_indices: bool = False) -> Any:
-    axes, strips = axes_of(func), input._strips
+    axes, strips = axes_of(func), input._spec
     axis, sizes = split_axis(input, axes), _output_sizes(input, axes, output_size)
     if axis is None or sizes is None or return_indices or sizes[axis] not in (1, strips.length):
         return NotImplemented

@@ -12,24 +12,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fabricore._utils.rng import fork_rng, seed_device
+from fabricore._utils.tree import find_leaves
 from fabricore.serialization.buffers import CPU
 from fabricore.spatial import view_guard
-from fabricore.spatial.rules.gathering import map_tensors
 from fabricore.spatial.shard_spec import on_strip
 from fabricore.spatial.tensor import Function, SpatialTensor, name_of, named, rule, wrap
 
 
 @contextlib.contextmanager
-def _own_numbers(device: torch.device, rank: int) -> Iterator[None]:
+def _seeded_by_rank(device: torch.device, rank: int) -> Iterator[None]:
     seed = int(torch.randint(2**62, (), device=CPU)) + rank
-    generators: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-    where = () if device.type == "cpu" else (device,)
-    shared = generators.get_rng_state(*where)
-    generators.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), *where)
-    try:
+    with fork_rng([device]):
+        seed_device(device, seed)
         yield
-    finally:
-        generators.set_rng_state(shared, *where)
 
 
 @rule(
@@ -37,17 +33,15 @@ def _own_numbers(device: torch.device, rank: int) -> Iterator[None]:
     *named("rand_like randn_like randint_like bernoulli_ uniform_ normal_ exponential_ random_"),
 )
 def draw(func: Function, input: SpatialTensor, *args: Any, **kwargs: Any) -> Any:
-    others: list[Tensor] = []
-    map_tensors((args, kwargs), others.append)
-    if others or kwargs.get("generator") is not None:
+    if find_leaves((args, kwargs), Tensor) or kwargs.get("generator") is not None:
         return NotImplemented
-    strip, strips = input.to_local(), input._strips
+    strip, strips = input.to_local(), input._spec
     if "dropout" in name_of(func) and (kwargs.get("training") is False or kwargs.get("p") == 0):
         return input
     is_in_place = name_of(func).endswith("_") or kwargs.get("inplace")
     if is_in_place:
-        view_guard.check_returned(input)
-    with _own_numbers(strip.device, strips.communicator.rank):
+        view_guard.check_no_live_copy(input)
+    with _seeded_by_rank(strip.device, strips.communicator.global_rank):
         result = on_strip(strip, strips.dim, lambda part: func(part, *args, **kwargs))
     if is_in_place and result is not strip:
         strip.copy_(result)

@@ -68,7 +68,7 @@ def add(func: Function, input: SpatialTensor, dim: Any = None, keepdim: bool = F
         return beside_split(func, input, dims, dim, keepdim, dtype=dtype)
     wide = accumulator_of(kind) if is_float else dtype
     reduce = torch.nansum if op == "nansum" else torch.sum
-    parts = partials(op, input.to_local(), input._strips, lambda part: reduce(part, dims, True, dtype=wide))
+    parts = partials(op, input.to_local(), input._spec, lambda part: reduce(part, dims, True, dtype=wide))
     total = parts.sum(input.split_dim, keepdim=True, dtype=wide)
     if op == "mean":
         total = total / math.prod(input.size(dim) for dim in dims)
@@ -86,7 +86,7 @@ def decide(func: Function, input: SpatialTensor, dim: Any = None, keepdim: bool 
         return NotImplemented
     if input.split_dim not in dims:
         return beside_split(func, input, dims, dim, keepdim)
-    parts = partials(name_of(func), input.to_local(), input._strips, lambda part: func(part, dims, True))
+    parts = partials(name_of(func), input.to_local(), input._spec, lambda part: func(part, dims, True))
     return _finish(func(parts, input.split_dim, True), dims, keepdim)
 
 
@@ -96,7 +96,7 @@ def product(func: Function, input: SpatialTensor, dim: Any = None, keepdim: bool
         return NotImplemented
     if input.split_dim not in dims:
         return beside_split(func, input, dims, dim, keepdim)
-    parts = partials("prod", input.to_local(), input._strips, lambda part: part.prod(input.split_dim, True))
+    parts = partials("prod", input.to_local(), input._spec, lambda part: part.prod(input.split_dim, True))
     return parts.prod() if dim is None else parts.prod(dim, keepdim)
 
 
@@ -106,7 +106,7 @@ def extreme(func: Function, input: SpatialTensor, dim: Any = None, keepdim: bool
         return NotImplemented
     if input.split_dim not in dims:
         return beside_split(func, input, dims, dim, keepdim)
-    op, strip, strips = name_of(func), input.to_local(), input._strips
+    op, strip, strips = name_of(func), input.to_local(), input._spec
     parts = partials(op, strip, strips, lambda part: func(part, dims, True))
     result = func(parts, strips.dim, True)
     if result.requires_grad:
@@ -142,7 +142,7 @@ def max_or_min(func: Function, input: Tensor, dim: Any = None, keepdim: bool = F
         return NotImplemented
     if input.split_dim not in dims:
         return beside_split(func, input, dims, dim, keepdim)
-    strip, strips = input.to_local(), input._strips
+    strip, strips = input.to_local(), input._spec
     values, winners = func(partials(op, strip, strips, lambda part: func(part, dim, True).values), dim, True)
     places = partials(op, strip.detach(), strips, lambda part: func(part, dim, True).indices + strips.own.start)
     results = [_finish(result, dims, keepdim) for result in (values, places.gather(dim, winners))]
@@ -184,7 +184,7 @@ def spread(
     correction = int(unbiased) if correction is None else correction
     if (dims := _reduced_dims(input, dim)) is None or not input.is_floating_point():
         return NotImplemented
-    op, strips = name_of(func), input._strips
+    op, strips = name_of(func), input._spec
     if strips.dim not in dims:
         # An empty strip would make torch warn that there is nothing to average.
         mean = input.mean(dims, keepdim=True, dtype=accumulator_of(input.dtype))
@@ -210,7 +210,7 @@ def vector_norm(
         return beside_split(func, input, dims, ord, dim, keepdim, dtype=dtype)
     if ord == math.inf:
         return input.to(dtype or input.dtype).abs().amax(dims, keepdim)
-    parts = partials("norm", input.to_local(), input._strips, lambda part: func(part, ord, dims, True, dtype=dtype))
+    parts = partials("norm", input.to_local(), input._spec, lambda part: func(part, ord, dims, True, dtype=dtype))
     return _finish(func(parts, ord, input.split_dim, True), dims, keepdim)
 
 

@@ -30,7 +30,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Any:
-    axes, strips = input.ndim - 2, input._strips
+    axes, strips = input.ndim - 2, input._spec
     dim, axis, old = strips.dim, strips.dim - 2, strips.length
     if axis < 0 or mode not in _REACH or antialias or (_REACH[mode] and not input.is_floating_point()):
         return NotImplemented

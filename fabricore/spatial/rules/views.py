@@ -27,7 +27,7 @@ def reshape(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         func, args, kwargs = Tensor.reshape, (other.shape,), {}
     if not isinstance(input, SpatialTensor):
         return func(input, *args, **kwargs)
-    whole, strips = func(_outline(input), *args, **kwargs), input._strips
+    whole, strips = func(_outline(input), *args, **kwargs), input._spec
     if whole.dtype != input.dtype:
         return NotImplemented
     before = math.prod(input.shape[: strips.dim])
@@ -45,13 +45,13 @@ def reshape(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 def reorder(func: Function, input: SpatialTensor, *args: Any, **kwargs: Any) -> Tensor:
     marked = torch.empty(with_length([1] * input.ndim, input.split_dim, 2), device="meta")
     dim = func(marked, *args, **kwargs).shape.index(2)
-    return wrap(func(input.to_local(), *args, **kwargs), input._strips._replace(dim=dim))
+    return wrap(func(input.to_local(), *args, **kwargs), input._spec._replace(dim=dim))
 
 
 @rule(*named("expand broadcast_to repeat"))
 def expand(func: Function, input: SpatialTensor, *sizes: Any) -> Any:
     wanted = list(sizes[0] if len(sizes) == 1 and not isinstance(sizes[0], int) else sizes)
-    strips = input._strips._replace(dim=input.split_dim + len(wanted) - input.ndim)
+    strips = input._spec._replace(dim=input.split_dim + len(wanted) - input.ndim)
     unchanged = (1,) if func is Tensor.repeat else (-1, strips.length)
     if len(wanted) < input.ndim or wanted[strips.dim] not in unchanged:
         return NotImplemented
@@ -74,7 +74,7 @@ def index(func: Function, input: SpatialTensor, key: Any) -> Any:
     missing = [slice(None)] * (input.ndim - sum(item is not None and item is not Ellipsis for item in items))
     gap = items.index(Ellipsis) if Ellipsis in items else len(items)
     items[gap : gap + 1] = missing
-    strips = input._strips
+    strips = input._spec
     place = [position for position, item in enumerate(items) if item is not None][strips.dim]
     if not isinstance(items[place], slice) or not (chosen := range(strips.length)[items[place]]):
         return NotImplemented

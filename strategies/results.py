@@ -1,4 +1,4 @@
-"""What a launched function returns must work without its ranks."""
+"""Unwrapping what a launched function returns, so that it works in the caller, where there are no ranks."""
 
 import copy
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from fabricore._utils import torch_compat
 from fabricore._utils.tree import duck_type, find_leaves, map_leaves
 from fabricore.collectives import Collective
-from fabricore.collectives.collective import named_barrier
-from fabricore.control.fingerprint import describe
+from fabricore.collectives.groups import resolve_communicator
+from fabricore.control.fingerprint import Call
 from fabricore.data.loader import FabricDataLoader
 from fabricore.training.dtensor import Sharded, is_sharded, whole_copy
 from fabricore.training.module import FabricModule
@@ -21,21 +21,21 @@ def is_wrapped(obj: object) -> bool:
     return isinstance(torch_compat.uncompiled(obj), FabricModule | FabricOptimizer | FabricDataLoader)
 
 
-_Bound = duck_type("Bound", lambda value: is_wrapped(value) or is_sharded(value))
+_TiedToRanks = duck_type("TiedToRanks", lambda value: is_wrapped(value) or is_sharded(value))
 
 
 def plain_result(result: Any, collective: Collective) -> Any:
     """With plain modules, optimizers and loaders, and whole tensors."""
     try:
-        bound = {id(leaf): torch_compat.uncompiled(leaf) for leaf in find_leaves(result, _Bound)}
+        bound = {id(leaf): torch_compat.uncompiled(leaf) for leaf in find_leaves(result, _TiedToRanks)}
     except RecursionError:
         # It refers to itself. Pickling unwraps modules too.
         return result
     if shapes := [tuple(tensor.shape) for leaf in bound.values() for tensor in _shards_in(leaf)]:
-        named_barrier(collective, describe("return", f"sharded tensors {shapes}", _ALIKE, _ALIKE))
+        resolve_communicator(collective).barrier(Call("return", f"sharded tensors {shapes}", _ALIKE, _ALIKE))
     copies: dict[int, Any] = {}
     plain = {key: _plain(leaf, copies) for key, leaf in bound.items()}
-    return map_leaves(result, _Bound, lambda leaf: plain[id(leaf)]) if plain else result
+    return map_leaves(result, _TiedToRanks, lambda leaf: plain[id(leaf)]) if plain else result
 
 
 def _shards_in(leaf: Any) -> list[Any]:

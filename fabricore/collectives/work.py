@@ -1,0 +1,144 @@
+"""One call on a communicator, and the fingerprint check with which every collective begins."""
+
+import pickle
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from fabricore._utils.stack import call_site
+from fabricore._utils.text import name_ranks
+from fabricore.control.events import COLLECTIVES, SequenceNumbers
+from fabricore.control.fingerprint import FINGERPRINT_SIZE, Call, CallReport, explain_mismatch
+from fabricore.control.peers import Process
+from fabricore.errors import DesyncError
+from fabricore.serialization.buffers import CPU, buffer_of
+from fabricore.transport.base import Transport
+from fabricore.transport.device import DeviceGroup
+from fabricore.transport.reduce import ReduceScratch
+
+# Sent in place of a fingerprint by a member whose arguments are wrong. No call has it, so every member sees a mismatch.
+_NO_FINGERPRINT = bytes(FINGERPRINT_SIZE)
+
+
+class Group:
+    """What lasts from one call of a communicator to the next. The algorithms reach it through their `Work`."""
+
+    def __init__(self, transport: Transport, processes: Mapping[int, Process], object_limit: int) -> None:
+        self.transport = transport
+        # By global rank. A member's group rank is its position in `ranks`.
+        self.processes = processes
+        self.ranks = tuple(processes)
+        self.size = transport.size
+        self.group_rank = transport.group_rank
+        self.global_rank = self.ranks[self.group_rank]
+        # The most bytes that can travel with the fingerprint, and that one object collective may carry.
+        self.inline_limit = transport.frame_limit - FINGERPRINT_SIZE
+        self.object_limit = object_limit
+        # Where the accelerator tensors inside received objects land.
+        self.device: torch.device = CPU
+        # What carries accelerator tensors. Without it, they are copied to the host and go through the transport.
+        self.device_group: DeviceGroup | None = None
+        self.sequence_numbers: SequenceNumbers = {COLLECTIVES: 0}
+        # By group rank: headers of sends that a receive from any source has read, and that belong to a later receive.
+        self.unmatched_headers: dict[int, bytes] = {}
+        # By dtype, size in bytes and op.
+        self.scratch: dict[tuple[torch.dtype, int, str], ReduceScratch] = {}
+
+
+class AgreedError(Exception):
+    """Wraps an error that every member has reached at the same step of a call, so the group stays usable."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class _Mismatch(NamedTuple):
+    """What each member tells the others once their fingerprints have differed."""
+
+    report: CallReport
+    # The type and text of this member's own error, if it has one. The error itself may hold anything, so it stays here.
+    error: tuple[type[Exception], str] | None
+    has_arguments: bool
+
+
+class Work:
+    """The state of one call. None of it is kept on the communicator, so that calls can wait in a queue.
+
+    Attributes:
+        call: The description, with its fingerprint.
+        sequence_number: How many collectives this rank has entered on the communicator, up to and with this call.
+        timeout: Seconds that each wait of this call may last.
+        buffers: The arguments of the algorithm, which must stay alive until the call is over.
+        site: The user's line, for a call that will not run on the caller's stack. Otherwise it is looked up on demand.
+        peer_sequence_numbers: For a point-to-point call, its number among the calls with each peer, by global rank.
+        is_any_source: Whether the call waits for only one of those peers.
+    """
+
+    site: str | None = None
+    peer_sequence_numbers: dict[int, int] | None = None
+    is_any_source = False
+
+    def __init__(
+        self, group: Group, call: Call, sequence_number: int, timeout: float, buffers: tuple[Any, ...]
+    ) -> None:
+        self.group = group
+        self.call = call
+        self.sequence_number = sequence_number
+        self.timeout = timeout
+        self.buffers = buffers
+
+    def call_site(self) -> str:
+        return self.site or call_site()
+
+    def report(self, call: Call) -> CallReport:
+        """This rank's row in a `DesyncError`."""
+        return CallReport(call, self.call_site(), self.group.processes[self.group.global_rank].host)
+
+    def check_and_gather(self, payload: bytes = b"") -> list[bytes]:
+        """Check that every member is in the same call, and return their inline payloads.
+
+        The payload travels in the same frame as the fingerprint, so a small call takes one round in all.
+        """
+        fingerprint = self.call.fingerprint
+        payloads = []
+        for frame in self.group.transport.all_gather_inline(fingerprint + payload):
+            if not frame.startswith(fingerprint):
+                self.raise_mismatch(self.call)
+            payloads.append(frame[FINGERPRINT_SIZE:])
+        return payloads
+
+    def check_and_any(self, flag: bool | None) -> bool:
+        """Check that every member is in the same call, and return whether any member's flag is set."""
+        return b"1" in self.check_and_gather(b"1" if flag else b"")
+
+    def fail(self, error: Exception, has_arguments: bool) -> NoReturn:
+        """Take the place of `check_and_gather` on a member that cannot make the call."""
+        self.group.transport.all_gather_inline(_NO_FINGERPRINT)
+        self.raise_mismatch(self.call, error, has_arguments)
+
+    def raise_mismatch(self, call: Call, error: Exception | None = None, has_arguments: bool = True) -> NoReturn:
+        """Exchange descriptions and raise. Every member gets here, because all have seen the same frames."""
+        group = self.group
+        mine = _Mismatch(self.report(call), None if error is None else (type(error), str(error)), has_arguments)
+        by_rank = dict(zip(group.ranks, self._all_gather_mismatches(mine), strict=True))
+        errors = {rank: theirs.error for rank, theirs in by_rank.items() if theirs.error}
+        ops = {theirs.report.call.op for theirs in by_rank.values()}
+        fingerprints = {theirs.report.call.fingerprint for theirs in by_rank.values() if theirs.has_arguments}
+        if errors and len(ops) == 1 and len(fingerprints) <= 1:
+            # The ranks are in step, and some had bad arguments. All raise the error of the first such rank.
+            kind, text = next(iter(errors.values()))
+            who = name_ranks(rank for rank, theirs in errors.items() if theirs == (kind, text))
+            agreed = kind(f"{self.call.op} failed on {who}: {text}" if group.size > 1 else text)
+            agreed.__cause__ = error and error.__cause__
+            raise AgreedError(agreed)
+        reports = {rank: theirs.report for rank, theirs in by_rank.items()}
+        raise DesyncError(explain_mismatch(f"at collective {self.sequence_number}", reports))
+
+    def _all_gather_mismatches(self, mine: _Mismatch) -> list[_Mismatch]:
+        transport, data = self.group.transport, pickle.dumps(mine)
+        pickles = [bytearray(int(length)) for length in transport.all_gather_inline(b"%d" % len(data))]
+        recvs = {peer: [buffer_of(pickles[peer])] for peer in transport.peers}
+        transport.all_gather_v([buffer_of(data)], recvs, max(map(len, pickles)))
+        pickles[transport.group_rank][:] = data
+        return [pickle.loads(theirs) for theirs in pickles]
