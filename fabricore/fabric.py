@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 import torch
@@ -574,6 +574,7 @@ class Fabric:
         use_distributed_sampler: bool = True,
         move_to_device: bool = True,
         shard_iterable: bool = False,
+        replay: bool = False,
     ) -> Any:
         """Give each rank its shard of each loader. Returns one, or a list for several.
 
@@ -582,6 +583,9 @@ class Fabric:
             use_distributed_sampler: Whether to divide map-style datasets among the ranks.
             move_to_device: Whether batches arrive on this rank's device.
             shard_iterable: Whether to divide iterable datasets, each of which every rank then reads in full.
+            replay: Whether a loaded state resumes an iterable dataset by reading the saved epoch again up to the saved
+                batch, whatever `state_dict` the dataset or the loader offers. That is slower, and exact also where
+                their state leaves something out, such as a shuffle buffer.
 
         Raises:
             TypeError: If an argument is not a `DataLoader`.
@@ -608,6 +612,7 @@ class Fabric:
                 use_distributed_sampler=use_distributed_sampler,
                 move_to_device=move_to_device,
                 shard_iterable=shard_iterable,
+                replay=replay,
             )
             for loader in dataloaders
         ]
@@ -618,7 +623,7 @@ class Fabric:
 
         Args:
             data: Dicts and tuples are structure. Lists, and dimension 0 of tensors and arrays, hold one row for each
-                sample of this step's batch.
+                sample of this step's batch. A rank that has no batch in this step passes `None`, which adds no rows.
             loader: A result of `setup_dataloaders`. By default the innermost one that is being iterated.
 
         Raises:
@@ -632,16 +637,36 @@ class Fabric:
         """
         return self._strategy.gather_for_metrics(data, loader)
 
-    def lockstep(self, iterable: Iterable[T]) -> Iterator[T]:
-        """Yield from `iterable`, and stop on every rank when the first one runs out. Each step is a collective.
+    @overload
+    def lockstep(self, iterable: Iterable[T], until: Literal["shortest"] = "shortest") -> Iterator[T]: ...
+
+    @overload
+    def lockstep(self, iterable: Iterable[T], until: Literal["longest"]) -> Iterator[T | None]: ...
+
+    def lockstep(self, iterable: Iterable[T], until: str = "shortest") -> Iterator[T | None]:
+        """Yield from `iterable` so that every rank takes the same number of steps. Each step is a collective.
+
+        Args:
+            iterable: This rank's items, of which there may be more or fewer than on other ranks.
+            until: With `"shortest"` all ranks stop when the first runs out. With `"longest"` a rank that has run out
+                gets `None` until all have.
+
+        Raises:
+            ValueError: If `until` is neither.
 
         Example:
             ```python
             for batch in fabric.lockstep(stream_loader):
                 fabric.backward(model(batch))
+
+            for batch in fabric.lockstep(test_loader, until="longest"):
+                scores = fabric.gather_for_metrics(None if batch is None else model(batch))
             ```
         """
-        return self._strategy.lockstep(iterable)
+        if until == "shortest":
+            # A strategy may override `lockstep` without the argument `until`.
+            return self._strategy.lockstep(iterable)
+        return self._strategy.lockstep(iterable, until=until)
 
     # A training step
 

@@ -381,9 +381,9 @@ class Strategy:
         """This step's rows from all ranks, in the loader's order and without padding."""
         return metrics.gather_for_metrics(self._communicator(), self._loaders.loops, data, loader)
 
-    def lockstep(self, iterable: Iterable[T]) -> Iterator[T]:
-        """Yield from `iterable` for as long as every rank has an item."""
-        return loops.lockstep(self._communicator(), self._loaders.loops, iter(iterable))
+    def lockstep(self, iterable: Iterable[T], until: str = "shortest") -> Iterator[T | None]:
+        """Yield from `iterable` while every rank has an item, or with `until="longest"` while any rank has one."""
+        return loops.lockstep(self._communicator(), self._loaders.loops, iterable, until)
 
     def rank_zero_first(self, local: bool = False) -> AbstractContextManager[None]:
         """A block that rank 0, or with `local` the first rank of each node, finishes before the others start it."""

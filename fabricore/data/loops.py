@@ -1,7 +1,7 @@
 """The loops over set-up loaders that are under way, which `gather_for_metrics` and `lockstep` need to know."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from fabricore.collectives.communicator import Communicator
@@ -54,14 +54,22 @@ class OpenLoops:
         return [loop for loop, last in self._last_batch.items() if last > batches]
 
 
-def lockstep(communicator: Communicator, loops: OpenLoops, items: Iterator[T]) -> Iterator[T]:
-    """Yield from `items` for as long as every rank has one."""
+def lockstep(communicator: Communicator, loops: OpenLoops, iterable: Iterable[T], until: str) -> Iterator[T | None]:
+    """See `Fabric.lockstep`."""
+    if until not in ("shortest", "longest"):
+        raise ValueError(f'until must be "shortest" or "longest", not {until!r}.')
+    return _lockstep(communicator, loops, iter(iterable), until)
+
+
+def _lockstep(communicator: Communicator, loops: OpenLoops, items: Iterator[T], until: str) -> Iterator[T | None]:
+    goes_on = all if until == "shortest" else any
+    item: Any = None
     while True:
         batches = loops.batches
-        item = next(items, _END)
-        if not all(communicator.all_gather_inline(_LOCKSTEP, b"" if item is _END else b"+")):
+        item = _END if item is _END else next(items, _END)
+        if not goes_on(communicator.all_gather_inline(_LOCKSTEP, b"" if item is _END else b"+")):
             break
-        yield item
+        yield None if item is _END else item
     # Otherwise a checkpoint would find the ranks with more data still in this epoch.
     for loop in loops.advanced_since(batches):
         loop.loader._end_epoch(loop.position)

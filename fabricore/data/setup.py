@@ -43,6 +43,7 @@ class LoaderSetup:
         use_distributed_sampler: bool,
         move_to_device: bool,
         shard_iterable: bool,
+        replay: bool,
     ) -> FabricDataLoader:
         """`sampler_kwargs` is the strategy's `distributed_sampler_kwargs`. The rest are `setup_dataloaders`'s own."""
         count, index = (sampler_kwargs["num_replicas"], sampler_kwargs["rank"]) if sampler_kwargs else (1, 0)
