@@ -15,6 +15,7 @@ nav:
   - debugging.md
   - performance.md
   - porting.md
+  - extending.md
   - architecture.md
   - api.md
 validation:

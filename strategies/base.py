@@ -56,7 +56,7 @@ class Strategy:
     """Picks devices, owns one `Collective`, wraps modules and decides how they are saved.
 
     As it stands it runs one process for each device and leaves modules alone. A subclass overrides what it needs; the
-    architecture page lists the hooks in the order in which they are called. It must be picklable before launch.
+    manual lists the hooks in the order in which they are called. It must be picklable before launch.
 
     The collective methods return new values and never change their input. `group` is a collective from `new_group`.
     `src` and `dst` are global ranks, and default to the group's first member. `Fabric` documents each of them.

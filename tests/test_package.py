@@ -1,46 +1,47 @@
 """The shape of the package: which way imports run, what is public, and what importing it does."""
 
 import ast
-import importlib
+import graphlib
+import inspect
 import re
+from pathlib import Path
 
-import pytest
-
+from fabricore._utils.stack import FUNCTION_CALLERS
+from public_api import public_api, public_objects
 from support import ROOT, run_python
 
-# Each may import from its own row and the rows below.
+# Each part may import from itself and from the rows above it.
 LAYERS = [
-    {"__main__", "cli", "checkup", "testing"},
-    {"fabric", "verbs", "reporting", "session"},
-    {"strategies"},
-    {"training", "loggers", "spatial", "launch"},
-    {"ops"},
+    {"errors", "__version__"},
+    {"_utils"},
+    {"serialization"},
+    {"control"},
+    {"transport"},
     {"collectives"},
-    {"errors", "_torch_private", "__version__"},
+    {"ops"},
+    {"launch"},
+    {"training"},
+    {"data"},
+    {"checkpoint"},
+    {"spatial", "loggers"},
+    {"strategies"},
+    {"fabric"},
+    {"cli", "testing"},
+    {"__main__"},
 ]
+# This module only keeps a released import path working.
+UPWARD_IMPORTS = {("fabricore.training.sharded", "checkpoint")}
 SOURCES = sorted({path.resolve() for folder in ("fabricore", "strategies") for path in (ROOT / folder).rglob("*.py")})
-
-# Programs depend on these, so names may be added here but never taken away.
-PUBLIC = {
-    "fabricore": "Fabric is_wrapped register_strategy seed_everything shutdown",
-    "fabricore.cli": "main",
-    "fabricore.collectives": "Collective SingleDeviceCollective TorchCollective",
-    "fabricore.errors": "CollectiveTimeoutError DesyncError FabricoreError RankDiedError RemoteError "
-    "SerializationError",
-    "fabricore.launch": "",
-    "fabricore.loggers": "CSVLogger Logger TensorBoardLogger",
-    "fabricore.ops": "Broadcast Gather ReduceAddCoalesced Scatter class_reduce differentiable_all_gather "
-    "differentiable_all_reduce differentiable_all_to_all differentiable_broadcast differentiable_reduce_scatter "
-    "gather_all_tensors reduce",
-    "fabricore.spatial": "SpatialTensor convolution halo_exchange replicated shard",
-    "fabricore.strategies": "DDPStrategy DataParallelStrategy FSDPStrategy ModelParallelStrategy SingleDeviceStrategy "
-    "SpatialStrategy Strategy available_strategies register_strategy",
-    "fabricore.testing": "assert_no_leaks",
-    "fabricore.training": "",
+MODULES = {
+    ".".join(["fabricore", *path.relative_to(ROOT).with_suffix("").parts])
+    .replace("fabricore.fabricore", "fabricore")
+    .removesuffix(".__init__"): path
+    for path in SOURCES
 }
 
 
 def imported_names(path):
+    """Those inside functions and under `TYPE_CHECKING` too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -49,19 +50,46 @@ def imported_names(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def own_imports():
+    """Pairs of a module and a name that it imports from fabricore. The top `__init__` only loads names on demand."""
+    for module, path in MODULES.items():
+        if module != "fabricore":
+            yield from ((module, name) for name in imported_names(path) if name.startswith("fabricore."))
+
+
+def part_of(name):
+    return name.split(".")[1]
+
+
 def test_imports_run_one_way():
-    depth = {part: number for number, layer in enumerate(LAYERS) for part in layer}
-    wrong = []
-    for path in SOURCES:
-        part = next(name for name in path.relative_to(ROOT).with_suffix("").parts if name != "fabricore")
-        if part == "__init__":
-            continue
-        for target in {name.split(".")[1] for name in imported_names(path) if name.startswith("fabricore.")}:
-            # The launcher knows nothing of models.
-            is_beside_launcher = part == "launch" != target and depth[target] == depth[part]
-            if depth[target] < depth[part] or is_beside_launcher:
-                wrong.append(f"{path.relative_to(ROOT)} imports {target}")
-    assert wrong == []
+    row = {part: number for number, layer in enumerate(LAYERS) for part in layer}
+    pairs = {(module, part_of(name)) for module, name in own_imports() if part_of(name) != part_of(module)}
+    assert {(module, part) for module, part in pairs if row[part] >= row[part_of(module)]} == UPWARD_IMPORTS
+
+
+def test_modules_import_each_other_in_no_cycle():
+    graph = graphlib.TopologicalSorter()
+    for module, name in own_imports():
+        graph.add(module, name if name in MODULES else name.rpartition(".")[0])
+    # This raises a CycleError that lists the cycle.
+    assert set(graph.static_order()) <= MODULES.keys()
+
+
+def test_no_private_name_is_imported_across_packages():
+    def is_private(name):
+        return any(re.match("_[^_]", part) for part in name.split(".")[2:])
+
+    assert [pair for pair in own_imports() if is_private(pair[1]) and part_of(pair[0]) != part_of(pair[1])] == []
+
+
+def test_the_layers_above_the_core_use_only_the_communicator():
+    algorithms = re.compile(r"fabricore\.(collectives\.(tensors|objects|p2p|work)|transport\.(?!reduce))")
+    core = {"transport", "collectives"}
+    assert [pair for pair in own_imports() if algorithms.match(pair[1]) and part_of(pair[0]) not in core] == []
+
+
+def test_the_functions_that_tracebacks_are_cut_at_exist():
+    assert [f"def {name}(" in Path(path).read_text() for path, name in FUNCTION_CALLERS] == [True, True]
 
 
 def test_private_torch_names_are_in_one_module():
@@ -76,11 +104,14 @@ def test_private_torch_names_are_in_one_module():
     assert wrong == []
 
 
-@pytest.mark.parametrize("name", PUBLIC)
-def test_public_names(name):
-    module = importlib.import_module(name)
-    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
-    assert all(getattr(module, member).__doc__ for member in module.__all__)
+def test_public_names_and_their_parameters():
+    """Programs depend on these. A line may be added, or gain a parameter with a default, but never be taken away."""
+    assert public_api() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_public_names_have_docstrings():
+    described = {name: value for name, value in public_objects() if callable(value) or isinstance(value, property)}
+    assert [name for name, value in described.items() if not inspect.getdoc(value)] == []
 
 
 def test_importing_starts_nothing_and_patches_nothing():

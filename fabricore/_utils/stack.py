@@ -14,8 +14,8 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 LAUNCHER = f"{PACKAGE}launch{os.sep}"
 MAX_STACK_DEPTH = 20  # Frames of another rank that an error shows.
 
-# The files whose frames call the user's function. A test checks that they exist.
-FUNCTION_CALLERS = (f"{LAUNCHER}job.py", f"{PACKAGE}testing{os.sep}runner.py")
+# The file and name of each function that calls the user's function on a rank. A test checks that they exist.
+FUNCTION_CALLERS = ((f"{PACKAGE}fabric.py", "_call_on_rank"), (f"{PACKAGE}testing{os.sep}runner.py", "__call__"))
 # The code that lies between the user's line and a collective call.
 _LIBRARIES = (
     PACKAGE,
@@ -43,7 +43,7 @@ def main_stack() -> str:
 
 def below_launcher(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
     """Drop the frames that only started the user's function, unless nothing else would be left."""
-    callers = [depth for depth, frame in enumerate(frames) if frame.filename in FUNCTION_CALLERS]
+    callers = [depth for depth, frame in enumerate(frames) if (frame.filename, frame.name) in FUNCTION_CALLERS]
     return (frames[callers[-1] + 1 :] if callers else None) or list(frames)
 
 

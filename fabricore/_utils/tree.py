@@ -91,18 +91,23 @@ def _copy_storage(holder: Any, values: set[int], visited: set[int]) -> Any:
     if isinstance(holder, list | tuple):
         items = dict(enumerate(holder))
 
-    def copies_among(parts: dict[Any, Any]) -> dict[Any, Any]:
-        copies = {
-            key: _copy_storage(part, values, visited)
+    def storage_among(parts: dict[Any, Any]) -> dict[Any, Any]:
+        return {
+            key: part
             for key, part in parts.items()
             if isinstance(part, _STORAGE_TYPES) and id(part) not in values and id(part) not in visited
         }
-        return {key: part for key, part in copies.items() if part is not None}
 
-    new_attributes, new_items = copies_among(attributes), copies_among(items)
-    holds_values = not values.isdisjoint(map(id, [*attributes.values(), *items.values()]))
-    if not (holds_values or new_attributes or new_items):
+    storage = [storage_among(attributes), storage_among(items)]
+    new_attributes, new_items = ({k: _copy_storage(v, values, visited) for k, v in s.items()} for s in storage)
+    leads_to_values = any(part is not None for part in [*new_attributes.values(), *new_items.values()])
+    if not leads_to_values and values.isdisjoint(map(id, [*attributes.values(), *items.values()])):
         return None
+    for copies, parts in zip((new_attributes, new_items), storage, strict=True):
+        for key, part in parts.items():
+            if copies[key] is None:
+                # A write may also go to a dict that holds nothing yet, as with the first map of a `ChainMap`.
+                copies[key] = copy.copy(part) if type(part) in (dict, list) else part
     if isinstance(holder, tuple):
         return with_children(holder, range(len(holder)), list({**items, **new_items}.values()))
     result = copy.copy(holder)
@@ -133,7 +138,7 @@ def _is_same(new: Any, old: Any) -> bool:
 
 
 def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
-    """Replace each instance of `kind` in `data` by what `function` makes of it.
+    """Replace each instance of `kind` in `data` by what `function` makes of it. Python's own scalars never match.
 
     A container in which nothing changes stays the very same object. One in which something does keeps its type and
     its attributes, such as the versions that a `state_dict` carries.
@@ -178,10 +183,12 @@ def name_path(path: Path) -> str:
 
 
 def find_leaves(data: Any, kind: Any) -> list[Any]:
-    """Each instance of `kind` in `data`, in order."""
+    """Each instance of `kind` in `data`, in the order of `map_leaves`."""
+    if type(data) in _SCALARS:
+        return []
     if isinstance(data, kind):
         return [data]
-    found = None if type(data) in _SCALARS else children_of(data)
+    found = children_of(data)
     return [] if found is None else [leaf for child in found[1] for leaf in find_leaves(child, kind)]
 
 

@@ -61,6 +61,7 @@ class SpatialTensor(Tensor):
 
     @property
     def split_dim(self) -> int:
+        """The dimension along which the strips are cut. It is never negative."""
         return self._spec.dim
 
     @property

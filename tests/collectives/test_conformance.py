@@ -31,6 +31,7 @@ LAYOUTS = {
 
 @dataclass
 class Case:
+    layout: str
     dtype: torch.dtype
     shape: tuple
     view: object
@@ -42,16 +43,19 @@ class Case:
         values = torch.randint(0, 3, self.shape, generator=generator)
         return self.view(values.to(self.dtype).to(self.device))
 
+    def __str__(self):
+        return f"{self.layout!r}, {self.dtype} {list(self.shape)} on {self.device}"
+
     def blank(self):
         return self.of(-7)
 
 
 def cases(device):
-    matrix, large = LAYOUTS["matrix"], LAYOUTS["too large for a frame"]
-    yield from (Case(dtype, *layout, device) for dtype in DTYPES for layout in (matrix, large))
-    yield from (Case(torch.float32, *layout, device) for layout in LAYOUTS.values())
-    yield Case(torch.float32, (700_001,), lambda t: t, device)  # Several slots.
-    yield Case(torch.complex64, (3,), lambda t: t.add(1j).conj(), device)
+    for name in ("matrix", "too large for a frame"):
+        yield from (Case(name, dtype, *LAYOUTS[name], device) for dtype in DTYPES)
+    yield from (Case(name, torch.float32, *layout, device) for name, layout in LAYOUTS.items())
+    yield Case("several slots", torch.float32, (700_001,), lambda t: t, device)
+    yield Case("lazily conjugated", torch.complex64, (3,), lambda t: t.add(1j).conj(), device)
 
 
 def same(actual, expected):
@@ -181,13 +185,25 @@ def check_everything(collective, me, device=None):
     device = device or torch.device("cpu")
     assert (collective.rank, collective.world_size) == (collective.ranks.index(me), len(collective.ranks))
     for case in cases(device):
-        check_rooted(collective, me, case)
-        check_symmetric(collective, me, case)
+        try:
+            check_rooted(collective, me, case)
+            check_symmetric(collective, me, case)
+        except Exception as error:
+            raise AssertionError(f"rank {me} of {collective.ranks} failed in the case {case}") from error
     check_ops(collective, me, device)
     check_pairs(collective, me, device)
     check_objects(collective, me)
     collective.barrier()
     collective.monitored_barrier(60, wait_all_ranks=True)
+
+
+def test_a_failure_names_its_case():
+    class WrongForHalves(SingleDeviceCollective):
+        def all_reduce(self, tensor, *args):
+            return tensor.add_(1) if tensor.dtype is torch.float16 else tensor
+
+    with pytest.raises(AssertionError, match=r"'matrix', torch.float16 \[2, 3\] on cpu"):
+        check_everything(WrongForHalves(), 0)
 
 
 def test_single_device():

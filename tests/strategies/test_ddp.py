@@ -30,9 +30,23 @@ def test_follows_the_single_process_loss_curve_on_gpus(fabric):
     follow_the_reference(fabric)
 
 
-@pytest.mark.parametrize("options", [{"static_graph": True}, {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-4}])
-def test_options_reach_torch(options):
-    cpu_fabric(strategy=DDPStrategy(**options)).launch(follow_the_reference)
+@pytest.mark.parametrize(
+    ("options", "attributes"),
+    [
+        ({"static_graph": True}, {"static_graph": True}),
+        (
+            {"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-4},
+            {"gradient_as_bucket_view": True, "bucket_bytes_cap": 104},
+        ),
+    ],
+)
+def test_options_reach_torch(options, attributes):
+    def job(fabric):
+        follow_the_reference(fabric)
+        ddp = fabric.setup(make_net())._forward_module
+        return {name: getattr(ddp, name) for name in attributes}
+
+    assert cpu_fabric(strategy=DDPStrategy(**options)).launch(job) == attributes
 
 
 @pytest.mark.distributed(world_size=2)
