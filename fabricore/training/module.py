@@ -4,6 +4,8 @@ import copy
 import functools
 import inspect
 import operator
+import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fabricore._utils import torch_compat
+from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.tree import cast_floats, find_leaves
 from fabricore.errors import UsageError
 from fabricore.training.precision import Precision
@@ -44,6 +47,8 @@ class FabricModule(nn.Module):
     _precision: Precision
     _gather: Gather | None
     _forward_methods: set[str]
+    # By name: the plain module's methods from before the user assigned others.
+    _unpatched: dict[str, Callable[..., Any]]
 
     def __init__(
         self, module: nn.Module, runner: nn.Module, precision: Precision, gather: Gather | None = None
@@ -51,7 +56,7 @@ class FabricModule(nn.Module):
         # Not `super().__init__()`, whose assignments would be forwarded.
         own = vars(self)
         own.update(vars(nn.Module()), _plain=module, _runner=runner, _precision=precision, _gather=gather)
-        own.update(torch_compat.module_contents(module), _forward_methods=set(_STEP_METHODS))
+        own.update(torch_compat.module_contents(module), _forward_methods=set(_STEP_METHODS), _unpatched={})
         del own["training"]
 
     @property
@@ -67,6 +72,11 @@ class FabricModule(nn.Module):
         return self._runner
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if "forward" in self._unpatched:
+            return self._unpatched["forward"](*args, **kwargs)
+        return self._run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dtype = self._precision.dtype
         if dtype is None:
             return self._runner(*args, **kwargs)
@@ -74,6 +84,27 @@ class FabricModule(nn.Module):
         with self._precision.forward_context():
             output = self._runner(*args, **kwargs)
         return cast_floats(output, torch.get_default_dtype())
+
+    def _patch(self, name: str, patch: Callable[..., Any]) -> None:
+        """Replace one of the plain module's methods that the wrapper also has. A new `forward` runs inside the strategy.
+
+        In `model.forward = wrap(model.forward)` the patch calls the wrapper's earlier method. That must then mean the
+        plain module's earlier one, or it would come back to the patch.
+        """
+        original = self._unpatched.setdefault(name, getattr(self._plain, name))
+        if patch == types.MethodType(getattr(FabricModule, name), self):
+            # The user is putting the original back. The plain module must not hold the wrapper, or copies would too.
+            patch = original
+
+        @functools.wraps(patch, updated=())
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if name == "forward" and vars(self).get(name) is method:
+                return self._run(args, kwargs)
+            result = patch(*args, **kwargs)
+            return self if result is self._plain else result
+
+        setattr(self._plain, name, patch)
+        vars(self)[name] = method
 
     def mark_forward_method(self, method: Callable[..., Any] | str) -> None:
         """Send calls of another method, such as `generate`, through the strategy and the precision as well."""
@@ -102,7 +133,7 @@ class FabricModule(nn.Module):
 
         attributes["forward"] = stand_in
         try:
-            return self.forward(*args, **kwargs)
+            return self._run(args, kwargs)
         finally:
             step_aside()
 
@@ -110,20 +141,18 @@ class FabricModule(nn.Module):
         """A method that runs layers behind the wrapper's back would give gradients that are never averaged."""
         if not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return method(*args, **kwargs)
-        calls: list[None] = []
-        layers = [layer for layer in self._plain.modules() if not isinstance(layer, torch.jit.ScriptModule)]
-        hooks = [layer.register_forward_pre_hook(lambda *_: calls.append(None)) for layer in layers]
-        try:
+        with _LayerWatch(self._plain) as watch:
             result = method(*args, **kwargs)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        if calls and any(tensor.requires_grad for tensor in find_leaves(result, Tensor)):
-            raise UsageError(
-                f"`{method.__name__}` runs layers without going through the strategy, so the ranks' gradients would "
-                f"differ. Call `model.mark_forward_method({method.__name__!r})` after `fabric.setup`, or call the "
-                "method under `torch.no_grad()`."
-            )
+        problem = (
+            f"`{method.__name__}` runs layers without going through the strategy, so the ranks' gradients would "
+            f"differ. Call `model.mark_forward_method({method.__name__!r})` after `fabric.setup`, or call the "
+            "method under `torch.no_grad()`."
+        )
+        if watch.has_run and any(tensor.requires_grad for tensor in find_leaves(result, Tensor)):
+            raise UsageError(problem)
+        if watch.may_give_gradients:
+            # The graph is in another object, such as a distribution. That may only be sampled, so this is no error.
+            warn_once_for_job(0, problem)
         return result
 
     def __getattr__(self, name: str) -> Any:
@@ -140,13 +169,17 @@ class FabricModule(nn.Module):
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.__dict__ or name in torch_compat.CALL_ATTRIBUTES:
+        if name == "forward" or (name in _DELEGATED and callable(value)):
+            self._patch(name, value)
+        elif name in self.__dict__ or name in torch_compat.CALL_ATTRIBUTES:
             self.__dict__[name] = value
         else:
             setattr(self._plain, name, value)
 
     def __delattr__(self, name: str) -> None:
         delattr(self._plain, name)
+        if self._unpatched.pop(name, None) is not None:
+            del vars(self)[name]
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(self._plain), "module", "mark_forward_method"})
@@ -183,10 +216,44 @@ class LocalCopy(FabricModule):
     """A deep copy of a set-up module. Unlike that, it may be set up again."""
 
 
+class _LayerWatch:
+    """A block that notes whether a module's layers run, and what becomes of the graph that they record."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.has_run = False
+        self._has_run_backward = False
+        self._layers = [layer for layer in module.modules() if not isinstance(layer, torch.jit.ScriptModule)]
+        # Only the graph holds these hooks, so they live exactly as long as it does.
+        self._graph_hooks: weakref.WeakSet[Callable[[Any], None]] = weakref.WeakSet()
+
+    def __enter__(self) -> "_LayerWatch":
+        self._handles = [layer.register_forward_hook(self._after_layer) for layer in self._layers]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    @property
+    def may_give_gradients(self) -> bool:
+        return self._has_run_backward or len(self._graph_hooks) > 0
+
+    def _after_layer(self, layer: nn.Module, args: Any, output: Any) -> None:
+        def note_backward(_: Any) -> None:
+            self._has_run_backward = True
+
+        self.has_run = True
+        if any(parameter.requires_grad for parameter in layer.parameters()):
+            for tensor in find_leaves(output, Tensor):
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(note_backward)
+                    self._graph_hooks.add(note_backward)
+
+
 def _delegate(name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(nn.Module, name))
     def method(self: FabricModule, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self._plain, name)(*args, **kwargs)
+        result = (self._unpatched.get(name) or getattr(self._plain, name))(*args, **kwargs)
         return self if result is self._plain else result
 
     return method

@@ -55,8 +55,8 @@ class FabricOptimizer:
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A scheduler replaces `step` with a function that calls the old one, so that must stay out of the optimizer.
-        if name == "step":
+        # A patch, such as a scheduler's of `step`, calls the wrapper's method. In the optimizer it would call itself.
+        if name in ("step", "zero_grad", "state_dict", "load_state_dict"):
             vars(self)[name] = value
         else:
             setattr(self.optimizer, name, value)
