@@ -15,7 +15,7 @@ from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
 from fabricore.collectives.c10d import CheckedProcessGroup
 from fabricore.strategies.base import Strategy
-from fabricore.training.ddp import Replicated
+from fabricore.training.ddp import Replicated, gradient_versions
 from fabricore.training.init import copy_from_first_rank
 from fabricore.training.module import FabricModule, Gather, plain_module
 
@@ -78,7 +78,7 @@ class DDPStrategy(Strategy):
             return module
         if "device_mesh" not in options:
             options["process_group"] = CheckedProcessGroup(collective, "DDP")
-        if self.root_device.type == "cuda" and {p.device for p in module.parameters()} == {self.root_device}:
+        if self.root_device.type != "cpu" and {p.device for p in module.parameters()} == {self.root_device}:
             options.setdefault("device_ids", [self.root_device.index])
         replicated = Replicated(module, **options)
         self._replicated = (*(ref for ref in self._replicated if ref() is not None), weakref.ref(replicated))
@@ -89,33 +89,38 @@ class DDPStrategy(Strategy):
         return FabricModule(torch_compat.uncompiled(module), self.setup_module(module), self.precision, gather)
 
     def backward(self, tensor: Tensor, module: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:
+        # A model that expects no reduction may still get gradients, from a call that went round its wrapper.
+        idle = [model for model in self._models if not (model.expects_reduction or model.has_local_gradients)]
+        before = [gradient_versions(model) for model in idle]
         super().backward(tensor, module, *args, **kwargs)
-        self._share_buffers()
+        for model, versions in zip(idle, before, strict=True):
+            model.has_local_gradients = gradient_versions(model) != versions
 
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        # For loops that call `loss.backward()` themselves.
-        self._share_buffers()
+        for model in self._models:
+            # The step ends the passes that were still open. Those of other optimizers' models need their buffers.
+            if model.buffers_are_due and _trains(optimizer, model):
+                model.share_buffers()
         result = super().optimizer_step(optimizer, *args, **kwargs)
-        for ref in self._replicated:
-            if (replicated := ref()) is not None and not replicated.has_synced:
-                self._warn_if_trained(replicated, optimizer)
+        for model in self._models:
+            if model.has_local_gradients and self.world_size > 1 and _trains(optimizer, model):
+                model.has_local_gradients = False
+                warn_once_for_job(
+                    self.global_rank,
+                    f"{type(plain_module(model.module)).__name__} took a step with gradients that were not averaged, "
+                    "so the ranks drift apart. Call the module that `fabric.setup` returned, not the original or one "
+                    "of its layers, and make the last pass before a step outside `no_backward_sync`.",
+                )
         return result
-
-    def _warn_if_trained(self, replicated: Replicated, optimizer: Optimizer) -> None:
-        trained = {p for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
-        if self.world_size > 1 and not trained.isdisjoint(replicated.parameters()):
-            replicated.has_synced = True
-            warn_once_for_job(
-                self.global_rank,
-                f"{type(plain_module(replicated.module)).__name__} took a step with gradients that were not averaged, "
-                "so the ranks drift apart. Call the module that `fabric.setup` returned, not the original or one of "
-                "its layers, and make the last pass before a step outside `no_backward_sync`.",
-            )
-
-    def _share_buffers(self) -> None:
-        for ref in self._replicated:
-            if (replicated := ref()) is not None:
-                replicated.share_buffers()
 
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
         return module.no_sync() if enabled and isinstance(module, DistributedDataParallel) else contextlib.nullcontext()
+
+    @property
+    def _models(self) -> list[Replicated]:
+        return [model for ref in self._replicated if (model := ref()) is not None]
+
+
+def _trains(optimizer: Optimizer, model: nn.Module) -> bool:
+    stepped = {p for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+    return not stepped.isdisjoint(model.parameters())

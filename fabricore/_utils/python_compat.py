@@ -4,6 +4,7 @@ This module imports no torch, because the reaper runs without it.
 """
 
 import atexit
+import ctypes
 import multiprocessing
 import multiprocessing.util
 import os
@@ -89,3 +90,12 @@ def set_multiprocessing_temp_folder(folder: str | None) -> None:
 def _multiprocessing_settings() -> dict[str, object]:
     """The settings that a process of multiprocessing hands down to its children."""
     return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
+
+
+def raise_in_main_thread(error: BaseException) -> None:
+    """Raise `error` at the main thread's next bytecode. Unlike a signal, this needs no handler to be installed."""
+    # The interpreter takes only a class, and calls it to get the exception.
+    kind = type(type(error).__name__, (type(error),), {"__new__": lambda _: error})
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(threading.main_thread().ident or 0), ctypes.py_object(kind)
+    )

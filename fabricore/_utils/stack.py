@@ -24,14 +24,24 @@ _LIBRARIES = (
 )
 
 
-def call_site() -> str:
-    """The user's line that led here, such as `train.py:42`. This walks the stack, so keep it off the fast path."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
+def call_site(thread: int | None = None) -> str:
+    """The user's line that led here, such as `train.py:42`. This walks the stack, so keep it off the fast path.
+
+    `thread` is the identifier of another thread whose line is wanted instead.
+    """
+    frame = _users_frame(sys._getframe(1) if thread is None else sys._current_frames().get(thread))
+    if frame is None:
+        # On an accelerator, autograd runs hooks on a thread of its own while the main thread waits in `backward`.
+        frame = _users_frame(sys._current_frames().get(threading.main_thread().ident or 0))
     if frame is None:
         return "(inside torch)"
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _users_frame(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame
 
 
 def main_stack() -> str:

@@ -112,23 +112,69 @@ def broadcast_buffers(ddp: Any) -> None:
     ddp._sync_buffers()
 
 
-class FixedBuckets:
-    """A base for DDP that settles its buckets at once, last parameter first. torch regroups them after one step, and
-    with three ranks or more rounding depends on the grouping, so the first step of a resumed run would differ."""
+def rebuild_buckets(ddp: Any) -> bool:
+    """Regroup by the order of the first backward pass, which DDP itself does only in the next forward pass."""
+    if was_rebuilt := bool(ddp.reducer._rebuild_buckets()):
+        ddp._has_rebuilt_buckets = True
+    return was_rebuilt
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self._regroups() and hasattr(self, "reducer"):
-            self.reducer._push_all_rebuilt_params()
-            self._has_rebuilt_buckets = self.reducer._rebuild_buckets()
 
-    def _regroups(self: Any) -> bool:
-        # A static graph must watch the first step, so it is left as torch makes it.
-        return not (self.find_unused_parameters or self.static_graph)
+def empty_buckets(ddp: Any) -> list[dist.GradBucket]:
+    """New buckets with the reducer's present layout, which nothing public tells."""
+    return ddp.reducer._get_zeros_like_grad_buckets()  # type: ignore[no-any-return]
 
-    def _build_params_for_reducer(self: Any) -> Any:
-        parameters, are_sparse = super()._build_params_for_reducer()  # type: ignore[misc]
-        return (parameters[::-1], are_sparse[::-1]) if self._regroups() else (parameters, are_sparse)
+
+def is_in_join(ddp: Any) -> bool:
+    """Whether a `Join` has taken this module over. It stays true after the block."""
+    return bool(ddp._join_config.enable)
+
+
+def register_ranks(group: dist.ProcessGroup, like: dist.ProcessGroup) -> None:
+    """Let `dist.get_rank(group)` work for a group that `new_group` did not make. It lasts as long as the world."""
+    ranks = dist.distributed_c10d._world.pg_group_ranks
+    ranks[group] = ranks[like]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: run `callback` when this backward pass is over. Callbacks run in order, and may add more."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_keeps_graph() -> bool:
+    """From a hook: whether this backward pass has `retain_graph` set."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def default_mixed_precision(unit: Any, policy: Any) -> bool:
+    """Give `policy` to a unit that `fully_shard` made without one, before its first pass. Returns whether it did."""
+    state = unit._get_fsdp_state()
+    if state._mp_policy != type(policy)():
+        return False
+    state._mp_policy = policy
+    for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+        for owner in (group, *group.fsdp_params):
+            owner.mp_policy = policy
+    return True
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The dict itself. Public assignment refuses a tensor that is computed from a parameter."""
+    return module._parameters
+
+
+def all_gather_single(*args: Any, **kwargs: Any) -> Any:
+    """The name that torch 2.13 gave to `all_gather_into_tensor`."""
+    return (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(*args, **kwargs)
+
+
+def reduce_scatter_single(*args: Any, **kwargs: Any) -> Any:
+    """The name that torch 2.13 gave to `reduce_scatter_tensor`."""
+    return (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(*args, **kwargs)
+
+
+def is_python_backend_tensor(tensor: torch.Tensor) -> bool:
+    """Whether this is an ordinary tensor of an out-of-tree device. One written in Python makes those as a subclass."""
+    return tensor.device.type == torch._C._get_privateuse1_backend_name() and not hasattr(tensor, "__tensor_flatten__")
 
 
 def without_view_tracking() -> Any:

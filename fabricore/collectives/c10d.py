@@ -3,6 +3,8 @@
 A comm hook would not do, because DDP also broadcasts buffers, rebuilds buckets and finds unused parameters outside it.
 """
 
+from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -19,6 +21,17 @@ _SUM = dist.ReduceOp.SUM
 _MISMATCH_HINT = f"{UNEVEN_DATA} Otherwise, check that the model is the same on every rank."
 
 
+class SumMode(Enum):
+    """How the group treats one sum."""
+
+    # Check that all ranks make this call, and then sum.
+    CHECKED = auto()
+    # Where a check is slow, leave it to the caller's next checked call.
+    DEFERRED = auto()
+    # Return the tensor as it is. The caller sums it later.
+    SKIPPED = auto()
+
+
 def _completed(result: Any) -> dist.Work:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
@@ -28,44 +41,58 @@ def _completed(result: Any) -> dist.Work:
 class CheckedProcessGroup(dist.ProcessGroup):
     """Has the methods that DDP calls. Errors name its calls with `label` in front, as in `DDP all_reduce`.
 
-    Small tensors, and all CPU tensors on one host, go through the communicator. For other sums the communicator only
-    checks the fingerprint. The real group then works in the background, so buckets still overlap the backward pass.
+    CPU tensors on one host go through the communicator. Other sums run on the real group, in the background, so that
+    buckets overlap the backward pass.
+
+    Attributes:
+        sum_mode: Asked before each sum.
     """
 
     def __init__(self, collective: Collective, label: str) -> None:
         communicator = collective._communicator()
         super().__init__(communicator.group_rank, communicator.size)  # type: ignore[call-arg]
+        self.sum_mode: Callable[[], SumMode] = lambda: SumMode.CHECKED
         self._collective = collective
         self._communicator = communicator
         self._label = label
-        self._has_gloo = "gloo" in str(dist.get_backend(collective.group))
+        self._has_cpu_backend = "cpu:" in dist.get_backend_config(collective.group)
+        communicator.watch_for_stalls()
+        # `Join` and comm hooks ask torch for this rank's place in DDP's group.
+        torch_compat.register_ranks(self, like=collective.group)
 
     def getBackendName(self) -> str:
         # Under the name of a real backend, DDP's logger would look for that backend's object in here.
         return "fabricore"
 
+    def sums_in_background(self, tensor: Tensor) -> bool:
+        """Whether the real group sums tensors like this one."""
+        return self._communicator.defers_checks_for(tensor) and (self._has_cpu_backend or not tensor.is_cpu)
+
+    def check(self, op: str, arguments: str = "") -> None:
+        """A barrier, which also checks the sums that were deferred."""
+        self._communicator.barrier(Call(f"{self._label} {op}", arguments, _MISMATCH_HINT, UNEVEN_DATA))
+
     def _call(self, op: str, tensor: Tensor, options: str = "") -> Call:
         return Call(f"{self._label} {op}", f"{spec_of(tensor)}{options}", _MISMATCH_HINT, UNEVEN_DATA)
-
-    def _sums_in_background(self, tensor: Tensor) -> bool:
-        """Whether the real group should sum this tensor."""
-        communicator = self._communicator
-        if communicator.device_group is not None and tensor.device.type in communicator.device_group.device_types:
-            return True
-        is_large = communicator.transport.name == "torch" and tensor.nbytes > communicator.inline_limit
-        return is_large and self._has_gloo and tensor.dtype in (torch.float32, torch.float64)
 
     def allreduce(self, tensor_list: Any, options: Any = None) -> dist.Work:  # type: ignore[override]
         (tensor,) = tensor_list = [tensor_list] if isinstance(tensor_list, Tensor) else tensor_list
         options = options or dist.AllreduceOptions()
         # Asking an op for its name takes as long as a small reduction.
         op = "sum" if options.reduceOp == _SUM else resolve_op(options.reduceOp)
+        mode = self.sum_mode() if op == "sum" else SumMode.CHECKED
+        if mode is SumMode.SKIPPED:
+            return _completed(tensor_list)
         call = self._call("all_reduce", tensor, f", sparse {op}" if tensor.is_sparse else f", {op}")
-        if tensor.is_sparse or (op == "sum" and self._sums_in_background(tensor)):
+        in_background = op == "sum" and self.sums_in_background(tensor)
+        if not in_background and not tensor.is_sparse:
+            self._communicator.all_reduce(call, tensor, op)
+            return _completed(tensor_list)
+        if in_background and mode is SumMode.DEFERRED:
+            self._communicator.defer(call)
+        else:
             self._communicator.barrier(call)
-            return self._collective.group.allreduce(tensor_list, options)  # type: ignore[no-any-return]
-        self._communicator.all_reduce(call, tensor, op)
-        return _completed(tensor_list)
+        return self._collective.group.allreduce(tensor_list, options)  # type: ignore[no-any-return]
 
     def broadcast(self, tensor_list: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
         (tensor,) = tensor_list
@@ -78,5 +105,5 @@ class CheckedProcessGroup(dist.ProcessGroup):
         return _completed(outputs[0])
 
     def barrier(self, options: Any = None) -> dist.Work:
-        self._communicator.barrier(Call(f"{self._label} barrier", order_hint=UNEVEN_DATA))
+        self.check("barrier")
         return _completed([])

@@ -14,14 +14,16 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from fabricore._utils.env import object_limit
+from fabricore._utils.stack import call_site
 from fabricore._utils.text import name_error, name_ranks, spec_of
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout, to_seconds
 from fabricore._utils.torch_compat import is_profiling
 from fabricore.collectives import objects, p2p, tensors
 from fabricore.collectives.tracing import Recorder, TracingTransport
 from fabricore.collectives.work import AgreedError, Group, Work
+from fabricore.control.deferred import History, StallCheck
 from fabricore.control.events import COLLECTIVES, AbortEvent, RankExit, SequenceNumbers, root_cause
-from fabricore.control.fingerprint import Call
+from fabricore.control.fingerprint import Call, CallReport
 from fabricore.control.monitor import Monitor
 from fabricore.control.peers import Process, this_process
 from fabricore.control.rendezvous import Rendezvous
@@ -256,6 +258,52 @@ class Communicator:
         """Fill `tensor` from whichever member sends with this tag."""
         self._run(call, p2p.receive_from_any, (tensor, tag), is_collective=False)
 
+    # Calls whose check is deferred to the next ordinary call, for the many that one forward or backward pass makes
+
+    def defers_checks_for(self, tensor: Tensor) -> bool:
+        """Whether to use the calls below. On shared memory a check costs microseconds, so it is made at once."""
+        device_group = self._group.device_group
+        if device_group is not None and tensor.device.type in device_group.device_types:
+            return True
+        return tensor.is_cpu and self.transport.supports_tags
+
+    def defer(self, call: Call) -> None:
+        """Record a collective that the caller starts on torch's own group next. This does not wait for any rank.
+
+        The caller must `confirm` before anything that cannot be undone uses the result, such as an optimizer step.
+        """
+        self._run(call, Work.defer_check, (), is_traced=False)
+
+    def all_gather_deferred(self, call: Call, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        """`all_gather` into contiguous CPU tensors. Data is tagged with the fingerprint, so other calls never mix."""
+        self._run(call, tensors.all_gather_deferred, (outputs, tensor), is_traced=False)
+
+    def reduce_scatter_deferred(self, call: Call, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
+        """`reduce_scatter` of one contiguous CPU tensor for each member, tagged in the same way."""
+        self._run(call, tensors.reduce_scatter_deferred, (output, inputs, op), is_traced=False)
+
+    def confirm(self, call: Call) -> None:
+        """A barrier that checks the deferred calls. If there are none, it does nothing."""
+        if self._group.deferred.reports:
+            self.barrier(call)
+
+    def watch_for_stalls(self) -> None:
+        """Every member calls this before any defers a check, so that a mismatch is named even if it blocks them."""
+        monitor, numbers = self._monitor, self.sequence_numbers
+        if monitor is not None and self.size > 1 and self.id not in monitor.stall_checks:
+            monitor.stall_checks[self.id] = StallCheck(
+                self.id, self.ranks, self.global_rank, lambda: numbers[COLLECTIVES], self._history, monitor.clock
+            )
+
+    def _history(self) -> History:
+        """This runs on the monitor's thread."""
+        work, deferred = self._running, self._group.deferred.reports.copy()
+        waiting: dict[int, CallReport] = {}
+        if work is not None and work.is_collective:
+            site, host = call_site(threading.main_thread().ident), self.processes[self.global_rank].host
+            waiting[work.sequence_number] = CallReport(work.call, site, host)
+        return History({**waiting, **deferred}, bool(deferred))
+
     # Objects. Every result is a copy, this member's own object included.
 
     def all_gather_object(self, call: Call, obj: Any) -> list[Any]:
@@ -336,6 +384,7 @@ class Communicator:
         buffers: tuple[Any, ...],
         timeout: float | None = None,
         is_collective: bool = True,
+        is_traced: bool = True,
     ) -> T:
         """Run `algorithm(work, *buffers)`. That of a collective must begin by checking the fingerprint."""
         if not self._lock.acquire(False):
@@ -345,9 +394,9 @@ class Communicator:
                 self._raise_aborted()
             numbers = self._group.sequence_numbers
             number = numbers[COLLECTIVES] = numbers[COLLECTIVES] + is_collective
-            work = self._running = Work(self._group, call, number, timeout or self.timeout, buffers)
+            work = self._running = Work(self._group, call, number, is_collective, timeout or self.timeout, buffers)
             try:
-                if self._recorder is None and not is_profiling():
+                if (self._recorder is None and not is_profiling()) or not is_traced:
                     return algorithm(work, *buffers)
                 return self._run_traced(work, algorithm)
             except AgreedError as agreed:
@@ -425,6 +474,8 @@ class Communicator:
         if self.is_closed:
             return
         self._disable("This group has been torn down.")
+        if self._monitor is not None:
+            self._monitor.stall_checks.pop(self.id, None)
         if self._owns_monitor and self._monitor is not None:
             host = self.processes[self.global_rank].host
             self._monitor.post(RankExit(self.global_rank, host, "left", {self.id: self.sequence_numbers.copy()}))

@@ -113,9 +113,18 @@ def _too_large(work: Work, total: int) -> AgreedError:
     )
 
 
+def _keep(work: Work, packed: Packed) -> Received:
+    """In a group of one nothing is sent, so accelerator tensors need not wait for a copy to the host."""
+    if (total := len(packed.stream) + packed.body_size) > work.group.object_limit:
+        raise _too_large(work, total)
+    return packed.local_copy
+
+
 def gather(work: Work, packed: Packed | None, root: int | None) -> list[Received]:
     """Give the object of each member that has one to `root` or, if that is `None`, to every member."""
     group = work.group
+    if group.size == 1 and packed is not None:
+        return [_keep(work, packed)]
     payload = b"" if packed is None else _inline_payload(packed, group.inline_limit)
     outgoing = None
     if payload is None:
@@ -170,6 +179,8 @@ def _gather_large(
 def scatter(work: Work, packed: list[Packed], root: int) -> Received:
     """`packed` has an object for each member on `root`, and is empty elsewhere."""
     group, transport = work.group, work.group.transport
+    if group.size == 1:
+        return _keep(work, packed[0])
     own_total = sum(len(item.stream) + item.body_size for item in packed)
     if (total := int(work.check_and_gather(b"%d" % own_total)[root])) > group.object_limit:
         raise _too_large(work, total)

@@ -26,19 +26,22 @@ from fabricore.serialization.buffers import (
     overwrite,
     readable,
 )
-from fabricore.transport.device import DeviceGroup
+from fabricore.transport.device import DeviceGroup, SoloDeviceGroup
 from fabricore.transport.reduce import ReduceScratch, reduce_local
 
 _MOST_SCRATCH_BUFFERS = 128  # Bounds the cache in a job whose small tensors keep changing size.
+_SOLO_DEVICE_GROUP = SoloDeviceGroup()
 
 # A source, a target that may be the source, and an op.
 Reduction = tuple[Tensor, Tensor, str]
 
 
 def _device_group_for(group: Group, tensor: Tensor) -> DeviceGroup | None:
-    """The device group, if it is what carries this tensor."""
+    """What carries this tensor, unless it goes through the host."""
+    if group.size == 1:
+        return None if tensor.is_cpu else _SOLO_DEVICE_GROUP
     device_group = group.device_group
-    if device_group is not None and group.size > 1 and tensor.device.type in device_group.device_types:
+    if device_group is not None and tensor.device.type in device_group.device_types:
         return device_group
     return None
 
@@ -68,7 +71,7 @@ def all_reduce_raw(work: Work, tensor: Tensor, op: str) -> None:
 def all_reduce(work: Work, reductions: Sequence[Reduction], flag: bool | None = None) -> bool:
     group, size = work.group, 0
     for source, _, _ in reductions:
-        is_on_device = group.device_group is not None and _device_group_for(group, source)
+        is_on_device = (group.device_group is not None or not source.is_cpu) and _device_group_for(group, source)
         size += group.inline_limit + 1 if is_on_device else source.nbytes
     if flag is None and size <= group.inline_limit:
         _all_reduce_inline(work, reductions)
@@ -183,8 +186,7 @@ def all_gather_stacked(work: Work, sources: Sequence[Tensor]) -> list[Tensor]:
         if device_group is None:
             results.append(next(from_host).to(source.device))
         else:
-            results.append(allocate_on(source, (group.size, *source.shape), source.dtype))
-            device_group.all_gather(results[-1].unbind(), source)
+            results.append(device_group.all_gather_stacked(source))
     return results
 
 
@@ -257,6 +259,26 @@ def reduce_scatter(
     if output is not None:
         overwrite(output, total)
     return total, any_flag
+
+
+def all_gather_deferred(work: Work, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+    group, tag = work.group, work.defer_check()
+    overwrite(outputs[group.group_rank], tensor)
+    peers, mine = group.transport.peers, [buffer_of(outputs[group.group_rank])]
+    group.transport.send_recv_tagged(
+        dict.fromkeys(peers, mine), {peer: [buffer_of(outputs[peer])] for peer in peers}, tag
+    )
+
+
+def reduce_scatter_deferred(work: Work, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
+    group, tag = work.group, work.defer_check()
+    recvs = {peer: allocate(output.shape, output.dtype) for peer in group.transport.peers}
+    group.transport.send_recv_tagged(
+        {peer: [buffer_of(inputs[peer])] for peer in recvs},
+        {peer: [buffer_of(part)] for peer, part in recvs.items()},
+        tag,
+    )
+    reduce_local([recvs.get(member, own) for member, own in enumerate(inputs)], op, output)
 
 
 def all_to_all(work: Work, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:

@@ -30,6 +30,7 @@ class TracingTransport(Transport):
     def __init__(self, inner: Transport) -> None:
         super().__init__(inner.group_rank, inner.size)
         self.name, self.frame_limit = inner.name, inner.frame_limit
+        self.supports_tags = inner.supports_tags
         self._inner = inner
         # The communicator sets `make_watchdog` on this object later, so it is looked up at each use.
         inner.make_watchdog = lambda: self.make_watchdog()
@@ -51,6 +52,9 @@ class TracingTransport(Transport):
         size = 0 if self.arrived_at is None else max(_size(sends), _size(recvs))
         self._inner.send_recv(sends, recvs)
         self._count_step(size)
+
+    def send_recv_tagged(self, sends: BuffersByPeer, recvs: BuffersByPeer, tag: int) -> None:
+        self._inner.send_recv_tagged(sends, recvs, tag)
 
     def receive_any(self, buffer: Buffer) -> int:
         sender = self._inner.receive_any(buffer)

@@ -8,6 +8,7 @@ import torch
 
 from fabricore._utils.stack import call_site
 from fabricore._utils.text import name_ranks
+from fabricore.control.deferred import DeferredCalls, first_mismatch
 from fabricore.control.events import COLLECTIVES, SequenceNumbers
 from fabricore.control.fingerprint import FINGERPRINT_SIZE, Call, CallReport, explain_mismatch
 from fabricore.control.peers import Process
@@ -19,6 +20,7 @@ from fabricore.transport.reduce import ReduceScratch
 
 # Sent in place of a fingerprint by a member whose arguments are wrong. No call has it, so every member sees a mismatch.
 _NO_FINGERPRINT = bytes(FINGERPRINT_SIZE)
+_MOST_DEFERRED_CALLS = 10_000  # Bounds the log of a group that makes no checked call for a long time.
 
 
 class Group:
@@ -40,6 +42,7 @@ class Group:
         # What carries accelerator tensors. Without it, they are copied to the host and go through the transport.
         self.device_group: DeviceGroup | None = None
         self.sequence_numbers: SequenceNumbers = {COLLECTIVES: 0}
+        self.deferred = DeferredCalls()
         # By group rank: headers of sends that a receive from any source has read, and that belong to a later receive.
         self.unmatched_headers: dict[int, bytes] = {}
         # By dtype, size in bytes and op.
@@ -60,6 +63,8 @@ class _Mismatch(NamedTuple):
     # The type and text of this member's own error, if it has one. The error itself may hold anything, so it stays here.
     error: tuple[type[Exception], str] | None
     has_arguments: bool
+    # By sequence number: its deferred calls, and this one.
+    history: dict[int, CallReport]
 
 
 class Work:
@@ -68,6 +73,7 @@ class Work:
     Attributes:
         call: The description, with its fingerprint.
         sequence_number: How many collectives this rank has entered on the communicator, up to and with this call.
+        is_collective: Whether all members take part, as opposed to a point-to-point call.
         timeout: Seconds that each wait of this call may last.
         buffers: The arguments of the algorithm, which must stay alive until the call is over.
         site: The user's line, for a call that will not run on the caller's stack. Otherwise it is looked up on demand.
@@ -80,11 +86,18 @@ class Work:
     is_any_source = False
 
     def __init__(
-        self, group: Group, call: Call, sequence_number: int, timeout: float, buffers: tuple[Any, ...]
+        self,
+        group: Group,
+        call: Call,
+        sequence_number: int,
+        is_collective: bool,
+        timeout: float,
+        buffers: tuple[Any, ...],
     ) -> None:
         self.group = group
         self.call = call
         self.sequence_number = sequence_number
+        self.is_collective = is_collective
         self.timeout = timeout
         self.buffers = buffers
 
@@ -98,15 +111,29 @@ class Work:
     def check_and_gather(self, payload: bytes = b"") -> list[bytes]:
         """Check that every member is in the same call, and return their inline payloads.
 
-        The payload travels in the same frame as the fingerprint, so a small call takes one round in all.
+        The payload travels in the same frame as the fingerprint, so a small call takes one round in all. The
+        check covers the deferred calls that came before this one.
         """
-        fingerprint = self.call.fingerprint
+        fingerprint, deferred = self.call.fingerprint, self.group.deferred
+        if deferred.reports:
+            fingerprint = deferred.followed_by(fingerprint)
         payloads = []
         for frame in self.group.transport.all_gather_inline(fingerprint + payload):
             if not frame.startswith(fingerprint):
                 self.raise_mismatch(self.call)
             payloads.append(frame[FINGERPRINT_SIZE:])
+        if deferred.reports:
+            deferred.confirm()
         return payloads
+
+    def defer_check(self) -> int:
+        """Leave the check to the next checked call. Returns a tag that is equal on members whose calls are equal."""
+        deferred = self.group.deferred
+        deferred.add(self.sequence_number, self.report(self.call))
+        tag = int.from_bytes(deferred.fingerprint[:4], "little") >> 2
+        if len(deferred.reports) >= _MOST_DEFERRED_CALLS:
+            self.check_and_gather()
+        return tag
 
     def check_and_any(self, flag: bool | None) -> bool:
         """Check that every member is in the same call, and return whether any member's flag is set."""
@@ -120,8 +147,15 @@ class Work:
     def raise_mismatch(self, call: Call, error: Exception | None = None, has_arguments: bool = True) -> NoReturn:
         """Exchange descriptions and raise. Every member gets here, because all have seen the same frames."""
         group = self.group
-        mine = _Mismatch(self.report(call), None if error is None else (type(error), str(error)), has_arguments)
+        report = self.report(call)
+        history = {**group.deferred.reports, self.sequence_number: report}
+        mine = _Mismatch(report, None if error is None else (type(error), str(error)), has_arguments, history)
         by_rank = dict(zip(group.ranks, self._all_gather_mismatches(mine), strict=True))
+        histories = {rank: theirs.history for rank, theirs in by_rank.items()}
+        # The last call of each history is this one. A difference before it is the cause, and this one only follows.
+        deferred_fingerprints = {tuple(r.call.fingerprint for r in list(h.values())[:-1]) for h in histories.values()}
+        if len(deferred_fingerprints) > 1 and (earlier := first_mismatch(histories)) is not None:
+            raise earlier
         errors = {rank: theirs.error for rank, theirs in by_rank.items() if theirs.error}
         ops = {theirs.report.call.op for theirs in by_rank.values()}
         fingerprints = {theirs.report.call.fingerprint for theirs in by_rank.values() if theirs.has_arguments}

@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,10 +25,11 @@ from fabricore.control.monitor import Monitor
 from fabricore.control.peers import StackDump, this_process
 from fabricore.control.rendezvous import Rendezvous, StoreClosedError
 from fabricore.control.store import DEFAULT_PREFIX, StoreConnection, adopt, connect
-from fabricore.errors import FabricoreError
+from fabricore.errors import FabricoreError, copy_error
 from fabricore.serialization.buffers import CPU
 from fabricore.serialization.exceptions import ExceptionInfo
-from fabricore.transport.device import DeviceGroup
+from fabricore.transport.device import device_group_of
+from fabricore.transport.device_watch import DeviceWatch
 from fabricore.transport.select import SHORTEST_JOIN_SECONDS, Topology
 
 _STORE_LINGER_SECONDS = 2.0  # How long rank 0 keeps serving for ranks that have not left. It covers many idle polls.
@@ -73,6 +75,7 @@ class World:
         self._has_posted_final_exit = False
         self._closing = threading.Lock()
         self._pid = os.getpid()
+        self._device_watch = DeviceWatch(time)
         self.monitor = Monitor(connection, rank, size, self._on_poll)
         self._stack_dump = StackDump()
         self.process = this_process(self._stack_dump.descriptor)
@@ -141,9 +144,10 @@ class World:
         )
         communicator.raises_root_causes = self._raises_root_causes
         communicator.device = self.device
-        if "nccl" in dist.get_backend(group):
-            communicator.device_group = DeviceGroup(group, ["cuda"])
-            communicator.device = torch.device("cuda", torch.cuda.current_device())
+        communicator.device_group = device_group = device_group_of(group)
+        accelerator = torch.accelerator.current_accelerator() if device_group else None
+        if device_group and accelerator is not None and accelerator.type in device_group.device_types:
+            communicator.device = torch.device(accelerator.type, torch.get_device_module(accelerator).current_device())
         self._communicators[group.group_name] = communicator
         self._groups[group.group_name] = weakref.ref(group)
         return communicator
@@ -258,7 +262,30 @@ class World:
     def _on_poll(self) -> None:
         if self._recorder is not None:
             self._recorder.flush()
+        self._watch_device()
         self._close_if_destroyed()
+
+    def _watch_device(self) -> None:
+        communicators = list(self._communicators.values())
+        # A rank that is in one of our calls has a watchdog, which raises the same error.
+        if not any(communicator.is_busy for communicator in communicators):
+            for communicator in communicators:
+                if communicator.device_group is not None and (error := self._failure_of(communicator)) is not None:
+                    self._device_watch.check(communicator.device, error)
+                    return
+
+    def _failure_of(self, communicator: Communicator) -> FabricoreError | None:
+        """Why the communicator's pending collectives may never finish, if an event tells."""
+        if (error := self.monitor.aborts.get(communicator.id)) is not None:
+            return copy_error(error)
+        for event in self.monitor.exits[:]:
+            if (
+                event.is_failure
+                and event.rank != self.rank
+                and (event.final or communicator.id in event.sequence_numbers)
+            ):
+                return event.as_error()
+        return None
 
     def _close_if_destroyed(self) -> None:
         """Users may call `destroy_process_group` themselves, and torch has no hook for it."""
@@ -274,12 +301,12 @@ class World:
         """Close, and destroy the default group if a collective made it."""
         communicators = list(self._communicators.values())
         has_failed = error is not None or any(communicator.error for communicator in communicators)
-        is_on_nccl = any(communicator.device_group for communicator in communicators)
+        has_device_group = any(communicator.device_group for communicator in communicators)
         try:
             self.close(how, error)
         finally:
             if self.owns_default_group and dist.is_initialized():
-                if has_failed and is_on_nccl:
+                if has_failed and has_device_group:
                     torch_compat.abort_process_groups()
                 else:
                     dist.destroy_process_group()

@@ -11,6 +11,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+import torch.distributed as dist
+
 from fabricore._utils.poll import Clock
 from fabricore._utils.stack import main_stack
 from fabricore.control.deadlock import WaitForEdge
@@ -70,6 +72,8 @@ class Monitor:
         self.sequence_numbers: dict[str, SequenceNumbers] = {}
         # Each rank's latest edge, by global rank. It is filled only by the poll that follows `request_edges`.
         self.edges: dict[int, WaitForEdge] = {}
+        # By communicator id: run at each poll, and return an error to abort that communicator with.
+        self.stall_checks: dict[str, Callable[[dist.Store], FabricoreError | None]] = {}
         self.store_is_lost = False
         self._connection = connection
         self._on_poll = on_poll
@@ -157,6 +161,9 @@ class Monitor:
                 raise ConnectionError
             for entry, _ in posts:
                 self._events.add(entry)
+            for communicator_id, check in self.stall_checks.copy().items():
+                if communicator_id not in self.aborts and (error := check(self._connection.store)) is not None:
+                    self._events.add(AbortEvent(communicator_id, error))
             # The events are read after the edges. A wait that has ended in an error since it published its edge has
             # then left an abort event, and its edge is dropped.
             edges = self._exchange_edges()

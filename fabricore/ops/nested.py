@@ -36,28 +36,32 @@ def reduce(communicator: Communicator, origin: Origin, data: Any, op: str, sync_
     leaves, plan = flatten_and_plan(communicator, origin, data)
     call = origin.call(f"{plan.description}, {op}, sync_grads" if sync_grads else f"{plan.description}, {op}")
     reductions: list[_Reduction] = []
-    integer_reductions: list[_Reduction] = []
+    at_risk: list[_Reduction] = []
+    has_integers = False
     for bucket in plan.buckets:
-        source, is_integer = bucket.join(leaves), integers.is_integer(bucket.dtype)
-        if is_integer:
-            source = integers.widen(source, op)
+        source = bucket.join(leaves)
+        if integers.is_integer(bucket.dtype):
+            source, has_integers = integers.widen(source, op), True
         communicator.check_op(call, op, source.dtype)
         reductions.append((source, allocate_on(source, source.shape, source.dtype), op))
-        if is_integer and op in ("sum", "product"):
-            integer_reductions.append(reductions[-1])
+        if has_integers and communicator.size > 1 and integers.may_wrap(bucket.dtype, op):
+            at_risk.append(reductions[-1])
 
-    # Two more values are piggybacked on the same call: a bound on the integers, and which leaves need gradients.
-    bound = [integers.magnitude([source for source, _, _ in integer_reductions])] if integer_reductions else []
+    # More values are piggybacked on the same call: bounds on the integers, and which leaves need gradients.
+    bounds = [integers.magnitude(source) for source, _, _ in at_risk]
     masks = [_requires_grad_mask(leaves, plan)] if sync_grads else []
-    piggybacked = [(value, value, op) for value in bound] + [(mask, mask, "sum") for mask in masks]
+    piggybacked = [(bound, bound, op) for bound in bounds] + [(mask, mask, "sum") for mask in masks]
     communicator.all_reduce_coalesced(call, reductions + piggybacked)
-    if integer_reductions and not bound[0].item() < integers.SAFE:
-        _check_overflow(communicator, origin, integer_reductions)
 
-    pieces = [
-        integers.split_narrowed(bucket, total, op)
-        for bucket, (_, total, _) in zip(plan.buckets, reductions, strict=True)
-    ]
+    totals = [total for _, total, _ in reductions]
+    if has_integers and communicator.size > 1:
+        is_safe, pieces = integers.check_and_split(plan.buckets, totals, bounds, op)
+        if not is_safe:
+            _check_overflow(communicator, origin, at_risk)
+    else:
+        pieces = [
+            integers.split_unchecked(bucket, total, op) for bucket, total in zip(plan.buckets, totals, strict=True)
+        ]
     results = plan.arrange(leaves, pieces)
     if sync_grads and (wanted := _positions_needing_grad(masks[0], plan)):
         if op in ("sum", "mean"):

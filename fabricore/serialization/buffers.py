@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fabricore._utils.torch_compat import is_python_backend_tensor
+
 CPU = torch.device("cpu")
 
 _HUGE_PAGE = 2**21  # Bytes, on x86-64 and on ARM with 4 KiB pages.
@@ -120,6 +122,7 @@ def tensor_error(tensor: Any) -> TypeError | None:
     if not isinstance(tensor, Tensor):
         return TypeError(f"expected a tensor, not {type(tensor).__name__}. Other values need an object collective.")
     is_wrapper = type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_wrapper = is_wrapper and not is_python_backend_tensor(tensor)
     if is_wrapper or tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return TypeError(
             f"expected a plain dense tensor, not this {type(tensor).__name__} ({tensor.layout}, {tensor.device}). "

@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fabricore._utils.torch_compat import is_python_backend_tensor
 from fabricore.serialization import classes
 from fabricore.serialization.buffers import CPU, Buffer, allocate, buffer_of, fill
 
@@ -55,6 +56,14 @@ class Packed:
     def copy_leaves(self) -> list[Leaf]:
         """Dense copies in host memory, as a receiver would have them."""
         return [_copy(leaf, spec) for leaf, spec in zip(self.leaves, self.specs, strict=True)]
+
+    def local_copy(self) -> Any:
+        """The object again, with each tensor copied on the device where it is."""
+        leaves = [
+            leaf.clone() if isinstance(leaf, Tensor) and not leaf.is_cpu else _copy(leaf, spec)
+            for leaf, spec in zip(self.leaves, self.specs, strict=True)
+        ]
+        return unpack(self.stream, self.specs, leaves)
 
     def buffers(self) -> list[Buffer]:
         """The body. Only a leaf that has gaps or is not on the CPU is copied."""
@@ -151,6 +160,17 @@ def _restore_tensor(tensor: Tensor, cls: type[Tensor], requires_grad: bool) -> T
     return (tensor if cls is Tensor else tensor.as_subclass(cls)).requires_grad_(requires_grad)
 
 
+class _Leaf:
+    """Marks a tensor to be taken out of the stream as it is."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def _restore_backend_tensor(tensor: Tensor, kind: type[Tensor], requires_grad: bool) -> Tensor:
+    return tensor.requires_grad_(requires_grad) if kind is Tensor else torch.nn.Parameter(tensor, requires_grad)
+
+
 def _restore_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 
@@ -188,11 +208,16 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(obj)
         if issubclass(cls, Tensor):
             if not _is_plain(obj):
+                if is_python_backend_tensor(obj):
+                    kind = torch.nn.Parameter if isinstance(obj, torch.nn.Parameter) else Tensor
+                    return _restore_backend_tensor, (_Leaf(obj.detach()), kind, obj.requires_grad)
                 return NotImplemented
             if cls is Tensor and not obj.requires_grad and not obj.__dict__:
                 return self._take_out(obj)
             arguments = (Tensor.as_subclass(obj.detach(), Tensor), cls, obj.requires_grad)
             return _restore_tensor, arguments, obj.__dict__ or None, None, None, _restore_attributes
+        if cls is _Leaf:
+            return self._take_out(obj.tensor)
         if cls is np.ndarray:
             return NotImplemented if obj.dtype.hasobject else self._take_out(obj)
         if cls is CodeType:

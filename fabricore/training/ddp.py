@@ -1,56 +1,218 @@
 """Keeping the ranks' copies of a module alike."""
 
-from collections.abc import Iterable
+import functools
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fabricore._utils import torch_compat
 from fabricore._utils.text import spec_of
+from fabricore._utils.tree import find_leaves
 from fabricore.collectives import Collective
+from fabricore.collectives.c10d import CheckedProcessGroup, SumMode
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
+from fabricore.errors import FabricoreError
 from fabricore.training.dtensor import is_sharded
 
 
-class Replicated(torch_compat.FixedBuckets, DistributedDataParallel):
-    """torch's DDP, adjusted so that evaluation does not communicate and a resumed run repeats its bits.
+class Replicated(DistributedDataParallel):
+    """torch's DDP, with its work between two steps moved to the end of the backward pass.
 
-    torch hands out rank 0's buffers at the start of the forward pass that follows a training step. If that is an
-    evaluation on one rank, it waits for ever. So the strategy calls `share_buffers` when the step is over instead.
+    torch regroups the buckets and broadcasts rank 0's buffers at the start of the next forward pass. If that is an
+    evaluation on one rank, it waits for ever. Under `Join`, the ranks that have run out of data repeat torch's own
+    sequence of collectives, so there nothing is moved.
+
+    Attributes:
+        expects_reduction: Whether the next backward pass through this module will average its gradients.
+        has_local_gradients: Whether the gradients have changed since they were last averaged. The strategy sets it.
     """
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
         super().__init__(module, **options)
         if options.get("init_sync", True):
             self.require_forward_param_sync = False
-        self.has_synced = False
+        self.expects_reduction = False
+        self.has_local_gradients = True
         self._has_sync_norm = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
+        self._has_comm_hook = getattr(self, "_has_comm_hook", False)
+        self._may_regroup = hasattr(self, "reducer") and not self.find_unused_parameters
+        # The training passes whose graphs may still read this module's buffers. They are counted, and not watched for
+        # garbage collection, so that every rank comes to the same answer.
+        self._open_passes: set[object] = set()
+        # How many buckets this backward pass has started, or `None` outside one.
+        self._buckets: int | None = None
+        self._group = self.process_group if isinstance(self.process_group, CheckedProcessGroup) else None
+        if self._group is not None:
+            # The group outlives this module, and must not keep it alive.
+            self._group.sum_mode = functools.partial(_sum_mode_of, weakref.ref(self))
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        # A hook may start more sums from the backend's own threads, in an order that differs between ranks.
+        self._has_comm_hook = True
+        super().register_comm_hook(state, hook)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch_compat.is_in_join(self):
+            self.expects_reduction, self.has_local_gradients = True, False
+            return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
         if self._has_sync_norm and self.module.training:
             # It talks over torch's own group, where nothing would notice a rank that has stopped.
             self.process_group.barrier()
-        if not self.has_synced and torch.is_grad_enabled():
-            self.has_synced = self.require_backward_grad_sync
-        if torch.is_grad_enabled() and (self.module.training or any(layer.training for layer in self.module.modules())):
-            return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
-        is_due, self.require_forward_param_sync = self.require_forward_param_sync, False
+        has_grad = torch.is_grad_enabled()
+        is_training = has_grad and (self.module.training or any(layer.training for layer in self.module.modules()))
+        if is_training:
+            output = super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        else:
+            is_due, self.require_forward_param_sync = self.require_forward_param_sync, False
+            try:
+                output = super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+            finally:
+                self.require_forward_param_sync = is_due
+        if has_grad:
+            self._watch_backward(output, is_training)
+        return output
+
+    @torch_compat.no_compile
+    def _watch_backward(self, output: Any, is_training: bool) -> None:
+        if not torch_compat.is_in_backward():
+            # A backward pass that raised has not run its callbacks.
+            self._buckets = None
+        if self.require_backward_grad_sync:
+            self.expects_reduction, self.has_local_gradients = True, False
+        token = object()
+        if is_training and self.modules_buffers:
+            self._open_passes.add(token)
+        # The graph must not keep this module alive: a parameter's hook could then hold both in a cycle.
+        hook = functools.partial(_on_output_gradient, weakref.ref(self), token)
+        for tensor in find_leaves(output, Tensor):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(hook)
+
+    def _begin_backward(self) -> None:
+        """Called from the first hook of a backward pass, so that our callback is queued before the reducer's."""
+        if self._buckets is None:
+            self._buckets = 0
+            torch_compat.after_backward(self._before_reducer_waits)
+
+    def _sum_mode(self) -> SumMode:
+        if self._has_comm_hook or torch_compat.is_in_join(self) or not torch_compat.is_in_backward():
+            return SumMode.CHECKED
+        self._begin_backward()
+        assert self._buckets is not None
+        self._buckets += 1
+        if self._sums_after_regrouping:
+            return SumMode.SKIPPED
+        # The first bucket is checked at once. gloo ends the process if it is given different sizes, as it would be by
+        # ranks that are in different models.
+        return SumMode.CHECKED if self._buckets == 1 else SumMode.DEFERRED
+
+    @functools.cached_property
+    def _has_sparse_gradients(self) -> bool:
+        return any(
+            isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse for layer in self.module.modules()
+        )
+
+    @property
+    def _sums_after_regrouping(self) -> bool:
+        """With three ranks or more, rounding depends on where a gradient lies in its bucket.
+
+        The first step of a resumed run would then differ from that of an unbroken one. So the first backward pass only
+        observes the order, and its gradients are summed afterwards, in the buckets that all later steps use.
+        """
+        is_affected = self._may_regroup and self.process_group.size() > 2
+        return is_affected and not self.static_graph and not self._has_sparse_gradients
+
+    def _before_reducer_waits(self) -> None:
+        """The reducer waits for its buckets without a watchdog, so first check that every rank has started them all."""
+        buckets, self._buckets = self._buckets, None
+        if buckets and self._group is not None:
+            is_deferred = self._group.sums_in_background(next(self.module.parameters()))
+            if is_deferred or self._sums_after_regrouping:
+                self._group.check("backward", f"{buckets} buckets")
+        # A pass without buckets is one under `no_sync`, or one of `torch.autograd.grad`, which a rank may make alone.
+        # If the buckets do not come through our group, the next best sign is that the parameters' hooks have run.
+        if buckets or (
+            self.expects_reduction and (self._has_comm_hook or self._group is None) and self.module.training
+        ):
+            torch_compat.after_backward(functools.partial(self._after_reducer_waits, bool(buckets)))
+
+    def _after_reducer_waits(self, has_seen_buckets: bool) -> None:
+        if has_seen_buckets:
+            self.expects_reduction = self.has_local_gradients = False
+        if self._may_regroup:
+            self._regroup(was_skipped=has_seen_buckets and self._sums_after_regrouping)
+        if not self._open_passes:
+            self.share_buffers()
+
+    def _regroup(self, was_skipped: bool) -> None:
         try:
-            return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
-        finally:
-            self.require_forward_param_sync = is_due
+            was_rebuilt = torch_compat.rebuild_buckets(self)
+        except FabricoreError:
+            raise
+        except RuntimeError:
+            # Some parameter got no gradient. torch raises the same error in the next forward pass.
+            return
+        self._may_regroup = not was_rebuilt and self.static_graph
+        if was_skipped:
+            self._sum_gradients()
+
+    @torch.no_grad()
+    def _sum_gradients(self) -> None:
+        """Do what the reducer does in later steps. It has already divided the gradients by the number of ranks."""
+        for bucket in torch_compat.empty_buckets(self):
+            flat, parameters = bucket.buffer(), bucket.parameters()
+            chunks = flat.split([parameter.numel() for parameter in parameters])
+            # As in the reducer, a gradient lies in its bucket with the strides of its parameter.
+            views = [
+                chunk.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+                for chunk, parameter in zip(chunks, parameters, strict=True)
+            ]
+            gradients: list[Any] = [parameter.grad for parameter in parameters]
+            for view, gradient in zip(views, gradients, strict=True):
+                view.copy_(gradient)
+            self.process_group.allreduce([flat], dist.AllreduceOptions()).wait()
+            for view, gradient in zip(views, gradients, strict=True):
+                gradient.copy_(view)
+
+    @property
+    def buffers_are_due(self) -> bool:
+        """Whether a training pass has changed the buffers since they were last broadcast."""
+        return bool(self.modules_buffers and self.will_sync_module_buffers() and not torch_compat.is_in_join(self))  # type: ignore[no-untyped-call]
 
     def share_buffers(self) -> None:
-        if self.modules_buffers and self.will_sync_module_buffers():  # type: ignore[no-untyped-call]
+        """Broadcast rank 0's buffers, in place. No backward pass that needs the old values may follow."""
+        self._open_passes.clear()
+        if self.buffers_are_due:
             torch_compat.broadcast_buffers(self)
             self.require_forward_param_sync = False
 
 
+def _sum_mode_of(module: weakref.ref[Replicated]) -> SumMode:
+    replicated = module()
+    return SumMode.CHECKED if replicated is None else replicated._sum_mode()
+
+
+def _on_output_gradient(module: weakref.ref[Replicated], token: object, _: Any) -> None:
+    if (replicated := module()) is not None and not torch_compat.is_in_join(replicated):
+        if not torch_compat.backward_keeps_graph():
+            replicated._open_passes.discard(token)
+        replicated._begin_backward()
+
+
+def gradient_versions(module: nn.Module) -> list[tuple[int, int] | None]:
+    """A value that changes whenever a gradient is set or added to. It reads no data, so it never waits for a device."""
+    gradients = (parameter.grad for parameter in module.parameters())
+    return [None if grad is None else (id(grad), torch_compat.version_of(grad)) for grad in gradients]
+
+
 def share_statistics(norms: Iterable[nn.Module], collective: Collective) -> None:
-    """Give every rank the running statistics of rank 0, in one exchange."""
+    """Give every rank the running statistics of rank 0, in one collective."""
     buffers = [buffer.data for norm in norms for buffer in norm.buffers(recurse=False) if buffer.is_floating_point()]
     if buffers := [buffer for buffer in buffers if not is_sharded(buffer)]:
         flat = torch.cat([buffer.flatten() for buffer in buffers])

@@ -24,6 +24,8 @@ class Transport(ABC):
     name: str
     # The most bytes that `all_gather_inline` takes from one member.
     frame_limit: int
+    # Whether `send_recv_tagged` works. Only a transport whose rounds are slow has a use for it.
+    supports_tags = False
     # Set by the communicator that owns the transport.
     make_watchdog: Callable[[], Watchdog]
 
@@ -43,6 +45,10 @@ class Transport(ABC):
     @abstractmethod
     def receive_any(self, buffer: Buffer) -> int:
         """Receive one short buffer from whichever member sends first, and return that member."""
+
+    def send_recv_tagged(self, sends: BuffersByPeer, recvs: BuffersByPeer, tag: int) -> None:
+        """`send_recv` in which a send only ever meets a receive with the same `tag`, a number below 2**30."""
+        raise NotImplementedError
 
     def all_gather_v(self, mine: Sequence[Buffer], recvs: BuffersByPeer, longest: int) -> None:
         """Give each member's buffers, if it has any, to all the others. `longest` is the most bytes that any has."""

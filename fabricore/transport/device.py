@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fabricore._utils import torch_compat
 from fabricore.serialization.buffers import overwrite
 from fabricore.transport.reduce import accumulator_of, reduce_local
 
@@ -44,8 +45,7 @@ class DeviceGroup:
             overwrite(target, total.div_(len(self._global_ranks)) if op == "mean" else total)
         else:
             # The backends differ from the CPU path on NaNs, bools and bitwise ops, so do the arithmetic here.
-            parts = [_empty_like(source) for _ in self._global_ranks]
-            self.all_gather(parts, source)
+            parts = self.all_gather_stacked(source).unbind()
             overwrite(target, reduce_local(parts, op, parts[0]))
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
@@ -55,11 +55,15 @@ class DeviceGroup:
         overwrite(tensor, staged)
 
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        staged = [_empty_like(output) for output in outputs]
-        if tensor.numel():
-            dist.all_gather([_as_bytes(part) for part in staged], _as_bytes(tensor), group=self.group)
-        for output, part in zip(outputs, staged, strict=True):
+        for output, part in zip(outputs, self.all_gather_stacked(tensor), strict=True):
             overwrite(output, part)
+
+    def all_gather_stacked(self, tensor: Tensor) -> Tensor:
+        """A new tensor of shape `(size, ...)`, which the backend fills directly."""
+        stack = torch.empty((len(self._global_ranks), *tensor.shape), dtype=tensor.dtype, device=tensor.device)
+        if tensor.numel():
+            torch_compat.all_gather_single(_as_bytes(stack), _as_bytes(tensor), group=self.group)
+        return stack
 
     def send_recv(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> None:
         staged = {peer: _empty_like(tensor) for peer, tensor in recvs.items()}
@@ -76,9 +80,35 @@ class DeviceGroup:
             overwrite(recvs[peer], part)
 
 
+class SoloDeviceGroup(DeviceGroup):
+    """A group of one, whose collectives are copies on the device."""
+
+    def __init__(self) -> None:
+        """It needs no process group."""
+
+    def all_reduce(self, source: Tensor, target: Tensor, op: str) -> None:
+        overwrite(target, source)
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        """The root has the tensor already."""
+
+    def all_gather_stacked(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()[None].clone(memory_format=torch.contiguous_format)
+
+
+def device_group_of(group: dist.ProcessGroup) -> DeviceGroup | None:
+    """The group as a `DeviceGroup`, if it has an accelerator backend. gloo does not count: it lacks most calls."""
+    # Unlike `get_backend`, which says "undefined" if none was named, this gives text such as "cpu:gloo,cuda:nccl".
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    device_types = [kind for kind, backend in backends.items() if kind != "cpu" and backend != "gloo"]
+    return DeviceGroup(group, device_types) if device_types else None
+
+
 def _as_bytes(tensor: Tensor) -> Tensor:
     """The backends lack several dtypes, and all of them have bytes. A contiguous tensor gives a view."""
-    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # One element counts as contiguous whatever its stride, and a view as bytes needs a stride of 1.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def _empty_like(tensor: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ _FRAME_LENGTH = struct.Struct("<I")
 _CHECK_INTERVAL = timedelta(seconds=CHECK_INTERVAL_SECONDS)
 _DATA_TAG = 0
 _UNUSED_TAG = 1  # Nothing is ever sent with it, so a receive with it always times out.
+_FIRST_FREE_TAG = 2
 _COALESCE_BELOW_BYTES = 2**16  # For a smaller buffer, a message of its own costs more than a copy.
 _MESSAGE_BYTES = 2**20  # About the size of a message of coalesced buffers.
 _MESSAGES_IN_FLIGHT = 4  # For each peer. Coalesced messages are copies, so this bounds the extra memory.
@@ -40,6 +41,7 @@ class GlooTransport(Transport):
     """
 
     name = "torch"
+    supports_tags = True
 
     def __init__(self, store: dist.Store, group_rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(group_rank, size)
@@ -73,6 +75,12 @@ class GlooTransport(Transport):
             target.div_(self.size)
 
     def send_recv(self, sends: BuffersByPeer, recvs: BuffersByPeer) -> None:
+        self._send_recv(sends, recvs, _DATA_TAG)
+
+    def send_recv_tagged(self, sends: BuffersByPeer, recvs: BuffersByPeer, tag: int) -> None:
+        self._send_recv(sends, recvs, _FIRST_FREE_TAG + tag)
+
+    def _send_recv(self, sends: BuffersByPeer, recvs: BuffersByPeer, tag: int) -> None:
         outgoing = {peer: list(_coalesce(buffers)) for peer, buffers in sends.items()}
         incoming = {peer: list(_coalesce(buffers)) for peer, buffers in recvs.items()}
         most = max(map(len, [*outgoing.values(), *incoming.values()]), default=0)
@@ -81,9 +89,12 @@ class GlooTransport(Transport):
             self._send_recv_messages(
                 [(peer, message) for peer, messages in outgoing.items() for message in messages[window]],
                 [(peer, message) for peer, messages in incoming.items() for message in messages[window]],
+                tag,
             )
 
-    def _send_recv_messages(self, sends: list[tuple[int, _Message]], recvs: list[tuple[int, _Message]]) -> None:
+    def _send_recv_messages(
+        self, sends: list[tuple[int, _Message]], recvs: list[tuple[int, _Message]], tag: int
+    ) -> None:
         incoming = [(peer, message, _staging_buffer(message)) for peer, message in recvs]
         outgoing = [(peer, message, _staging_buffer(message)) for peer, message in sends]
         for _, message, staged in outgoing:
@@ -91,8 +102,8 @@ class GlooTransport(Transport):
                 Cursor(message).copy_to(staged.address, staged.size)
         self._wait_in_thread(
             lambda: (
-                [self._group.recv([staged.as_tensor()], peer, _DATA_TAG) for peer, _, staged in incoming]
-                + [self._group.send([staged.as_tensor()], peer, _DATA_TAG) for peer, _, staged in outgoing]
+                [self._group.recv([staged.as_tensor()], peer, tag) for peer, _, staged in incoming]
+                + [self._group.send([staged.as_tensor()], peer, tag) for peer, _, staged in outgoing]
             )
         )
         for _, message, staged in incoming:
