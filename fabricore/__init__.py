@@ -8,14 +8,16 @@ if TYPE_CHECKING:
     from fabricore.launch.forkserver.client import shutdown
     from fabricore.strategies import register_strategy
     from fabricore.strategies.results import is_wrapped
+    from fabricore.training.per_rank import PerRank
     from fabricore.training.seed import seed_everything
 
 __version__ = "0.1.0"
-__all__ = ["Fabric", "is_wrapped", "register_strategy", "seed_everything", "shutdown"]
+__all__ = ["Fabric", "PerRank", "is_wrapped", "register_strategy", "seed_everything", "shutdown"]
 
 # Names load on first use, so that the pytest plugin can be imported without torch.
 _HOMES = {
     "Fabric": "fabric",
+    "PerRank": "training.per_rank",
     "register_strategy": "strategies",
     "shutdown": "launch.forkserver.client",
     "is_wrapped": "strategies.results",

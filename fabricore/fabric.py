@@ -787,7 +787,8 @@ class Fabric:
 
         Args:
             path: A local path or an fsspec URL, the same on every rank. A sharded checkpoint is a folder.
-            state: Objects with a `state_dict` are stored as that, and anything else as it is on rank 0.
+            state: Objects with a `state_dict` are stored as that, and anything else as it is on rank 0. Wrap
+                what differs by rank in `PerRank`.
             filter: Maps keys of `state` to functions of an entry's name and value, which say whether to keep it.
 
         Raises:
@@ -813,7 +814,7 @@ class Fabric:
 
         Args:
             path: A checkpoint of either kind, saved by any number of ranks.
-            state: Objects with a `load_state_dict` load their entries, and other values are replaced in the dict.
+            state: Objects with a `load_state_dict` and parameters load in place. Other values are replaced in the dict.
             strict: Whether keys that the checkpoint lacks are an error.
             weights_only: Pickled code runs only if this is `False`.
 

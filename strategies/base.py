@@ -41,6 +41,7 @@ from fabricore.ops import nested, uneven
 from fabricore.strategies.config import Settings, find_outer_world, resolve_settings
 from fabricore.strategies.results import plain_result
 from fabricore.training.clipping import clip_by_norm, clip_by_value
+from fabricore.training.fsdp.whole import make_plain
 from fabricore.training.init import SkipInitialization
 from fabricore.training.module import FabricModule, Gather
 from fabricore.training.optimizer import apply_replacements, record_replacements
@@ -434,6 +435,7 @@ class Strategy:
     def _prepare_module(self, module: nn.Module, move_to_device: bool) -> FabricModule:
         """All of `fabric.setup_module`. `module` may be compiled."""
         plain, self._has_set_up = torch_compat.uncompiled(module), True
+        make_plain(plain)
         before = dict(plain.named_parameters(remove_duplicate=False))
         self.precision.convert_module(plain)
         if move_to_device:

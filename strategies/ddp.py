@@ -74,7 +74,7 @@ class DDPStrategy(Strategy):
         if not any(parameter.requires_grad for parameter in module.parameters()):
             # DDP refuses a module with nothing to train, such as a teacher.
             if options.get("init_sync", True):
-                copy_from_first_rank(module, collective)
+                copy_from_first_rank((*module.parameters(), *module.buffers()), collective)
             return module
         if "device_mesh" not in options:
             options["process_group"] = CheckedProcessGroup(collective, "DDP")

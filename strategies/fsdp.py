@@ -8,10 +8,10 @@ from torch import nn
 
 from fabricore._utils.timeouts import Timeout
 from fabricore.strategies.mesh import MeshStrategy
-from fabricore.training import policies
-from fabricore.training.fsdp import check_units, require_fsdp
-from fabricore.training.init import materialize, without_initializer
-from fabricore.training.policies import Policy
+from fabricore.training.fsdp import policies
+from fabricore.training.fsdp.checks import check_units, require_fsdp, scalar_parameters
+from fabricore.training.fsdp.policies import Policy
+from fabricore.training.init import copy_from_first_rank, materialize, scatter_rows_from_first_rank, without_initializer
 
 _SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")
 _INSTEAD = {
@@ -45,7 +45,7 @@ class FSDPStrategy(MeshStrategy):
         device_mesh: `(replicas, shards)`, for another hybrid layout.
         state_dict_type: Whether `save` writes a `"sharded"` folder or one `"full"` file.
         cpu_offload: Keep the shards on the CPU while they are not in use.
-        mixed_precision: torch's `MixedPrecisionPolicy`, to also exchange in a smaller dtype.
+        mixed_precision: torch's `MixedPrecisionPolicy`, in place of the one that a mixed `precision` brings.
         find_unused_parameters: Let ranks use different parameters of a unit. Unused ones get gradients of zero.
 
     Raises:
@@ -116,6 +116,11 @@ class FSDPStrategy(MeshStrategy):
             raise ValueError(f"device_mesh={layout} needs {math.prod(layout)} ranks, but there are {world_size}.")
         return {"shard": world_size} if layout[0] == 1 else {"replicate": layout[0], "shard": layout[1]}
 
+    def _copy_from_first_rank(self, module: nn.Module) -> None:
+        if self.world_size > 1:
+            scatter_rows_from_first_rank((p for p in module.parameters() if p.dim()), self.device_mesh, self.collective)
+            copy_from_first_rank((*scalar_parameters(module), *module.buffers()), self.collective)
+
     def setup_module(self, module: nn.Module) -> nn.Module:
         from torch.distributed.fsdp import fully_shard
 
@@ -127,7 +132,9 @@ class FSDPStrategy(MeshStrategy):
         if self._recompute_policy is not None:
             for layer in policies.select(module, self._recompute_policy):
                 policies.recompute_activations(layer)
-        options = self._options()
+        options = {**self._options(), "ignored_params": set(scalar_parameters(module))}
+        for scalar in options["ignored_params"]:
+            scalar.data = scalar.data if scalar.is_meta else scalar.data.to(self.root_device)
         for unit in (*policies.can_stand_alone(module, policies.select(module, self._wrap_policy)), module):
             fully_shard(unit, **options)
         if self._finds_unused:
@@ -135,7 +142,7 @@ class FSDPStrategy(MeshStrategy):
         materialize(
             module, self.collective, self.root_device, torch.device("cpu") if self._offloads else self.root_device
         )
-        check_units(module, watch_usage=not self._finds_unused)
+        check_units(module, self._passes, watch_usage=not self._finds_unused)
         return module
 
     def _options(self) -> dict[str, Any]:

@@ -10,12 +10,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fabricore._utils import torch_compat
+from fabricore.collectives.groups import resolve_communicator
 from fabricore.strategies.base import Strategy
 from fabricore.training.ddp import share_statistics
-from fabricore.training.fsdp import check_each_pass
+from fabricore.training.fsdp.checks import PassChecks, fsdp_units
+from fabricore.training.fsdp.precision import gather_in
+from fabricore.training.fsdp.skeleton import MetaSkeleton
 from fabricore.training.init import copy_from_first_rank
 from fabricore.training.module import FabricModule, Gather
-from fabricore.training.skeleton import MetaSkeleton
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -25,12 +27,14 @@ class MeshStrategy(Strategy):
     """The base of FSDP and tensor parallelism. A subclass gives `_mesh_shape`, and shards in `setup_module`."""
 
     _mesh: "DeviceMesh | None" = None
+    _passes: PassChecks
+    _finds_unused = False
     # The layers that keep running statistics, in an order that is the same on every rank. Not weak, since ranks
     # collect garbage at different times.
     _norms: tuple[nn.Module, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_mesh": None, "_norms": ()}
+        return {**super().__getstate__(), "_mesh": None, "_passes": None, "_norms": ()}
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
         """The size of each dimension, by name, outermost first."""
@@ -60,6 +64,9 @@ class MeshStrategy(Strategy):
         self._mesh = DeviceMesh.from_group(
             groups if len(groups) > 1 else groups[0], self.root_device.type, ranks, mesh_dim_names=tuple(shape)
         )
+        self._passes = PassChecks(self.collective)
+        for group in (self.collective, *groups):
+            resolve_communicator(group).watch_for_stalls()
 
     def _group_among(self, lines: torch.Tensor) -> Any:
         """The process group of the row of `lines` that has this rank.
@@ -87,22 +94,27 @@ class MeshStrategy(Strategy):
 
     def build_wrapper(self, module: nn.Module, gather: Gather | None = None) -> FabricModule:
         plain = torch_compat.uncompiled(module)
-        copy_from_first_rank(plain, self.collective)
+        self._copy_from_first_rank(plain)
         skeleton = MetaSkeleton(plain)
         runner = self.setup_module(plain)
         sharded = torch_compat.uncompiled(runner)
-        check_each_pass(sharded, self.collective)
+        self._passes.install(sharded, zero_if_unused=self._finds_unused)
+        if self.precision.is_mixed and self.precision.dtype is not None:
+            gather_in(self.precision.dtype, sharded, self.root_device.type)
         self._norms += tuple(m for m in sharded.modules() if getattr(m, "track_running_stats", False))
         if module is not plain and runner is sharded:
             runner = torch_compat.compile_like(module, sharded)
 
         def fill_skeleton(memo: dict[int, Any]) -> nn.Module:
             # A unit that is still gathered holds plain parameters, which are stale after an optimizer step.
-            for unit in _fsdp_units(sharded):
+            for unit in fsdp_units(sharded):
                 unit.reshard()
             return skeleton.build(sharded, self._joined_collective(), memo)
 
         return FabricModule(sharded, runner, self.precision, gather or fill_skeleton)
+
+    def _copy_from_first_rank(self, module: nn.Module) -> None:
+        copy_from_first_rank((*module.parameters(), *module.buffers()), self.collective)
 
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         # As under DDP, so that all ranks evaluate with the statistics that a checkpoint holds.
@@ -111,7 +123,7 @@ class MeshStrategy(Strategy):
 
     @contextlib.contextmanager
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> Iterator[None]:
-        units = _fsdp_units(module) if enabled else []
+        units = fsdp_units(module) if enabled else []
         for unit in units:
             unit.set_requires_gradient_sync(False, recurse=False)
         try:
@@ -119,9 +131,3 @@ class MeshStrategy(Strategy):
         finally:
             for unit in units:
                 unit.set_requires_gradient_sync(True, recurse=False)
-
-
-def _fsdp_units(module: nn.Module) -> list[Any]:
-    from torch.distributed.fsdp import FSDPModule
-
-    return [layer for layer in module.modules() if isinstance(layer, FSDPModule)]

@@ -10,7 +10,7 @@ from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
 from fabricore.strategies.mesh import MeshStrategy
 from fabricore.training.dtensor import is_sharded
-from fabricore.training.fsdp import check_units
+from fabricore.training.fsdp.checks import check_units, require_fsdp, scalar_parameters
 from fabricore.training.init import materialize, without_initializer
 
 Size = int | Literal["auto"]
@@ -90,7 +90,10 @@ class ModelParallelStrategy(MeshStrategy):
             raise TypeError("parallelize_fn must not wrap modules in FSDP's or DDP's classes. Use `fully_shard`.")
         replicas = self.device_mesh["data_parallel"]
         if replicas.size() > 1 and not isinstance(module, FSDPModule):
-            fully_shard(module, mesh=replicas, reshard_after_forward=True)
+            require_fsdp()
+            fully_shard(
+                module, mesh=replicas, reshard_after_forward=True, ignored_params=set(scalar_parameters(module))
+            )
         if lacking := without_initializer(module):
             warn_once_for_job(
                 self.global_rank,
@@ -101,5 +104,5 @@ class ModelParallelStrategy(MeshStrategy):
         for tensor in (*module.parameters(), *module.buffers()):
             if not is_sharded(tensor) and tensor.device != self.root_device:
                 tensor.data = tensor.data.to(self.root_device)
-        check_units(module, watch_usage=False)
+        check_units(module, self._passes, watch_usage=False)
         return result

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import time
 import traceback
+import warnings
 from pathlib import Path
 
 import pytest
@@ -77,3 +78,13 @@ def wait_until(condition, timeout=60):
 def printed(error):
     """What the user sees of an uncaught exception."""
     return "".join(traceback.format_exception(error))
+
+
+@contextlib.contextmanager
+def caught_warnings():
+    """A list that gets the text of each warning at once. Unlike `pytest.warns`, it may stay empty."""
+    texts = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: texts.append(str(message))
+        yield texts

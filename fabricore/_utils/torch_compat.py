@@ -229,6 +229,11 @@ def call_on_plain_tensors(function: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
+def without_torch_function() -> Any:
+    """A block in which tensor subclasses' `__torch_function__` is not asked. DTensor's dispatch still works."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def detached_subclass(cls: type[torch.Tensor], tensor: torch.Tensor, requires_grad: bool = False) -> Any:
     """How `nn.Parameter` is made. The public `as_subclass` gives a view, which restricts in-place operations."""
     return torch.Tensor._make_subclass(cls, tensor, requires_grad)

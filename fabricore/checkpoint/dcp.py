@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from fabricore._utils import torch_compat
-from fabricore.checkpoint.state import LazyTensor
+from fabricore.checkpoint.plan import LazyTensor
 from fabricore.checkpoint.storage import StoragePath
 from fabricore.errors import FabricoreError
 
@@ -93,31 +93,47 @@ class ShardReader:
             self._metadata: Metadata = (_MetadataUnpickler if weights_only else pickle.Unpickler)(file).load()
         self._storage = FileSystemReader(folder.path) if folder.is_local else torch_compat.url_reader(folder.path)
         self._storage.set_up_storage_reader(self._metadata, False)
-        self._weights_only = weights_only
+        self._folder, self._weights_only = folder, weights_only
+        # By key, the tensors to fill.
+        self._requested: dict[str, Tensor] = {}
 
-    def lazy(self, key: str) -> Any:
-        """A stand-in for a tensor. Anything else is small, and is read at once."""
-        entry = self._metadata.state_dict_metadata[key]
-        return LazyTensor(key, entry.size) if isinstance(entry, TensorStorageMetadata) else self._load(key, None)
-
-    def read(self, key: str, like: Tensor | None) -> Tensor:
+    def lazy(self, key: str) -> LazyTensor:
         entry = self._metadata.state_dict_metadata[key]
         assert isinstance(entry, TensorStorageMetadata)
-        dtype = entry.properties.dtype
-        blank = (
-            torch.empty(entry.size, dtype=dtype, device="cpu") if like is None else torch.empty_like(like, dtype=dtype)
-        )
-        self._load(key, blank)
-        return blank
+        return LazyTensor(key, entry.size, entry.properties.dtype)
 
-    def _load(self, key: str, target: Any) -> Any:
-        planner, holder = _Planner(self._weights_only), {key: target}
-        planner.set_up_planner(holder, self._metadata)
+    def request(self, key: str, target: Tensor) -> Tensor:
+        """Note that `read_requested` is to fill `target`, and return it."""
+        return self._requested.setdefault(key, target)
+
+    def check_files(self) -> None:
+        """Raise unless each file that this rank needs is as long as the metadata says."""
+        lengths: dict[str, int] = {}
+        for item in self._planner_for(self._requested).create_local_plan().items:
+            place = self._metadata.storage_data[item.storage_index]
+            lengths[place.relative_path] = max(lengths.get(place.relative_path, 0), place.offset + place.length)
+        for name, length in lengths.items():
+            if (size := (self._folder / name).size()) < length:
+                raise EOFError(f"{name} has {size} bytes, and should have at least {length}")
+
+    def read_requested(self) -> None:
+        self._read(self._requested)
+
+    def _planner_for(self, targets: dict[str, Any]) -> _Planner:
+        planner = _Planner(self._weights_only)
+        planner.set_up_planner(targets, self._metadata)
+        return planner
+
+    def _read(self, targets: dict[str, Any]) -> None:
+        """One plan for all, since torch opens each file once for each plan. Other values than tensors are replaced."""
+        planner = self._planner_for(targets)
         self._storage.read_data(planner.create_local_plan(), planner).wait()
-        return holder[key]
 
     def nested(self) -> dict[str, Any]:
-        """The dict that `dcp.save` was given."""
+        """The dict that `dcp.save` was given. Other values than tensors are small, and are read at once."""
+        entries = self._metadata.state_dict_metadata
+        values = dict.fromkeys(key for key, entry in entries.items() if not isinstance(entry, TensorStorageMetadata))
+        self._read(values)
         tree: dict[Any, Any] = {}
         paths = self._metadata.planner_data or {}
         for key in self._metadata.state_dict_metadata:
@@ -125,7 +141,7 @@ class ShardReader:
             branch = tree
             for parent in parents:
                 branch = branch.setdefault(parent, {})
-            branch[last] = self.lazy(key)
+            branch[last] = values[key] if key in values else self.lazy(key)
         return _with_lists(tree)  # type: ignore[no-any-return]
 
 

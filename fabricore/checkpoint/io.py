@@ -8,8 +8,10 @@ from torch import Tensor
 
 from fabricore._utils.tree import Stateful, find_leaves
 from fabricore.checkpoint import format as file_format
+from fabricore.checkpoint.differences import checksums, warn_of_differences
+from fabricore.checkpoint.plan import LoadPlan, has_shards
 from fabricore.checkpoint.sharded import CheckpointReader, write_sharded
-from fabricore.checkpoint.state import Filter, LoadPlan, capture, check_arguments, has_shards, map_in_key_order
+from fabricore.checkpoint.state import Filter, capture, check_arguments, map_in_key_order
 from fabricore.checkpoint.storage import StrPath, storage_path
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.sync import run_or_raise_on_all
@@ -18,7 +20,7 @@ from fabricore.training.dtensor import Sharded, gather_whole
 from fabricore.training.per_rank import RankStates
 
 _SAME_PATH = "Every rank must pass the same path. To use that of rank 0, pass `fabric.broadcast(path)`."
-_SAME_STATE = "Every rank must have the same loaders, random state and sharded tensors in its state."
+_SAME_STATE = "Every rank must have the same loaders, random state, `PerRank` entries and sharded tensors in its state."
 
 
 def _call(verb: str, path: Any) -> Call:
@@ -40,9 +42,11 @@ def save(
 
     def prepare() -> Any:
         check_arguments(state, filter)
-        return storage_path(path), capture(state, filter)
+        content = capture(state, filter, communicator.global_rank, communicator.size)
+        return storage_path(path), content, checksums(state, content) if communicator.size > 1 else {}
 
-    location, content = run_or_raise_on_all(communicator, call, prepare)
+    location, content, sums = run_or_raise_on_all(communicator, call, prepare)
+    sums_by_rank = communicator.gather_object(call, sums, root=0)
     content = _merge_rank_states(communicator, content)
     if sharded:
         unsafe = write_sharded(communicator, call, location, content)
@@ -56,13 +60,15 @@ def save(
         content = map_in_key_order(content, Sharded, whole)
         write = file_format.writing(location)(lambda: file_format.write_file(location, content) if writes else [])
         unsafe = run_or_raise_on_all(communicator, call, write)
+    # Warnings come last. If they are turned into errors, the checkpoint is whole and no rank is left in a call.
     file_format.warn_of_unsafe(location, unsafe)
+    warn_of_differences(sums_by_rank or [])
 
 
 def _merge_rank_states(communicator: Communicator, content: dict[str, Any]) -> dict[str, Any]:
     ordered = [content[key] for key in sorted(content, key=repr)]
     mine, shapes = find_leaves(ordered, RankStates), [tuple(tensor.shape) for tensor in find_leaves(ordered, Sharded)]
-    call = Call("save", f"{len(mine)} loaders and random states, sharded tensors {shapes}", _SAME_STATE)
+    call = Call("save", f"{len(mine)} entries by rank, sharded tensors {shapes}", _SAME_STATE)
     by_rank = communicator.gather_object(call, mine, root=0)
     if by_rank is None:
         return content
@@ -79,24 +85,30 @@ def load(communicator: Communicator, path: StrPath, state: Any, strict: bool, we
     call = _call("load", path)
     communicator.barrier(call)
 
-    def read() -> tuple[LoadPlan, Any]:
+    def read() -> tuple[CheckpointReader, LoadPlan, Any]:
         is_single = isinstance(state, Stateful)
         if not is_single and state is not None:
             check_arguments(state, None)
         location, is_sharded = storage_path(path), has_shards(state)
         # A rank with a part of the model has no room for the whole file.
         reader = CheckpointReader(location, weights_only, mapped=is_sharded)
-        plan = LoadPlan(reader.fetch, strict, f"the checkpoint {location}", is_sharded)
+        plan = LoadPlan(
+            reader.fetch, strict, f"the checkpoint {location}", is_sharded, communicator.global_rank, communicator.size
+        )
         if is_single:
             plan.add_object(state, reader.content, f"the {state.__class__.__name__}")
-            return plan, {}
+            reader.check_files()
+            return reader, plan, {}
         rest = reader.content
         if state:
             plan.add_entries(state, rest)
         if isinstance(rest, Mapping) and (state or file_format.header_of(rest)):
-            rest = {key: value for key, value in rest.items() if key not in (state or ())}
-        return plan, plan.read(rest)
+            rest = {key: plan.own_part(value) for key, value in rest.items() if key not in (state or ())}
+        rest = plan.read(rest)
+        reader.check_files()
+        return reader, plan, rest
 
-    plan, rest = run_or_raise_on_all(communicator, call, read)
+    reader, plan, rest = run_or_raise_on_all(communicator, call, read)
+    run_or_raise_on_all(communicator, call, reader.read_fetched)
     run_or_raise_on_all(communicator, call, plan.apply)
     return rest

@@ -5,27 +5,38 @@ into a subfolder written by torch's distributed checkpoint. Replacing the index 
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from fabricore._utils.tree import duck_type, map_leaves
 from fabricore.checkpoint import format as file_format
-from fabricore.checkpoint.state import LazyTensor, map_in_key_order
+from fabricore.checkpoint.plan import LazyTensor
+from fabricore.checkpoint.state import map_in_key_order
 from fabricore.checkpoint.storage import StoragePath, StrPath, new_token, storage_path
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.sync import run_or_raise_on_all
 from fabricore.control.fingerprint import Call
 from fabricore.training.dtensor import Sharded, shard_like
 
+if TYPE_CHECKING:
+    from fabricore.checkpoint import dcp
+
 _Reference = duck_type("Reference", lambda value: type(value) is dict and value.keys() == {"sharded_tensor"})
 
 
 class CheckpointReader:
-    """A checkpoint file or folder. The tensors in `content` may be `LazyTensor` or mapped, until they are fetched."""
+    """A checkpoint file or folder. The tensors in `content` may be `LazyTensor` or mapped, until they are fetched.
+
+    What `fetch` returns has its values only after `read_fetched`, which opens each file of shards once.
+    """
 
     def __init__(self, location: StoragePath, weights_only: bool, mapped: bool = False) -> None:
         self._location, self._mapped = location, mapped
+        self._reader: dcp.ShardReader | None = None
+        # Each is a whole tensor of the checkpoint, and the sharded one that takes its part of it.
+        self._copies: list[tuple[Tensor, Tensor]] = []
         if not location.is_folder():
             self.content = file_format.read_file(location, weights_only, mapped)
             return
@@ -34,8 +45,8 @@ class CheckpointReader:
         if (location / file_format.INDEX).exists() or not (location / METADATA).exists():
             index = file_format.read_file(location / file_format.INDEX, weights_only, mapped)
             with file_format.reading(location):
-                self._reader = ShardReader(location / file_format.header_of(index)["shards"], weights_only)
-                self.content = map_leaves(index, _Reference, lambda item: self._reader.lazy(item["sharded_tensor"]))
+                reader = self._reader = ShardReader(location / file_format.header_of(index)["shards"], weights_only)
+                self.content = map_leaves(index, _Reference, lambda item: reader.lazy(item["sharded_tensor"]))
             return
         # Lightning's layout: torch's files, and beside them one for what is no module or optimizer.
         with file_format.reading(location):
@@ -44,13 +55,33 @@ class CheckpointReader:
         if (location / "meta.pt").exists():
             self.content.update(file_format.read_file(location / "meta.pt", weights_only))
 
-    def fetch(self, saved: Tensor | LazyTensor, like: Tensor | None = None) -> Tensor:
+    def fetch(self, saved: Tensor | LazyTensor, like: Tensor | None = None, in_place: bool = False) -> Tensor:
+        """The tensor that will hold `saved`: whole, or sharded as `like` is, or with `in_place` `like` itself."""
         if isinstance(saved, LazyTensor):
-            with file_format.reading(self._location):
-                return self._reader.read(saved.key, like)
-        if like is not None:
+            assert self._reader is not None
+            if like is None:
+                return self._reader.request(saved.key, torch.empty(saved.shape, dtype=saved.dtype, device="cpu"))
+            return self._reader.request(saved.key, like if in_place else torch.empty_like(like, dtype=saved.dtype))
+        if like is None:
+            return saved.clone() if self._mapped and type(saved) is Tensor else saved
+        if not in_place:
             return shard_like(saved, like)
-        return saved.clone() if self._mapped and type(saved) is Tensor else saved
+        self._copies.append((saved, like))
+        return like
+
+    def check_files(self) -> None:
+        """Raise if a file of shards is missing or cut short, while nothing has been overwritten yet."""
+        if self._reader is not None:
+            with file_format.reading(self._location):
+                self._reader.check_files()
+
+    @torch.no_grad()
+    def read_fetched(self) -> None:
+        if self._reader is not None:
+            with file_format.reading(self._location):
+                self._reader.read_requested()
+        for whole, target in self._copies:
+            target.copy_(shard_like(whole, target))
 
 
 def consolidate(source: StrPath, destination: StrPath, *, weights_only: bool = True) -> None:
@@ -60,6 +91,7 @@ def consolidate(source: StrPath, destination: StrPath, *, weights_only: bool = T
     if not isinstance(reader.content, Mapping):
         raise ValueError(f"{source} holds a {type(reader.content).__name__}, and a checkpoint holds a dict.")
     content = map_leaves(reader.content, LazyTensor, reader.fetch)
+    reader.read_fetched()
     with file_format.writing(target):
         file_format.write_file(target, content)
 

@@ -51,6 +51,9 @@ class StoragePath:
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
+    def size(self) -> int:
+        return os.path.getsize(self.path)
+
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
 
@@ -162,6 +165,9 @@ class RemoteStoragePath(StoragePath):
 
     def exists(self) -> bool:
         return bool(self._ask("exists"))
+
+    def size(self) -> int:
+        return int(self._ask("size"))
 
     def is_folder(self) -> bool:
         return bool(self._ask("isdir"))

@@ -1,16 +1,26 @@
 """Making modules without paying for their initial values, and giving them those later."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fabricore._utils.text import spec_of
 from fabricore._utils.tree import map_leaves
 from fabricore.collectives import Collective
+from fabricore.collectives.groups import resolve_communicator
+from fabricore.control.fingerprint import Call
+from fabricore.serialization.buffers import buffer_of, readable
 from fabricore.training.dtensor import Sharded, gather_whole, is_sharded, shard_like
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_SAME_MODEL = "Every rank must set up the same model."
 
 
 class SkipInitialization(TorchFunctionMode):
@@ -25,11 +35,62 @@ class SkipInitialization(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def copy_from_first_rank(module: nn.Module, collective: Collective) -> None:
+def copy_from_first_rank(tensors: Iterable[Tensor], collective: Collective) -> None:
     """Ranks may have been seeded differently, and must hold one and the same model."""
-    for tensor in (*module.parameters(), *module.buffers()):
-        if not tensor.is_meta and not is_sharded(tensor):
-            collective.broadcast(tensor.detach())
+    communicator = resolve_communicator(collective)
+    wanted = [tensor.detach() for tensor in tensors if not tensor.is_meta and not is_sharded(tensor)]
+    is_local = communicator.size == 1 or communicator.transport.name == "shm"
+    device = communicator.device
+    if not is_local and device.type == "cpu":
+        wanted = _differing(wanted, collective)
+    for tensor in wanted:
+        if is_local or tensor.device == device:
+            collective.broadcast(tensor)
+        else:
+            # The accelerators' network is much faster than TCP. Only one tensor is on the device at a time.
+            tensor.copy_(collective.broadcast(tensor.to(device)))
+
+
+def _differing(tensors: Sequence[Tensor], collective: Collective) -> list[Tensor]:
+    """Ranks that were seeded alike, or have read the same weights, need not be sent them."""
+    sums = [zlib.crc32(buffer_of(readable(tensor)).as_tensor().numpy().data) for tensor in tensors]
+    call = Call("setup", f"{len(tensors)} tensors", _SAME_MODEL)
+    by_rank = resolve_communicator(collective).all_gather_object(call, [*zip(map(spec_of, tensors), sums, strict=True)])
+    return [tensor for tensor, *theirs in zip(tensors, *by_rank, strict=True) if len(set(theirs)) > 1]
+
+
+@torch.no_grad()
+def scatter_rows_from_first_rank(tensors: Iterable[Tensor], mesh: "DeviceMesh", collective: Collective) -> None:
+    """`copy_from_first_rank` for only those rows of each tensor that `fully_shard` will leave on this rank."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
+    for tensor in tensors:
+        if not tensor.is_meta and not is_sharded(tensor) and tensor.numel():
+            rows = _scatter(tensor, mesh, placements, collective).to_local()
+            if rows.numel():
+                tensor.chunk(mesh.size(mesh.ndim - 1))[mesh.get_local_rank(mesh.ndim - 1)].copy_(rows)
+
+
+def _scatter(whole: Tensor, mesh: "DeviceMesh", placements: Sequence[Any], collective: Collective) -> Any:
+    """Rank 0's tensor as a DTensor. Each rank receives only its own part."""
+    from torch.distributed.tensor import distribute_tensor
+
+    # torch's scatter compares no shapes.
+    resolve_communicator(collective).barrier(Call("setup", f"{whole.dtype} {tuple(whole.shape)}", _SAME_MODEL))
+    return distribute_tensor(whole.detach(), mesh, placements)
+
+
+def _part_of_first_rank(whole: Tensor, like: Tensor, collective: Collective, home: torch.device) -> Tensor:
+    """What this rank keeps of rank 0's `whole`, if it is sharded as `like` is."""
+    if not is_sharded(like):
+        return collective.broadcast(whole)
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh = like.device_mesh
+    if mesh.size() == collective.world_size and {*map(type, like.placements)} <= {Shard, Replicate}:
+        return _scatter(whole, mesh, like.placements, collective).to(home, copy=True)  # type: ignore[no-any-return]
+    return shard_like(collective.broadcast(whole), like, home)
 
 
 def _meta_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -76,8 +137,8 @@ def materialize(module: nn.Module, collective: Collective, device: torch.device,
         for name, tensor in own.items():
             # A tied weight has been filled for its first owner.
             if name in names and tensor.is_meta:
-                whole = collective.broadcast(getattr(layer, name).detach().to(device, tensor.dtype))
-                value = shard_like(whole, tensor, home) if is_sharded(tensor) else whole
+                whole = getattr(layer, name).detach().to(device, tensor.dtype)
+                value = _part_of_first_rank(whole, tensor, collective, home)
                 value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
                 vars(value).update(vars(tensor))
                 # In place, since ties and FSDP hold on to the object.
@@ -108,5 +169,5 @@ class _AsIfWhole(TorchFunctionMode):
             return func(*args, **kwargs)
         args, kwargs = map_leaves((args, kwargs), Sharded, gather_whole)
         func(*args, **kwargs)
-        whole = self._collective.broadcast(args[0] if args else kwargs["tensor"])
-        return target.copy_(shard_like(whole, target))
+        whole = args[0] if args else kwargs["tensor"]
+        return target.copy_(_part_of_first_rank(whole, target, self._collective, target.device))

@@ -16,6 +16,7 @@ from fabricore._utils import torch_compat
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.tree import cast_floats, find_leaves
 from fabricore.errors import UsageError
+from fabricore.training.fsdp.whole import accept_shards
 from fabricore.training.precision import Precision
 
 # Takes a memo as for `deepcopy`.
@@ -86,7 +87,7 @@ class FabricModule(nn.Module):
         return cast_floats(output, torch.get_default_dtype())
 
     def _patch(self, name: str, patch: Callable[..., Any]) -> None:
-        """Replace one of the plain module's methods that the wrapper also has. A new `forward` runs inside the strategy.
+        """Replace a method that the plain module and the wrapper both have. A `forward` runs inside the strategy.
 
         In `model.forward = wrap(model.forward)` the patch calls the wrapper's earlier method. That must then mean the
         plain module's earlier one, or it would come back to the patch.
@@ -208,7 +209,7 @@ class FabricModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """A copy talks to no other rank. It is wrapped only where it needs that to take the same inputs."""
-        twin = copy.deepcopy(self._plain, memo) if self._gather is None else self._gather(memo)
+        twin = copy.deepcopy(self._plain, memo) if self._gather is None else accept_shards(self._gather(memo))
         return twin if self._precision.dtype is None else LocalCopy(twin, twin, self._precision)
 
 

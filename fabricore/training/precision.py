@@ -52,7 +52,7 @@ class Precision:
         if self.dtype is torch.float64 and device_type == "mps":
             raise ValueError('MPS has no float64. Use precision="32-true", or accelerator="cpu".')
         self._device_type = device_type
-        self._is_mixed = self.precision.endswith("mixed")
+        self.is_mixed = self.precision.endswith("mixed")
         self.scales_gradients = self.precision == "16-mixed"
         self.reset()
 
@@ -89,15 +89,15 @@ class Precision:
         return self._scaler
 
     def convert_module(self, module: nn.Module) -> None:
-        if self.dtype is not None and not self._is_mixed:
+        if self.dtype is not None and not self.is_mixed:
             # `module.to(dtype)` would also drop the imaginary part of complex weights.
             {torch.float64: module.double, torch.bfloat16: module.bfloat16, torch.float16: module.half}[self.dtype]()
 
     def init_context(self) -> AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self.dtype is None or self._is_mixed else _default_dtype(self.dtype)
+        return contextlib.nullcontext() if self.dtype is None or self.is_mixed else _default_dtype(self.dtype)
 
     def forward_context(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._device_type, self.dtype) if self._is_mixed else self.init_context()
+        return torch.autocast(self._device_type, self.dtype) if self.is_mixed else self.init_context()
 
     def scale(self, loss: Tensor) -> Tensor:
         if not self.scales_gradients:

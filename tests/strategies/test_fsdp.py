@@ -105,7 +105,7 @@ def test_running_statistics_are_those_of_ddp():
 def test_wrap_policies():
     from torch.distributed.fsdp import wrap
 
-    from fabricore.training.policies import select
+    from fabricore.training.fsdp.policies import select
 
     model = Net()
     by_size = functools.partial(wrap.size_based_auto_wrap_policy, min_num_params=100)

@@ -1,0 +1,1 @@
+"""What FSDP and tensor parallelism need beyond torch: checks, mixed precision, and whole copies of a module."""
