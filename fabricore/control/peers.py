@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,13 @@ from fabricore._utils.stack import LAUNCHER, MAX_STACK_DEPTH, PACKAGE
 _STACK_SIGNAL = signal.SIGURG  # Ignored by default, so one that arrives after the handler is gone does no harm.
 _DUMP_POLL_SECONDS = 0.03  # Far longer than writing a dump takes, so a poll that finds nothing new ends it.
 _DUMP_TIMEOUT_SECONDS = 0.3  # A process in uninterruptible sleep never writes one.
+
+# For each version of cgroups: the controller's name, its folder, and the files that hold the quota and the period.
+_CPU_HIERARCHIES = (
+    ("", "", ("cpu.max",)),
+    ("cpu", "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us")),
+    ("cpu", "cpu,cpuacct", ("cpu.cfs_quota_us", "cpu.cfs_period_us")),
+)
 
 
 class Process(NamedTuple):
@@ -122,7 +130,25 @@ def _nameless_file() -> int:
 def usable_cores() -> int:
     """The cores that this process may run on, within a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *cpu_quotas(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))])
+
+
+def cpu_quotas(root: Path, membership: Path) -> Iterator[int]:
+    """The quota, in whole cores, of each cgroup that limits this process: its own and those above it.
+
+    `root` is where cgroups are mounted, and `membership` has a line `id:controllers:path` for each hierarchy.
+    """
+    paths = {}
     with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            paths.update(dict.fromkeys(controllers.split(","), path))
+    for controller, mount, files in _CPU_HIERARCHIES:
+        # A container may be told the host's path while it has only its own cgroup mounted, at the top.
+        own = Path(paths.get(controller, "").lstrip("/"))
+        for folder in (own, *own.parents):
+            # With no limit, version 2 has "max" and version 1 has -1.
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join((root / mount / folder / name).read_text() for name in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
