@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Protocol
@@ -19,6 +20,8 @@ from fabricore._utils.env import read_variable
 # Interrupts a busy rank after another has failed. It is neither SIGTERM nor SIGINT, because the user's handlers for
 # those may save with collectives, or only set a flag.
 STOP = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
+# Schedulers send these to ask for a checkpoint. They are passed on to the ranks as they are.
+USER_SIGNALS = tuple(number for number in (signal.SIGUSR1, signal.SIGUSR2) if number != STOP)
 
 _DEFAULT_SIGTERM_GRACE_SECONDS = 15.0  # Half of what SLURM and Kubernetes allow before they send SIGKILL.
 
@@ -77,6 +80,14 @@ def die_of_sigterm() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
+def has_handler(pid: int, number: int) -> bool:
+    """Whether the process `pid` catches the signal. False where /proc does not tell."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
+        # The mask is in hexadecimal, with signal 1 as its lowest bit.
+        return any(line.startswith("SigCgt:") and int(line.split()[1], 16) >> (number - 1) & 1 for line in status)
+    return False
+
+
 def sigterm_grace() -> float:
     """How many seconds the ranks get between SIGTERM and SIGKILL."""
     value = read_variable("FABRICORE_SIGTERM_GRACE")
@@ -95,18 +106,22 @@ class SignalTarget(Protocol):
 
     def kill_in(self, seconds: float) -> None: ...
 
+    def pass_on(self, number: int, only_if_handled: bool) -> None: ...
+
 
 class DeferredSignals:
     """Holds back the caller's Ctrl-C and SIGTERM during a launch, so that none can cut the clean-up short.
 
     Inside the `with` block they are counted, and `forward` passes them on to the ranks. At its end they take effect
-    in the caller, through the handlers that it had before.
+    in the caller, through the handlers that it had before. SIGUSR1 and SIGUSR2 are passed on too, but are not held
+    back: a handler that the caller has for them runs at once.
     """
 
     def __init__(self) -> None:
         self._interrupts = 0
         self._terminations = 0
         self._forwarded = (0, 0)
+        self._user_signals: deque[int] = deque()
         self._raises_at_once = False
         self._grace = sigterm_grace()
         self._previous_handlers: dict[int, Any] = {}
@@ -131,7 +146,17 @@ class DeferredSignals:
                 # `None` stands for a handler that native code has set, which Python could not put back.
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous_handlers[number] = signal.signal(number, self._handle)
+            for number in USER_SIGNALS:
+                # Python does not know of a handler that native code has set since it started, such as faulthandler's.
+                is_native = signal.getsignal(number) == signal.SIG_DFL and has_handler(os.getpid(), number)
+                if signal.getsignal(number) is not None and not is_native:
+                    self._previous_handlers[number] = signal.signal(number, self._handle_user_signal)
         return self
+
+    def _handle_user_signal(self, number: int, frame: FrameType | None) -> None:
+        self._user_signals.append(number)
+        if callable(handler := self._previous_handlers[number]):
+            handler(number, frame)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT:
@@ -153,6 +178,10 @@ class DeferredSignals:
 
     def forward(self, ranks: SignalTarget) -> None:
         """Pass on the signals that have come since the last call. A second Ctrl-C kills the ranks."""
+        while self._user_signals:
+            number = self._user_signals.popleft()
+            # A script that has set itself up to survive the signal must not lose the ranks that have no handler.
+            ranks.pass_on(number, only_if_handled=self._previous_handlers[number] != signal.SIG_DFL)
         old_interrupts, old_terminations = self._forwarded
         interrupts, terminations = self._forwarded = self._interrupts, self._terminations
         if interrupts > old_interrupts:

@@ -156,6 +156,15 @@ class Supervisor:
         self._signal_all(signal.SIGTERM)
         self.kill_in(grace)
 
+    def pass_on(self, number: int, only_if_handled: bool) -> None:
+        """Send a signal to the ranks. `only_if_handled` spares those that it would kill."""
+        with contextlib.suppress(OSError):
+            for rank in self.running:
+                entry = self._ranks[rank]
+                # A rank that has returned is only waiting for the others, with its result delivered.
+                if not entry.has_returned and (not only_if_handled or signals.has_handler(entry.pid or 0, number)):
+                    messages.send(self._reaper.connection, messages.SignalRank(rank, number))
+
     def kill_in(self, seconds: float) -> None:
         """Kill the ranks that are left after `seconds`, unless an earlier time is set already."""
         self._kill_at = min(self._kill_at, time.monotonic() + seconds)

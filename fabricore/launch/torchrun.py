@@ -1,6 +1,8 @@
 """Running a script under torchrun, for `fabricore run`."""
 
+import contextlib
 import os
+import signal
 import sys
 
 from torch.distributed import run
@@ -9,6 +11,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from fabricore._utils.env import read_variable, where_unset
 from fabricore._utils.text import name_exit
+from fabricore.launch.forkserver.reaper import parents
+from fabricore.launch.signals import USER_SIGNALS
 from fabricore.launch.store import LOOPBACK
 from fabricore.launch.worker.inheritance import threads_per_rank
 
@@ -26,6 +30,9 @@ def run_script(command: list[str], local_ranks: int, num_nodes: int, node_rank: 
         flags += [f"--nnodes={num_nodes}", f"--node-rank={node_rank}", f"--rdzv-endpoint={host}:{port}"]
     # Where this is unset, torchrun sets it to 1 and leaves most cores idle.
     os.environ.update(where_unset({"OMP_NUM_THREADS": str(threads_per_rank(local_ranks))}))
+    for number in USER_SIGNALS:
+        # These would kill torchrun, which leaves its ranks running with nobody to watch them.
+        signal.signal(number, _pass_on)
     try:
         run.run(run.parse_args([*flags, "--", *command]))
     except ChildFailedError as error:
@@ -35,3 +42,11 @@ def run_script(command: list[str], local_ranks: int, num_nodes: int, node_rank: 
     except SignalException as error:
         return 128 + int(error.sigval)
     return 0
+
+
+def _pass_on(number: int, frame: object) -> None:
+    """Send a signal to the ranks, which are the children of this process."""
+    for pid, parent in parents().items():
+        if parent == os.getpid():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
