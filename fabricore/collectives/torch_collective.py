@@ -21,6 +21,20 @@ from fabricore.errors import FabricoreError
 _NEW_GROUP_HINT = "Every rank of the world must make every group, with the same ranks, even if it is not a member."
 
 
+class _WithTimeout(Communicator):
+    """A communicator as seen by a collective with another timeout. All its other state is shared with the original.
+
+    A group has one communicator, so that a call on one collective matches the same call on another.
+    """
+
+    # A slot hides the entry of the same name in the shared `__dict__`.
+    __slots__ = ("timeout",)
+
+    def __init__(self, communicator: Communicator, timeout: float) -> None:
+        self.__dict__ = communicator.__dict__
+        self.timeout = timeout
+
+
 class TorchCollective(Collective):
     """Works on torch's default group, or on its own after `create_group`.
 
@@ -81,17 +95,26 @@ class TorchCollective(Collective):
         if (timeout := kwargs.pop("timeout", None)) is not None:
             self._timeout = to_seconds(timeout)
         if self.is_initialized():
+            if self._ranks is None:
+                # The next call looks it up again, with the timeout as it is now.
+                self._own_communicator = None
             return self
         World.current()  # This closes the world of a default group that the user has destroyed.
         if kwargs.get("backend") is None and not torch.cuda.is_available():
             kwargs["backend"] = "gloo"
         port = None if main_port is None else str(main_port)
         with variables_set(where_unset({"MASTER_ADDR": main_address, "MASTER_PORT": port})):
-            communicator = join_world(self.init_group, self._timeout or DEFAULT_TIMEOUT, kwargs)
+            communicator = join_world(self._init_group_once_met, self._timeout or DEFAULT_TIMEOUT, kwargs)
         TorchCollective.manages_default_group = True
         self._use(World.of_default_group(communicator.timeout))
         self._own_communicator, self._holds_world = communicator, True
         return self
+
+    def _init_group_once_met(self, **kwargs: Any) -> None:
+        """`device_id` may be a function of the local rank, which is known only now if the launcher did not tell it."""
+        if callable(kwargs.get("device_id")) and (world := World.current()) is not None:
+            kwargs["device_id"] = kwargs["device_id"](world.local_rank)
+        self.init_group(**kwargs)
 
     def create_group(self, **kwargs: Any) -> Self:
         world = self._join()
@@ -169,7 +192,9 @@ class TorchCollective(Collective):
             if self._ranks is not None and self._group is None:
                 return None
             world = self._join()
-            self._own_communicator = world.communicator_for(self.group, self._timeout or world.timeout)
+            seconds = self._timeout or world.timeout
+            shared = world.communicator_for(self.group, seconds)
+            self._own_communicator = shared if shared.timeout == seconds else _WithTimeout(shared, seconds)
         return self._own_communicator
 
 

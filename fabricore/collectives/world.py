@@ -53,6 +53,8 @@ class World:
         self.connection = connection
         self.rank = rank
         self.size = size
+        # This rank's number on its host, once the default group's ranks have met.
+        self.local_rank = 0
         self.timeout = timeout
         # Where new communicators put the accelerator tensors inside received objects.
         self.device = CPU
@@ -106,6 +108,7 @@ class World:
         rendezvous = Rendezvous(self.connection, self.monitor, range(self.size), self.rank, timeout)
         topology = Topology(rendezvous, self.process)
         self.interfaces = topology.interfaces
+        self.local_rank = sum(topology.processes[rank].network == self.process.network for rank in range(self.rank))
         with variables_set(self.interfaces):
             # torch's group names start again after a destroy, so each set-up needs its own prefix.
             init_group(dist.PrefixStore(f"{topology.group_id}/torch", self.connection.store))
@@ -185,7 +188,7 @@ class World:
 
     def announce_subgroups_finished(self, everyone: Communicator) -> None:
         """For a rank that still needs `everyone` to share its result. A peer that waits in a subgroup then raises."""
-        others = [other for other in self._communicators.values() if other is not everyone]
+        others = [other for other in self._communicators.values() if other.id != everyone.id]
         self.announce("finished", communicators=others)
 
     def _post(self, rank_exit: RankExit, communicators: list[Communicator], final: bool) -> None:
