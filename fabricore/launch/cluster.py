@@ -4,17 +4,20 @@ There is one detector for each launcher. It returns `None` if that launcher did 
 `ValueError` if the launcher's variables are there but make no sense.
 """
 
+import contextlib
 import os
 import re
 import socket
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from fabricore._utils.env import read_choice, read_integer, read_variable
-from fabricore.control.store import LAUNCHER_STORE
+from fabricore.control.store import LAUNCHER_STORE, await_server, is_loopback
+from fabricore.errors import CollectiveTimeoutError, UsageError
 from fabricore.launch.forkserver.messages import peer_pid
-from fabricore.launch.store import LOOPBACK, RANK_PROCESS, RESTART_COUNT
+from fabricore.launch.store import LOOPBACK, LOOPBACK_MEETING_SECONDS, RANK_PROCESS, RESTART_COUNT, loopback_problem
 
 _DEFAULT_PORT = 29500  # torch's own default, for a job that has no id to derive a port from.
 _FIRST_JOB_PORT = 20000  # Ports that are derived from a job's id start here.
@@ -37,6 +40,10 @@ class ClusterEnvironment:
     address: str | None = None
     port: int | None = None
     restart_count: int = 0
+
+    def count_nodes(self) -> int:
+        """The number of nodes. If the launcher does not tell it, all are taken to have as many ranks as this one."""
+        return self.num_nodes or -(-self.world_size // (self.local_world_size or self.world_size))
 
 
 class _Variables:
@@ -71,6 +78,13 @@ class _Variables:
     def address(self) -> str | None:
         """MASTER_ADDR, without the brackets that an IPv6 address is often written in."""
         return (self.text("MASTER_ADDR") or "").strip("[]") or None
+
+    def address_across_hosts(self) -> str | None:
+        """MASTER_ADDR, for a job that a scheduler has put on several hosts. No loopback address can work there."""
+        address = self.address()
+        if address is not None and is_loopback(address):
+            raise UsageError(f"{loopback_problem(address)} Or unset it, and the job's first node is used.")
+        return address
 
     def port(self, job: str | None = None) -> int | None:
         """MASTER_PORT, or else a port derived from the id `job`, so that jobs on one host do not collide."""
@@ -117,6 +131,8 @@ def _mpi(launcher: str, variables: _Variables, names: tuple[str, str, str, str],
     rank, size = variables.rank_and_size(names[0], names[1])
     local_size = variables.number(names[3], lowest=1, below=size + 1)
     one_node = local_size == size
+    if local_size is not None and not one_node and variables.address() == "localhost":
+        raise UsageError(loopback_problem("localhost"))
     nodes = variables.first_set("SLURM_JOB_NODELIST", "SLURM_NODELIST")
     address = variables.address() or (
         LOOPBACK if one_node else nodes and first_host(nodes, variables.text(nodes) or "")
@@ -159,15 +175,71 @@ def _mpich(variables: _Variables) -> ClusterEnvironment | None:
     return _mpi("MPICH", variables, names, None)
 
 
+def _lsf(variables: _Variables) -> ClusterEnvironment | None:
+    """Detect a task of LSF's `jsrun`. A step of one task is on its own, and may start ranks itself."""
+    if variables.text("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE") is None:
+        return None
+    rank, size = variables.rank_and_size("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE")
+    if size == 1:
+        return None
+    local_size = variables.number("JSM_NAMESPACE_LOCAL_SIZE", lowest=1, below=size + 1)
+    one_node = local_size == size
+    if one_node:
+        address = variables.address() or LOOPBACK
+    else:
+        address = (variables.address_across_hosts() if local_size else variables.address()) or _lsf_host(variables)
+    return ClusterEnvironment(
+        "LSF",
+        rank,
+        size,
+        variables.number("JSM_NAMESPACE_LOCAL_RANK", below=local_size or size),
+        local_size,
+        0 if one_node else None,
+        1 if one_node else None,
+        address,
+        # Each step of a job has its own PMIx namespace.
+        variables.port(f"{variables.text('LSB_JOBID')}.{variables.text('PMIX_NAMESPACE')}"),
+    )
+
+
+def _lsf_host(variables: _Variables) -> str:
+    """The job's first compute node. LSF lists a host for each slot, and the first slot is the launch node's."""
+    slots = (variables.text("LSB_HOSTS") or "").split()
+    if not slots:
+        # Hosts and their numbers of slots alternate here.
+        slots = (variables.text("LSB_MCPU_HOSTS") or "").split()[::2]
+    with contextlib.suppress(OSError):
+        slots = Path(variables.text("LSB_DJOB_RANKFILE") or "").read_text().split() or slots
+    if not slots:
+        raise ValueError("Neither LSB_DJOB_RANKFILE nor LSB_MCPU_HOSTS lists this job's hosts. Set MASTER_ADDR.")
+    return slots[:2][-1]
+
+
+def _is_slurm_shell(variables: _Variables) -> bool:
+    """Whether this process comes from the shell of `srun --pty bash`, whose other tasks do not run it.
+
+    SLURM_PTY_PORT is not enough: `srun --pty python train.py` sets it too, and an `srun` in that shell passes it on.
+    """
+    if variables.text("SLURM_PTY_PORT") is None or variables.number("SLURM_PROCID") != 0:
+        return False
+    task = f"/proc/{variables.text('SLURM_TASK_PID')}"
+    try:
+        has_terminal = os.readlink(f"{task}/fd/0").startswith("/dev/pts/")
+        arguments = Path(task, "cmdline").read_bytes().rstrip(b"\0").split(b"\0")[1:]
+    except OSError:
+        return True
+    return has_terminal and all(argument.startswith(b"-") for argument in arguments)
+
+
 def _slurm(variables: _Variables) -> ClusterEnvironment | None:
-    """Detect a task of `srun`. A batch script or a step of one task is on its own, and may start ranks itself."""
+    """Detect a task of `srun`. A batch script, a shell or a step of one task is on its own, and may start ranks."""
     sizes = ("SLURM_STEP_NUM_TASKS", "SLURM_NPROCS", "SLURM_NTASKS")
     if variables.text("SLURM_PROCID") is None or variables.text(*sizes) is None:
         return None
     step = variables.number("SLURM_STEP_ID", "SLURM_STEPID", lowest=-(2**31))
     # A batch script has SLURM_PROCID=0 and the job's task count too, but is the only process.
     is_batch_script = step is None and variables.text(sizes[0]) is None and variables.text("SLURM_GTIDS") == "0"
-    if is_batch_script or (step is not None and not 0 <= step < _FIRST_PSEUDO_STEP):
+    if is_batch_script or (step is not None and not 0 <= step < _FIRST_PSEUDO_STEP) or _is_slurm_shell(variables):
         return None
     rank, size = variables.rank_and_size("SLURM_PROCID", *sizes)
     if size == 1:
@@ -181,6 +253,10 @@ def _slurm(variables: _Variables) -> ClusterEnvironment | None:
             num_nodes, local_size = len(counts), counts[node_rank or 0]
     nodes = variables.first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     first = nodes and first_host(nodes, variables.text(nodes) or "")
+    # Nodes that are not named as their hosts may be several on one machine, where 127.0.0.1 does work.
+    is_own_host = (variables.text("SLURMD_NODENAME") or "").split(".")[0] == socket.gethostname().split(".")[0]
+    spans_hosts = (num_nodes or 1) > 1 and (is_own_host or variables.address() == "localhost")
+    address = variables.address_across_hosts() if spans_hosts else variables.address()
     return ClusterEnvironment(
         "SLURM",
         rank,
@@ -189,7 +265,7 @@ def _slurm(variables: _Variables) -> ClusterEnvironment | None:
         local_size,
         node_rank,
         num_nodes,
-        variables.address() or (LOOPBACK if num_nodes == 1 else first),
+        address or (LOOPBACK if num_nodes == 1 else first),
         variables.port(f"{variables.text('SLURM_JOB_ID', 'SLURM_JOBID')}.{step}"),
         variables.number("SLURM_RESTART_COUNT") or 0,
     )
@@ -215,8 +291,9 @@ def task_counts(variable: str, text: str) -> list[int]:
     return counts
 
 
-# The innermost launcher wins: torchrun and mpiexec are run under srun, and inherit its variables.
-_DETECTORS = (_torchrun, _plain, _open_mpi, _mpich, _slurm)
+# The innermost launcher wins: torchrun and mpiexec are run under srun, and inherit its variables. jsrun may set
+# Open MPI's variables beside its own, which tell more.
+_DETECTORS = (_torchrun, _plain, _lsf, _open_mpi, _mpich, _slurm)
 
 
 def detect(environment: Mapping[str, str] = os.environ) -> ClusterEnvironment | None:
@@ -229,3 +306,19 @@ def detect(environment: Mapping[str, str] = os.environ) -> ClusterEnvironment | 
     if ours is not None or read_choice("FABRICORE_CLUSTER", "auto", "none", environment=environment) == "none":
         return ours
     return next((found for detector in _DETECTORS if (found := detector(variables)) is not None), None)
+
+
+def check_rank_zero_is_reachable(environment: ClusterEnvironment, num_nodes: int, timeout: float) -> None:
+    """In a world of several nodes, raise soon if MASTER_ADDR is a loopback address and rank 0 is not on this machine.
+
+    MPI and plain variables do not name the hosts, and people do run several nodes on one machine to try a script.
+    """
+    address, port, launcher = environment.address or "", environment.port, environment.launcher
+    # With plain variables the ranks may be started by hand, one by one, and 127.0.0.1 is how to ask for the time.
+    is_suspect = is_loopback(address) if launcher in ("Open MPI", "MPICH", "SLURM") else address == "localhost"
+    # These two launchers have already connected the nodes through that address.
+    if is_suspect and port and num_nodes > 1 and environment.rank != 0 and launcher not in ("fabricore", "torchrun"):
+        try:
+            await_server(address, port, min(timeout, LOOPBACK_MEETING_SECONDS)).close()
+        except CollectiveTimeoutError as error:
+            raise CollectiveTimeoutError(f"{loopback_problem(address)} {error}", error.missing_ranks) from None

@@ -11,7 +11,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
@@ -38,6 +38,9 @@ RANK_PROCESS = "FABRICORE_RANK_PROCESS"
 _NODES_PREFIX = "nodes"
 # The key that node 0 sets when it stops waiting for the other nodes.
 _GIVEN_UP_KEY = "given up"
+
+# How long nodes get to meet at a loopback address, which only those on one machine can. It covers their imports.
+LOOPBACK_MEETING_SECONDS = 10.0
 
 _FIRST_POLL_SECONDS = 0.002  # Nodes that were started together arrive within milliseconds of each other.
 _LONGEST_POLL_SECONDS = 0.1  # Keeps a long wait from loading the store.
@@ -127,7 +130,8 @@ def open_launch_store(config: LaunchConfig) -> Iterator[LaunchStore]:
             address, prefix = (read_variable("MASTER_ADDR") or "").strip("[]"), _NODES_PREFIX
             if config.node_rank == 0:
                 stack.callback(StoreConnection(_serve_nodes(config, address, port)).close)
-            connection = _join_nodes(config, address, port)
+            join = _join_nodes_on_localhost if address == "localhost" else _join_nodes
+            connection = join(config, address, port)
         stack.callback(connection.close)
         monitor = Monitor(connection, None, config.world_size)
         stack.callback(monitor.stop)
@@ -154,6 +158,23 @@ def _serve_nodes(config: LaunchConfig, address: str, port: int) -> dist.Store:
         return serve(listen(address, port), address, config.timeout)
     except FabricoreError as error:
         raise FabricoreError(f"{error} If that is this job, NODE_RANK=0 is a duplicate node rank.") from error
+
+
+def loopback_problem(address: str) -> str:
+    """What to tell a user whose world has several nodes, and a MASTER_ADDR that leads to none of the others."""
+    return (
+        f"MASTER_ADDR={address} makes each node look for rank 0 on itself, but this job has several nodes. Set "
+        "MASTER_ADDR to the name or address of rank 0's host, on every node."
+    )
+
+
+def _join_nodes_on_localhost(config: LaunchConfig, address: str, port: int) -> StoreConnection:
+    """Most likely the address is left from a script for one node, so do not wait long for nodes that cannot come."""
+    try:
+        return _join_nodes(replace(config, timeout=min(config.timeout, LOOPBACK_MEETING_SECONDS)), address, port)
+    except CollectiveTimeoutError as error:
+        hint = f"If all nodes are on this machine, write {LOOPBACK}."
+        raise CollectiveTimeoutError(f"{loopback_problem(address)} {hint} {error}", error.missing_ranks) from None
 
 
 def _join_nodes(config: LaunchConfig, address: str, port: int) -> StoreConnection:
