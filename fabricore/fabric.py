@@ -22,13 +22,15 @@ from fabricore._utils.tree import Stateful, map_leaves, move_to
 from fabricore.checkpoint.state import Filter
 from fabricore.checkpoint.storage import StrPath
 from fabricore.collectives import Collective
-from fabricore.collectives.groups import Group
+from fabricore.collectives.groups import Group, is_inside_rank
 from fabricore.data.loader import FabricDataLoader
 from fabricore.errors import UsageError
-from fabricore.launch import flags
+from fabricore.launch import flags, script
+from fabricore.launch.cluster import ClusterEnvironment
 from fabricore.launch.job import Job
-from fabricore.strategies import Strategy
-from fabricore.strategies.config import Devices, find_outer_world, resolve_settings
+from fabricore.loggers.base import agree_on_versions
+from fabricore.strategies import DDPStrategy, Strategy
+from fabricore.strategies.config import Devices, find_outer_world, is_local_to_rank, resolve_settings
 from fabricore.strategies.registry import make_strategy
 from fabricore.strategies.results import is_wrapped
 from fabricore.training.module import FabricModule, LocalCopy
@@ -51,7 +53,7 @@ class Fabric:
         accelerator: `"cpu"`, `"cuda"`, `"gpu"`, `"mps"` or `"auto"`.
         strategy: A name or a `Strategy`. `"auto"` is DDP for several ranks and this process for one.
         devices: Ranks on this node: a count, a list of GPU indices, or `"auto"` for every GPU, or one CPU rank, or
-            the world that an outer launcher made.
+            the world that an outer launcher made. Inside a rank, 1 makes a `Fabric` of that rank alone.
         num_nodes: How many nodes run this script.
         precision: `"32-true"` (the default), `"64-true"`, `"bf16-mixed"`, `"bf16-true"`, `"16-mixed"` or `"16-true"`.
         callbacks: An object or a list of objects, whose methods `call` runs.
@@ -99,7 +101,10 @@ class Fabric:
         max_restarts: int = 0,
         plugins: None = None,
     ) -> None:
-        if flags.is_active():
+        script.leave_earlier_job()
+        # The flags of `fabricore run` describe the world, and not a `Fabric` that is local to one of its ranks.
+        takes_flags = flags.is_active() and not is_local_to_rank(find_outer_world(), devices, num_nodes)
+        if takes_flags:
             accelerator, devices = flags.merged("accelerator", accelerator), flags.merged("devices", devices)
             strategy, precision = flags.merged("strategy", strategy), flags.merged("precision", precision)
         if plugins:
@@ -111,6 +116,8 @@ class Fabric:
             raise TypeError(f'strategy must be a name such as "ddp", or a fabricore Strategy object, not {strategy!r}.')
         chosen = None if strategy == "auto" else make_strategy(strategy) if isinstance(strategy, str) else strategy
         outer = None if chosen is not None and chosen.runs_in_one_process else find_outer_world()
+        if is_local_to_rank(outer, devices, num_nodes):
+            chosen, outer = _for_one_device(chosen, outer)
         settings = resolve_settings(accelerator, devices, num_nodes, timeout, max_restarts, outer)
         if chosen is None:
             needs_ranks = settings.world_size > 1 or outer is not None or settings.max_restarts > 0
@@ -125,9 +132,9 @@ class Fabric:
                 raise TypeError(
                     f'loggers must be objects with a `log_metrics` method, such as `CSVLogger("logs")`, not {logger!r}.'
                 )
-        if flags.is_active():
+        if takes_flags:
             # `fabricore run` has started the ranks, and scripts written for it never call `launch`.
-            chosen._launch_script()
+            self._launch_script()
 
     # Devices and ranks
 
@@ -202,8 +209,7 @@ class Fabric:
         if function is _NO_FUNCTION:
             if kwargs:
                 raise TypeError(f"launch got the arguments {list(kwargs)} but no function to pass them to.")
-            self._tell_loggers("_before_launch")
-            self._strategy._launch_script()
+            self._launch_script()
             return None
         return self._launch(function, args, kwargs, all_results=False)[0]
 
@@ -250,18 +256,33 @@ class Fabric:
     ) -> None:
         self.teardown()
 
+    def _launch_script(self) -> None:
+        self._tell_loggers("_before_launch")
+        strategy = self._strategy
+        is_joining = strategy._joined is None and not strategy.runs_in_one_process and self._may_compare_loggers()
+        strategy._launch_script()
+        if is_joining:
+            agree_on_versions(strategy._communicator(), self._loggers)
+
+    def _may_compare_loggers(self) -> bool:
+        """A further `Fabric` in a running world may be launched on some ranks only, so it makes no needless call."""
+        return bool(self._loggers) or not is_inside_rank()
+
     def _launch(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], all_results: bool
     ) -> list[Any]:
-        around = functools.partial(Fabric._call_on_rank, self, chosen_seed())
+        compares_loggers = self._strategy._meets_other_callers() and self._may_compare_loggers()
+        around = functools.partial(Fabric._call_on_rank, self, chosen_seed(), compares_loggers)
         job = Job(self._strategy, function, (self, *args), kwargs, all_results, around)
         job.check()
         self._tell_loggers("_before_launch")
         return self._strategy._launch_job(job)
 
-    def _call_on_rank(self, seed: int | None, function: Callable[[], Any]) -> Any:
+    def _call_on_rank(self, seed: int | None, compares_loggers: bool, function: Callable[[], Any]) -> Any:
         """`seed` is that of the caller's `seed_everything`, which decides the order of shuffled loaders."""
         remember_seed(seed)
+        if compares_loggers:
+            agree_on_versions(self._strategy._communicator(), self._loggers)
         try:
             result = function()
         except BaseException:
@@ -940,6 +961,22 @@ class Fabric:
             fallback = getattr(logger, "save", None) if event == "_after_launch" else None
             if callable(method := getattr(logger, event, fallback)):
                 method()
+
+
+def _for_one_device(
+    chosen: Strategy | None, outer: ClusterEnvironment | None
+) -> tuple[Strategy | None, ClusterEnvironment | None]:
+    """The strategy and the world of a `Fabric` that asks for one device inside a rank."""
+    if chosen is not None and outer is not None and outer.local_world_size == 1:
+        # With one rank on each node the count fits the world too, and naming a strategy asks for the world.
+        return chosen, outer
+    # A process has one default group, so the world of one is this process. DDP over one rank gives the same result.
+    if chosen is not None and type(chosen) is not DDPStrategy:
+        raise ValueError(
+            f"devices=1 inside a rank makes a Fabric of that rank alone, which {type(chosen).__name__} cannot run. "
+            "Leave out `strategy`, or leave out `devices` to use all ranks."
+        )
+    return make_strategy("single_device"), None
 
 
 def _self_launching(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fabricore._utils import torch_compat
+from fabricore._utils.stack import warning_arbiters
 from fabricore._utils.timeouts import Timeout, to_seconds
 from fabricore._utils.torch_compat import no_compile
 from fabricore._utils.tree import Stateful
@@ -27,11 +28,12 @@ from fabricore.collectives.groups import Group, resolve_communicator, resolve_gr
 from fabricore.collectives.torch_collective import leave_world
 from fabricore.collectives.world import World
 from fabricore.control.fingerprint import Call
+from fabricore.control.warning_owner import owns_warning
 from fabricore.data import loops, metrics
 from fabricore.data.loader import FabricDataLoader
 from fabricore.data.setup import LoaderSetup
 from fabricore.errors import UsageError
-from fabricore.launch import script
+from fabricore.launch import cluster, script
 from fabricore.launch.cluster import ClusterEnvironment
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.function import launch_function
@@ -48,6 +50,7 @@ from fabricore.training.optimizer import apply_replacements, record_replacements
 from fabricore.training.precision import Precision
 
 T = TypeVar("T")
+StartMethod = Literal["spawn", "fork", "popen"]
 
 _BARRIER = Call("barrier")
 _ALL_GATHER_OBJECT = Call("all_gather_object")
@@ -65,6 +68,8 @@ class Strategy:
     Args:
         process_group_backend: By default NCCL on CUDA and gloo elsewhere.
         timeout: Overrides that of the `Fabric`.
+        start_method: `"fork"` makes the ranks of `launch(fn)` forks of the caller, for what cannot be pickled. With
+            `"popen"` the caller is rank 0 and the script runs again for the others, so all that it sets up applies.
 
     Attributes:
         runs_in_one_process: Whether all devices belong to the calling process, so that no ranks are started.
@@ -86,18 +91,29 @@ class Strategy:
     # These are class-level defaults so that a subclass works whether or not it calls `super().__init__()`.
     _backend: str | None = None
     _timeout: float | None = None
-    _forks_caller = False
+    _start_method = "spawn"
     _configured: Settings | None = None
     _collective: Collective | None = None
     _precision: Precision | None = None
     # Whether a launch's result may hold wrappers or shards, which is only then worth searching for.
     _has_set_up = False
+    # Whether the ranks turned out to be on their nodes in runs of one length, as a mesh over nodes assumes.
+    _nodes_are_equal_blocks = True
     # These three are set between `setup_environment` and `teardown`.
     _joined: ClusterEnvironment | None = None
     _made_the_world = False
     _subgroups: tuple[Collective, ...] = ()
 
-    def __init__(self, process_group_backend: str | None = None, timeout: Timeout | None = None) -> None:
+    def __init__(
+        self,
+        process_group_backend: str | None = None,
+        timeout: Timeout | None = None,
+        *,
+        start_method: StartMethod = "spawn",
+    ) -> None:
+        if start_method not in ("spawn", "fork", "popen"):
+            raise ValueError(f'start_method must be "spawn", "fork" or "popen", not {start_method!r}.')
+        self._start_method = start_method
         self._backend = process_group_backend
         self._timeout = None if timeout is None else to_seconds(timeout)
 
@@ -189,27 +205,36 @@ class Strategy:
         if self._joined is not None:
             return
         environment = self._environment if self.runs_in_one_process else self._find_world()
+        # A strategy that is local to a rank leaves the current device and the default group to the rank's world.
+        is_local = self.runs_in_one_process and TorchCollective.is_initialized()
         device = self._device_of(environment)
-        if device.type == "cuda":
-            # This comes before any tensor is made, or a default device of "cuda" would put it on GPU 0.
-            torch.cuda.set_device(device)
+        if environment.local_rank is not None and not is_local:
+            self._select_device(environment.local_rank)
         options: dict[str, Any] = {"backend": self._backend or ("nccl" if device.type == "cuda" else "gloo")}
         if "nccl" in options["backend"] and device.type == "cuda":
-            # NCCL then connects at once, which point-to-point calls between only some ranks rely on.
-            options["device_id"] = device
+            # NCCL then connects at once, which point-to-point calls between only some ranks rely on. If the launcher
+            # has not told the local rank, the device is chosen once the ranks have met.
+            options["device_id"] = self._select_device if environment.local_rank is None else device
         options.update(rank=environment.rank, world_size=environment.world_size, timeout=self._settings.timeout)
         is_new = not self.collective.is_initialized()
+        if is_new:
+            cluster.check_rank_zero_is_reachable(environment, self._settings.num_nodes, self._settings.timeout)
         self.collective.setup(environment.address, environment.port, **options)
         self._made_the_world = is_new
         if is_new:
             os.environ[RANK_PROCESS] = str(os.getpid())
         communicator = resolve_communicator(self.collective)
+        self._joined = self._with_node_layout(environment, communicator)
+        if environment.local_rank is None:
+            device = self._select_device(self.local_rank)
         communicator.device, communicator.timeout = device, self._settings.timeout
-        if not self.runs_in_one_process and (world := World.current()) is not None:
-            world.device = device
-        self._joined = _with_node_layout(environment, communicator)
-        groups.running.append(self.collective)
-        script.on_join()
+        if not is_local:
+            groups.running.append(self.collective)
+        if not self.runs_in_one_process:
+            if (world := World.current()) is not None:
+                world.device = device
+            warning_arbiters.append(self._owns_warning)
+            script.on_join()
 
     def teardown(self) -> None:
         """Leave the world, with every group made in it. May be repeated. An override calls `super()` last."""
@@ -219,6 +244,8 @@ class Strategy:
         subgroups, self._subgroups = self._subgroups, ()
         with contextlib.suppress(ValueError):
             groups.running.remove(self.collective)
+        with contextlib.suppress(ValueError):
+            warning_arbiters.remove(self._owns_warning)
         if made_the_world:
             os.environ.pop(RANK_PROCESS, None)
         try:
@@ -409,10 +436,11 @@ class Strategy:
     def _choose_precision(self, precision: str | int | None) -> None:
         self._precision = Precision(precision, self._settings.devices[0].type)
 
-    def _launch_script(self) -> None:
+    def _launch_script(self, for_function: bool = False) -> None:
         """Make this process a rank until `teardown`, and start the others unless a launcher has."""
+        script.leave_earlier_job()
         if self._joined is None and not self.runs_in_one_process and find_outer_world() is None:
-            script.start(self._launch_config())
+            script.start(self._launch_config(), self.teardown, for_function)
             try:
                 self.setup_environment()
             except BaseException as error:
@@ -427,7 +455,17 @@ class Strategy:
             return [job.call()] if self.runs_in_one_process else job.share(job.call())
         if self.runs_in_one_process or find_outer_world() is not None:
             return job.run_here(self.runs_in_one_process)
-        return launch_function(job, self._launch_config(), self._forks_caller)
+        if self._start_method == "popen":
+            # The other ranks reach the same `launch(fn)` in their own run of the script, and take the branch above.
+            self._launch_script(for_function=True)
+            return job.run_here(one_process=False)
+        return launch_function(job, self._launch_config(), self._start_method == "fork")
+
+    def _meets_other_callers(self) -> bool:
+        """Whether `_launch_job` will join processes that have each run the script, and so made their own objects."""
+        if self._joined is not None or self.runs_in_one_process:
+            return False
+        return self._start_method == "popen" or self._settings.num_nodes > 1 or find_outer_world() is not None
 
     def _plain_result(self, result: Any) -> Any:
         return plain_result(result, self._collective_or_solo()) if self._has_set_up else result
@@ -485,6 +523,43 @@ class Strategy:
         devices = self._settings.devices
         return devices[(environment.rank if environment.local_rank is None else environment.local_rank) % len(devices)]
 
+    def _select_device(self, local_rank: int) -> torch.device:
+        """Make the device of this local rank the current one, and return it."""
+        device = self._device_of(replace(self._environment, local_rank=local_rank))
+        if device.type == "cuda":
+            # This comes before any tensor is made, or a default device of "cuda" would put it on GPU 0.
+            torch.cuda.set_device(device)
+        return device
+
+    def _with_node_layout(self, environment: ClusterEnvironment, communicator: Communicator) -> ClusterEnvironment:
+        """Fill in what the launcher did not tell of the nodes, from where the ranks turned out to be."""
+        hosts = [process.network for process in communicator.processes.values()]
+        here, nodes = hosts[communicator.group_rank], list(dict.fromkeys(hosts))
+        node_rank = nodes.index(here)
+        if len(nodes) == 1:
+            # Several nodes can be run on one machine, and then only the launcher's numbers tell them apart.
+            node_rank = environment.rank // (environment.local_world_size or environment.world_size)
+        else:
+            self._nodes_are_equal_blocks = hosts == [node for node in nodes for _ in range(len(hosts) // len(nodes))]
+            # So far this was an estimate from this node's number of ranks, unless the launcher or the user gave it.
+            if environment.num_nodes is None and self._settings.num_nodes == environment.count_nodes():
+                self._configured = replace(self._settings, num_nodes=len(nodes))
+        if environment.local_rank is None:
+            environment = replace(environment, local_rank=hosts[: communicator.group_rank].count(here))
+        return replace(environment, node_rank=node_rank) if environment.node_rank is None else environment
+
+    def _owns_warning(self, rank: int, topic: str) -> bool:
+        """Whether this process shows a warning that `rank` has run into."""
+        world = World.current()
+        # The rank of a `Fabric` that is local to this one is 0, whatever the global rank.
+        if world is None or world.size == 1 or rank != world.rank:
+            return rank == 0
+        communicator = resolve_communicator(self.collective)
+        if communicator.is_closed:
+            # This is a fork of the rank, such as a loader worker, which cannot ask the others.
+            return True
+        return owns_warning(world.monitor, communicator.id, communicator.timeout, topic)
+
     def _find_world(self) -> ClusterEnvironment:
         environment = find_outer_world()
         if environment is not None:
@@ -525,14 +600,3 @@ class Strategy:
         # As in torch, a barrier does nothing on a rank outside the group.
         if (communicator := self._collective_for(group)._communicator_if_member()) is not None:
             communicator.barrier(call, timeout=timeout)
-
-
-def _with_node_layout(environment: ClusterEnvironment, communicator: Communicator) -> ClusterEnvironment:
-    """Fill in the local rank and node rank, if the launcher gave none, from where the ranks turned out to be."""
-    hosts = [process.network for process in communicator.processes.values()]
-    here = hosts[communicator.group_rank]
-    if environment.local_rank is None:
-        environment = replace(environment, local_rank=hosts[: communicator.group_rank].count(here))
-    if environment.node_rank is None:
-        environment = replace(environment, node_rank=list(dict.fromkeys(hosts)).index(here))
-    return environment

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from fabricore._utils.env import read_integer, read_variable
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout, to_seconds
+from fabricore.collectives.groups import is_inside_rank
+from fabricore.collectives.world import World
 from fabricore.launch import cluster
 from fabricore.launch.cluster import ClusterEnvironment
 
@@ -43,6 +45,19 @@ def find_outer_world() -> ClusterEnvironment | None:
     return placement
 
 
+def is_local_to_rank(outer: ClusterEnvironment | None, devices: Devices, num_nodes: int) -> bool:
+    """Whether these arguments, in a rank of a larger world, ask for one device of the rank's own.
+
+    A first `Fabric` under an outer launcher does not: its count is more likely a mistake. The ranks of fabricore's own
+    launcher are different, because the caller has run the same line without a world.
+    """
+    if outer is None or outer.world_size == 1 or num_nodes != 1:
+        return False
+    wanted = _read_devices(devices)
+    is_one = len(wanted) == 1 if isinstance(wanted, list) else wanted == 1
+    return is_one and (outer.launcher == "fabricore" or is_inside_rank())
+
+
 def resolve_settings(
     accelerator: str = "auto",
     devices: Devices = "auto",
@@ -56,12 +71,16 @@ def resolve_settings(
     kind = _choose_accelerator(accelerator, wanted)
     if outer is not None:
         _check_against(outer, wanted, num_nodes)
-        num_nodes = outer.num_nodes or num_nodes
+        num_nodes = outer.num_nodes or (num_nodes if num_nodes > 1 else outer.count_nodes())
         wanted = wanted or outer.local_world_size
     node_rank = 0
     if outer is None and num_nodes > 1:
         node_rank = read_integer("NODE_RANK", read_variable("NODE_RANK") or 0, 0, num_nodes - 1)
     chosen = _choose_devices(kind, wanted, in_outer_world=outer is not None)
+    world = World.current() if outer is None and wanted in (1, None) and is_inside_rank() else None
+    if world is not None and world.device.type == kind:
+        # The first device is that of local rank 0, which would otherwise get the work of every rank on its node.
+        chosen = (world.device, *(device for device in chosen if device != world.device))[: len(chosen)]
     return Settings(chosen, wanted is not None, num_nodes, node_rank, to_seconds(timeout), max_restarts, outer)
 
 

@@ -26,7 +26,8 @@ class DDPStrategy(Strategy):
     Args:
         process_group_backend: By default NCCL on CUDA and gloo elsewhere.
         timeout: Overrides that of the `Fabric`.
-        start_method: `"fork"` makes the ranks of `launch(fn)` forks of the caller, for what cannot be pickled.
+        start_method: `"fork"` makes the ranks of `launch(fn)` forks of the caller, for what cannot be pickled. With
+            `"popen"` the caller is rank 0 and the script runs again for the others, so all that it sets up applies.
         **ddp_kwargs: For `DistributedDataParallel`.
 
     Raises:
@@ -46,19 +47,16 @@ class DDPStrategy(Strategy):
         process_group_backend: str | None = None,
         timeout: Timeout | None = None,
         *,
-        start_method: Literal["spawn", "fork"] = "spawn",
+        start_method: Literal["spawn", "fork", "popen"] = "spawn",
         **ddp_kwargs: Any,
     ) -> None:
-        super().__init__(process_group_backend, timeout)
-        if start_method not in ("spawn", "fork"):
-            raise ValueError(f'start_method must be "spawn" or "fork", not {start_method!r}.')
+        super().__init__(process_group_backend, timeout, start_method=start_method)
         known = inspect.signature(DistributedDataParallel.__init__).parameters.keys() - {"self", "module"}
         if unknown := sorted(ddp_kwargs.keys() - known):
             raise TypeError(
                 f"DDPStrategy does not take {', '.join(unknown)}. Devices and precision are arguments of `Fabric`, "
                 f"and DistributedDataParallel takes: {', '.join(sorted(known))}."
             )
-        self._forks_caller = start_method == "fork"
         self._ddp_kwargs = ddp_kwargs
 
     def __getstate__(self) -> dict[str, Any]:

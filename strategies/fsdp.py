@@ -6,7 +6,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
+from fabricore.strategies.base import StartMethod
 from fabricore.strategies.mesh import MeshStrategy
 from fabricore.training.fsdp import policies
 from fabricore.training.fsdp.checks import check_units, require_fsdp, scalar_parameters
@@ -47,6 +49,7 @@ class FSDPStrategy(MeshStrategy):
         cpu_offload: Keep the shards on the CPU while they are not in use.
         mixed_precision: torch's `MixedPrecisionPolicy`, in place of the one that a mixed `precision` brings.
         find_unused_parameters: Let ranks use different parameters of a unit. Unused ones get gradients of zero.
+        start_method: As for `DDPStrategy`.
 
     Raises:
         TypeError: For an argument of the older `FullyShardedDataParallel`. The message says what to use instead.
@@ -71,9 +74,10 @@ class FSDPStrategy(MeshStrategy):
         cpu_offload: Any = False,
         mixed_precision: Any = None,
         find_unused_parameters: bool = False,
+        start_method: StartMethod = "spawn",
         **unsupported: Any,
     ) -> None:
-        super().__init__(process_group_backend, timeout)
+        super().__init__(process_group_backend, timeout, start_method=start_method)
         for name in unsupported:
             instead = _INSTEAD.get(name, "Use ModelParallelStrategy, and call `fully_shard` yourself.")
             raise TypeError(f"FSDPStrategy is built on torch's `fully_shard` and does not take {name}. {instead}")
@@ -111,7 +115,17 @@ class FSDPStrategy(MeshStrategy):
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
         nodes = self._settings.num_nodes
-        layout = self._layout or ((nodes, world_size // nodes) if self._mode == "HYBRID_SHARD" else (1, world_size))
+        by_node = self._layout is None and self._mode == "HYBRID_SHARD"
+        if by_node and (world_size % nodes or not self._nodes_are_equal_blocks):
+            by_node = False
+            # Until the ranks have met, the number of nodes may be only an estimate.
+            if self._joined is not None:
+                warn_once_for_job(
+                    self.global_rank,
+                    "HYBRID_SHARD needs the same number of consecutive ranks on each node, so here it shards over all "
+                    "nodes. Place the ranks so (with mpirun, `--map-by slot`), or pass device_mesh=(replicas, shards).",
+                )
+        layout = self._layout or ((nodes, world_size // nodes) if by_node else (1, world_size))
         if math.prod(layout) != world_size:
             raise ValueError(f"device_mesh={layout} needs {math.prod(layout)} ranks, but there are {world_size}.")
         return {"shard": world_size} if layout[0] == 1 else {"replicate": layout[0], "shard": layout[1]}

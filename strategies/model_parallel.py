@@ -8,6 +8,7 @@ from torch import nn
 from fabricore._utils import torch_compat
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
+from fabricore.strategies.base import StartMethod
 from fabricore.strategies.mesh import MeshStrategy
 from fabricore.training.dtensor import is_sharded
 from fabricore.training.fsdp.checks import check_units, require_fsdp, scalar_parameters
@@ -27,6 +28,7 @@ class ModelParallelStrategy(MeshStrategy):
         save_distributed_checkpoint: Whether `save` writes a sharded folder, or else one file.
         process_group_backend: By default NCCL on CUDA and gloo elsewhere.
         timeout: Overrides that of the `Fabric`.
+        start_method: As for `DDPStrategy`.
 
     Raises:
         ValueError: If the product of the two sizes is not the number of ranks.
@@ -50,8 +52,10 @@ class ModelParallelStrategy(MeshStrategy):
         save_distributed_checkpoint: bool = True,
         process_group_backend: str | None = None,
         timeout: Timeout | None = None,
+        *,
+        start_method: StartMethod = "spawn",
     ) -> None:
-        super().__init__(process_group_backend, timeout)
+        super().__init__(process_group_backend, timeout, start_method=start_method)
         if not callable(parallelize_fn):
             raise TypeError(f"parallelize_fn must be a function of a module and a mesh, not {parallelize_fn!r}.")
         for name, size in (("data_parallel_size", data_parallel_size), ("tensor_parallel_size", tensor_parallel_size)):

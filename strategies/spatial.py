@@ -25,7 +25,7 @@ class SpatialStrategy(DDPStrategy):
             images, and gradients are averaged over the groups as in DDP.
         process_group_backend: By default NCCL on CUDA and gloo elsewhere.
         timeout: Overrides that of the `Fabric`.
-        **ddp_kwargs: For `DistributedDataParallel`, which is used if there are several groups.
+        **ddp_kwargs: For `DistributedDataParallel`, which is used if there are several groups, and `start_method`.
 
     Raises:
         ValueError: If `data_parallel_size` does not divide the number of ranks.

@@ -1,11 +1,13 @@
 """Telling the user's frames from ours, so that errors and warnings point at the user's line."""
 
 import os
+import re
 import sys
 import sysconfig
 import threading
 import traceback
 import warnings
+from collections.abc import Callable
 from types import FrameType
 
 import torch
@@ -22,6 +24,10 @@ _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.join(sysconfig.get_path("stdlib"), "contextlib.py"),
 )
+
+# One for each strategy that has joined a world. Given a rank and a topic, it tells whether that rank shows the
+# warning. This is per process on purpose: the code that warns knows its rank, and nothing of the store.
+warning_arbiters: list[Callable[[int, str], bool]] = []
 
 
 def call_site(thread: int | None = None) -> str:
@@ -63,8 +69,9 @@ def without_our_frames(frames: list[traceback.FrameSummary]) -> list[traceback.F
 
 
 def warn_once_for_job(rank: int, message: str) -> None:
-    """Warn at the user's line, on global rank 0 only, of something that every rank has found."""
-    if rank != 0:
+    """Warn at the user's line on one rank: on rank 0 if it finds the same, and otherwise on the first that does."""
+    # Messages that differ only in their numbers, such as each rank's own count, are one warning.
+    if not (warning_arbiters[-1](rank, re.sub(r"\d+", "", message)) if warning_arbiters else rank == 0):
         return
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and os.path.abspath(frame.f_code.co_filename).startswith(PACKAGE):

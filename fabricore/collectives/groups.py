@@ -15,6 +15,12 @@ Group = Collective | dist.ProcessGroup | None
 running: list[Collective] = []
 
 
+def is_inside_rank() -> bool:
+    """Whether a strategy has made this process a rank of a world, and has not left it."""
+    is_joined = any(not isinstance(collective, SingleDeviceCollective) for collective in running)
+    return is_joined and TorchCollective.is_initialized()
+
+
 def resolve_group(group: Group) -> Collective:
     """`None` is the running strategy's collective, else torch's default group, else this process alone."""
     if group is None:

@@ -87,6 +87,14 @@ class AbortEvent:
 
 
 @dataclass(frozen=True)
+class WarningClaim:
+    """A rank is about to show a warning. Only the rank of the first claim with this key in the log does."""
+
+    key: str
+    rank: int
+
+
+@dataclass(frozen=True)
 class StatusRequest:
     """Asks every live rank to add its `RankStatus` to the log called `reply_to`."""
 

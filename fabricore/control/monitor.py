@@ -16,7 +16,15 @@ import torch.distributed as dist
 from fabricore._utils.poll import Clock
 from fabricore._utils.stack import main_stack
 from fabricore.control.deadlock import WaitForEdge
-from fabricore.control.events import AbortEvent, EventLog, RankExit, RankStatus, SequenceNumbers, StatusRequest
+from fabricore.control.events import (
+    AbortEvent,
+    EventLog,
+    RankExit,
+    RankStatus,
+    SequenceNumbers,
+    StatusRequest,
+    WarningClaim,
+)
 from fabricore.control.store import StoreConnection
 from fabricore.errors import FabricoreError
 
@@ -74,6 +82,8 @@ class Monitor:
         self.edges: dict[int, WaitForEdge] = {}
         # By communicator id: run at each poll, and return an error to abort that communicator with.
         self.stall_checks: dict[str, Callable[[dist.Store], FabricoreError | None]] = {}
+        # The rank that shows each warning, by the key of its claim.
+        self.warning_owners: dict[str, int] = {}
         self.store_is_lost = False
         self._connection = connection
         self._on_poll = on_poll
@@ -195,6 +205,8 @@ class Monitor:
             self.exits.append(event)
         elif isinstance(event, AbortEvent):
             self.aborts.setdefault(event.communicator_id, event.error)
+        elif isinstance(event, WarningClaim):
+            self.warning_owners.setdefault(event.key, event.rank)
         elif isinstance(event, StatusRequest) and self.rank is not None:
             status = RankStatus(self.rank, self.copy_sequence_numbers(), main_stack())
             EventLog(self._connection.store, event.reply_to).add(status)

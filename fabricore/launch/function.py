@@ -21,6 +21,7 @@ from fabricore.errors import RankDiedError, SerializationError, UsageError
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.forkserver import client, messages
 from fabricore.launch.forkserver.client import ReaperHandle
+from fabricore.launch.hydra import HydraJob, current_job
 from fabricore.launch.job import Job
 from fabricore.launch.signals import DeferredSignals
 from fabricore.launch.store import LaunchStore, check_variables, open_launch_store
@@ -37,20 +38,19 @@ _OTHER_DESCRIPTORS = 512  # Left for the caller's own files: half of the usual s
 # Lets the pytest plugin run something in each rank before the job's modules are imported.
 rank_preparation: ContextVar[Callable[[], None] | None] = ContextVar("rank_preparation", default=None)
 
-# Whether this process has started ranks. It is per process on purpose: script mode runs the whole script again, and
-# so would repeat the earlier launches of every `Fabric`.
-_has_launched = False
+# The Hydra jobs in which this process has started ranks, with `None` for outside any. It is per process on purpose:
+# script mode runs the whole script again, and so would repeat the earlier launches of every `Fabric`.
+_launched_in: set[HydraJob | None] = set()
 
 
 def has_launched() -> bool:
-    """Whether any `Fabric` of this process has started ranks before."""
-    return _has_launched
+    """Whether another run of this script would repeat a launch. Of a Hydra multirun, only the current job is run."""
+    return not _launched_in.isdisjoint({None, current_job()})
 
 
-def record_launch() -> None:
-    """Make `has_launched` true from now on."""
-    global _has_launched
-    _has_launched = True
+def record_launch(hydra_job: HydraJob | None) -> None:
+    """Record for `has_launched` that ranks were started, and in which job."""
+    _launched_in.add(hydra_job)
 
 
 def launch_function(job: Job, config: LaunchConfig, fork_caller: bool) -> list[Any]:
@@ -64,7 +64,7 @@ def launch_function(job: Job, config: LaunchConfig, fork_caller: bool) -> list[A
         _check_can_fork(config)
     payload = None if fork_caller else pack_job(job)
     global_state = GlobalState.capture()
-    record_launch()
+    record_launch(current_job())
     restart_count = 0
     with _room_for_descriptors(len(config.devices)), DeferredSignals() as deferred:
         while True:

@@ -7,6 +7,7 @@ sends the main thread a signal, whose handler raises the failure there.
 import atexit
 import contextlib
 import io
+import json
 import math
 import os
 import signal
@@ -15,7 +16,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -25,8 +26,9 @@ from fabricore._utils.python_compat import frames_of_all_threads, run_exit_funct
 from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
 from fabricore.control.rendezvous import JoinRequests
-from fabricore.errors import UsageError
-from fabricore.launch import signals
+from fabricore.control.watchdog import log
+from fabricore.errors import DesyncError, UsageError
+from fabricore.launch import hydra, signals
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.forkserver import client
 from fabricore.launch.forkserver.messages import Command
@@ -40,6 +42,9 @@ from fabricore.launch.worker.inheritance import threads_per_rank, use_threads
 # This variable is set for the ranks that run the script again.
 _IS_RERUN = "FABRICORE_SCRIPT_RANK"
 _USE_A_FUNCTION = "Put the work in a function and call `fabric.launch(fn)`."
+_USE_ANOTHER_START = 'Leave out start_method="popen".'
+# The variable that carries the caller's `_choices` to those ranks.
+_CHOICES = "FABRICORE_SCRIPT_CHOICES"
 
 _EXIT_AFTER_SECONDS = KILL_AFTER_SECONDS + 0.5  # From a failure to the caller's forced exit, just after the others'.
 _FINISH_POLL_SECONDS = 0.01  # Short, because this wait delays `teardown` and the script's next launch.
@@ -52,15 +57,58 @@ _MAIN_THREAD_ID = threading.main_thread().ident
 # and the other ranks run the whole script, so they go on into the next launch of any `Fabric` that the script makes.
 _session: "_Session | None" = None
 
+# The Hydra job, key and result of each `choose_once`. It is per process on purpose: it records the script's run.
+_choices: list[tuple[hydra.HydraJob | None, str, int]] = []
 
-def start(config: LaunchConfig) -> None:
-    """Start this node's other ranks, and set the variables that make this process the first."""
+
+def start(config: LaunchConfig, leave: Callable[[], None], for_function: bool) -> None:
+    """Start this node's other ranks, and set the variables that make this process the first.
+
+    `leave` takes this process out of the world. `for_function` tells that the user called `launch(fn)`.
+    """
     global _session
-    arguments = _script_arguments() if len(config.devices) > 1 else []
+    call, advice = ('start_method="popen"', _USE_ANOTHER_START) if for_function else ("`launch()`", _USE_A_FUNCTION)
+    hydra_job = hydra.current_job()
+    arguments = _script_arguments(hydra_job, call, advice) if len(config.devices) > 1 else []
     if config.max_restarts:
-        raise UsageError(f"max_restarts cannot restart the calling script. {_USE_A_FUNCTION}")
+        raise UsageError(f"max_restarts cannot restart the calling script. {advice}")
     check_variables(config)
-    _session = _Session(config, arguments)
+    _session = _Session(config, arguments, hydra_job, leave)
+
+
+def choose_once(key: str, choose: Callable[[], int]) -> int:
+    """Call `choose`, unless this is another run of a script that has done so before it launched.
+
+    This is for what the first run changes by acting on it, such as the next free number among a folder's entries.
+    """
+    inherited: list[tuple[str, int]] = json.loads(os.environ.get(_CHOICES, "[]"))
+    for position, (its_key, value) in enumerate(inherited):
+        if its_key == key:
+            os.environ[_CHOICES] = json.dumps(inherited[:position] + inherited[position + 1 :])
+            return value
+    value = choose()
+    _choices.append((hydra.current_job(), key, value))
+    return value
+
+
+def leave_earlier_job() -> None:
+    """In a Hydra multirun, end the launch of an earlier job that did not call `teardown`. Its ranks ran only that job.
+
+    Raises the failure of one of them, if that is still due.
+    """
+    session = _session
+    if session is None or session.pid != os.getpid() or session.hydra_job is None:
+        return
+    if hydra.current_job() not in (None, session.hydra_job):
+        try:
+            session.leave()
+        except DesyncError as error:
+            # That job has raised on this rank while the others went on. Hydra reports that error itself.
+            log.warning("The other ranks of the previous Hydra job did not finish: %s", error)
+        finally:
+            # If they have asked for a further launch in that job, the session was kept open for it.
+            if _session is session:
+                session.finish(None, may_launch_again=False)
 
 
 def on_join() -> None:
@@ -89,20 +137,20 @@ def on_leave() -> None:
             raise error
 
 
-def _script_arguments() -> list[str]:
+def _script_arguments(hydra_job: hydra.HydraJob | None, call: str, advice: str) -> list[str]:
     """The command that runs this script again. Raises `UsageError` where there is none, or it would do harm."""
     main = sys.modules["__main__"]
     spec, file = getattr(main, "__spec__", None), getattr(main, "__file__", None)
     module = spec.name.removesuffix(".__main__") if spec is not None else ""
     # A script that a test starts inherits pytest's variables, so only the stack tells whether this is pytest itself.
     if any(frame.f_globals.get("__name__") == "_pytest.main" for frame in frames_of_all_threads()):
-        raise UsageError(f"`launch()` would run all of pytest again on every rank. {_USE_A_FUNCTION}")
+        raise UsageError(f"{call} would run all of pytest again on every rank. {advice}")
     if file is None or not (spec or os.path.isfile(file)) or hasattr(sys, "ps1") or _in_ipython():
-        raise UsageError(f"`launch()` runs the script again, and a notebook or prompt has none. {_USE_A_FUNCTION}")
+        raise UsageError(f"{call} runs the script again, and a notebook or prompt has none. {advice}")
     if has_launched():
-        raise UsageError(f"`launch()` would repeat this script's earlier launches on every rank. {_USE_A_FUNCTION}")
+        raise UsageError(f"{call} would repeat this script's earlier launches on every rank. {advice}")
     target = ["-m", module] if module and module != "__main__" else [os.path.abspath(sys.argv[0] if spec else file)]
-    return [*client.interpreter(), *target, *sys.argv[1:]]
+    return [*client.interpreter(), *target, *(sys.argv[1:] if hydra_job is None else hydra.arguments_for(hydra_job))]
 
 
 def _in_ipython() -> bool:
@@ -112,7 +160,11 @@ def _in_ipython() -> bool:
 class _Session:
     """The store, the reaper and the supervisor's thread of script mode, from `launch()` until the other ranks exit."""
 
-    def __init__(self, config: LaunchConfig, arguments: list[str]) -> None:
+    def __init__(
+        self, config: LaunchConfig, arguments: list[str], hydra_job: hydra.HydraJob | None, leave: Callable[[], None]
+    ) -> None:
+        self.hydra_job = hydra_job
+        self.leave = leave
         # A fork of the first rank inherits the session, and must leave it alone.
         self.pid = os.getpid()
         # Whether the main thread has been told of the failure.
@@ -135,8 +187,10 @@ class _Session:
             threads = threads_per_rank(len(config.devices))
             extra = {_IS_RERUN: "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
             extra["OMP_NUM_THREADS"] = read_variable("OMP_NUM_THREADS") or str(threads)
+            extra[_CHOICES] = json.dumps([(key, value) for job, key, value in _choices if job in (None, hydra_job)])
+            directory = _FIRST_DIRECTORY if hydra_job is None else hydra_job.first_directory
             for rank in config.ranks[1:]:
-                command = Command(arguments, {**os.environ, **self._store.variables(rank), **extra}, _FIRST_DIRECTORY)
+                command = Command(arguments, {**os.environ, **self._store.variables(rank), **extra}, directory)
                 self._supervisor.start(rank, command, is_script=True, reads_stdin=False)
                 self._supervisor.step(0)
             stack.enter_context(self._as_first_rank(threads))
@@ -164,17 +218,22 @@ class _Session:
 
     @contextlib.contextmanager
     def _handling_signals(self) -> Iterator[None]:
-        """Forward SIGTERM to the other ranks, and let `STOP` raise their failure in the main thread."""
+        """Forward signals to the other ranks, and let `STOP` raise their failure in the main thread."""
         # Python writes the number of every handled signal here, so SIGTERM is seen whoever handles it.
         reader, writer = socket.socketpair()
         writer.setblocking(False)
 
-        def forward_sigterm() -> None:
-            if signal.SIGTERM in reader.recv(4096):
+        def forward_signals() -> None:
+            numbers = reader.recv(4096)
+            for number in numbers:
+                # Only signals with a handler arrive here. Without one, this rank has died of it.
+                if number in signals.USER_SIGNALS:
+                    self._supervisor.pass_on(number, only_if_handled=True)
+            if signal.SIGTERM in numbers:
                 # A script that handles SIGTERM itself means to live on, so the ranks may take their time.
                 self._supervisor.terminate(self._grace if signal.getsignal(signal.SIGTERM) is ours else math.inf)
 
-        self._supervisor.watch(reader, forward_sigterm)
+        self._supervisor.watch(reader, forward_signals)
         before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signals.STOP)}
         if before[signal.SIGTERM] == signal.SIG_DFL:
             signals.raise_on_sigterm()
@@ -262,7 +321,7 @@ class _Session:
             if self._is_finishing:
                 self._is_over, _session = True, None
                 if len(self._config.devices) > 1:
-                    record_launch()
+                    record_launch(self.hydra_job)
                 # A reference to the store would keep its server running and its port taken.
                 del join_requests
                 self._thread.join()

@@ -6,7 +6,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,11 @@ import torch.distributed as dist
 
 from fabricore._utils.tree import children_of
 from fabricore.checkpoint.storage import StrPath, storage_path
-from fabricore.launch import cluster
+from fabricore.collectives.communicator import Communicator
+from fabricore.control.fingerprint import Call
+from fabricore.launch import cluster, script
+
+_LAUNCH = Call("launch")
 
 
 class Logger(ABC):
@@ -102,6 +106,7 @@ class FolderLogger(Logger):
     def __init__(self, root_dir: StrPath, name: str | None, version: int | str | None, prefix: str) -> None:
         self._root_dir = os.path.expanduser(os.fspath(root_dir))
         self._name, self._version, self._prefix = name or "", version, prefix
+        self._chooses_version = version is None
         self._exit_pid: int | None = None
 
     @property
@@ -116,9 +121,10 @@ class FolderLogger(Logger):
     def version(self) -> int | str:
         """The run's number or name. By default it is one more than the highest number in the experiment's folder."""
         if self._version is None:
-            names = storage_path(os.path.join(self._root_dir, self._name) or ".").names()
-            numbers = [int(match[1]) for name in names if (match := re.fullmatch(r"version_([0-9]+)", name))]
-            self._version = max(numbers, default=-1) + 1
+            folder = os.path.join(self._root_dir, self._name) or "."
+            # In script mode, rank 0 may have made its run's folder before the other ranks get to this line.
+            key = f"{type(self).__name__} in {absolute(folder)}"
+            self._version = script.choose_once(key, lambda: _next_version(folder))
         return self._version
 
     @property
@@ -140,6 +146,30 @@ class FolderLogger(Logger):
     def _with_prefix(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """The metrics with the prefix before each name."""
         return {f"{self._prefix}-{name}" if self._prefix else str(name): value for name, value in metrics.items()}
+
+
+def _next_version(folder: str) -> int:
+    matches = [re.fullmatch(r"version_([0-9]+)", name) for name in storage_path(folder).names()]
+    return max((int(match[1]) for match in matches if match), default=-1) + 1
+
+
+def absolute(folder: str) -> str:
+    """A path or URL that means the same after the working directory has changed."""
+    return folder if "://" in folder else os.path.abspath(folder)
+
+
+def agree_on_versions(communicator: Communicator, loggers: Sequence[object]) -> None:
+    """Give the loggers that choose their own version that of rank 0. Every rank calls this, with or without loggers.
+
+    Ranks that each run the script look at the folder at different times, or on hosts that do not share it.
+    """
+    choosing = [logger for logger in loggers if isinstance(logger, FolderLogger) and logger._chooses_version]
+    mine = [(type(logger).__name__, logger.version) for logger in choosing]
+    versions: list[tuple[str, int | str]] = communicator.broadcast_object(_LAUNCH, mine, root=0)
+    for kind in {kind for kind, _ in mine}:
+        alike = (logger for logger in choosing if type(logger).__name__ == kind)
+        for logger, version in zip(alike, (version for other, version in versions if other == kind), strict=False):
+            logger._version = version
 
 
 def is_writer() -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fabricore.checkpoint.storage import StoragePath, StrPath, storage_path
-from fabricore.loggers.base import FolderLogger, flatten, is_writer
+from fabricore.loggers.base import FolderLogger, absolute, flatten, is_writer
 
 
 class CSVLogger(FolderLogger):
@@ -43,6 +43,8 @@ class CSVLogger(FolderLogger):
             raise ValueError(f"flush_logs_every_n_steps must be at least 1, not {flush_logs_every_n_steps}.")
         self._flush_every = flush_logs_every_n_steps
         self._rows: list[dict[str, str]] = []
+        # Where the buffered rows go. Hydra changes the working directory back before they are saved at exit.
+        self._rows_folder = ""
         self._calls = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,6 +66,8 @@ class CSVLogger(FolderLogger):
             return
         row = {"step": self._calls, **self._with_prefix(flatten(metrics)), **({} if step is None else {"step": step})}
         self._save_at_exit()
+        if not self._rows:
+            self._rows_folder = absolute(self.log_dir)
         self._rows.append({_cell(name): _cell(value) for name, value in row.items()})
         self._calls += 1
         if len(self._rows) >= self._flush_every or (step is not None and (step + 1) % self._flush_every == 0):
@@ -88,7 +92,7 @@ class CSVLogger(FolderLogger):
     def save(self) -> None:
         """Write the buffered rows to `metrics.csv`."""
         if self._rows:
-            _add_rows(storage_path(self.log_dir) / "metrics.csv", self._rows)
+            _add_rows(storage_path(self._rows_folder) / "metrics.csv", self._rows)
             self._rows = []
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fabricore.checkpoint.storage import StrPath
-from fabricore.loggers.base import FolderLogger, flatten, is_writer
+from fabricore.loggers.base import FolderLogger, absolute, flatten, is_writer
 from fabricore.training.module import plain_module
 
 
@@ -78,7 +78,8 @@ class TensorBoardLogger(FolderLogger):
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._writer = SummaryWriter(self.log_dir, **self._options)
+            # The writer opens its file by name for each write, and the working directory may change in between.
+            self._writer = SummaryWriter(absolute(self.log_dir), **self._options)
             self._save_at_exit()
         return self._writer
 
