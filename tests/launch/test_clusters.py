@@ -4,6 +4,7 @@ import contextlib
 import getpass
 import json
 import os
+import pty
 import runpy
 import shutil
 import socket
@@ -121,6 +122,9 @@ def slurm(tmp_path):
         yield environment
 
 
+SLURM_PROBE = "from fabricore.launch.cluster import detect; print(getattr(detect(), 'rank', None))"
+
+
 def test_slurm(slurm, tmp_path):
     check_two_ranks_under("srun", "-n", "2", env=slurm)
     # The batch script of a job with several tasks is still one process, and may launch its own ranks.
@@ -128,6 +132,17 @@ def test_slurm(slurm, tmp_path):
     subprocess.run(["sbatch", "-n", "3", "-o", tmp_path / "out", "--wrap", command], env=slurm, check=True)
     line = wait_until(lambda: (tmp_path / "out").exists() and (tmp_path / "out").read_text())
     assert json.loads(line) == ["healthy", [[0, 0, 0, "shm", 2], [1, 1, 0, "shm", 2]]]
+    # In the shell of `srun --pty` a script is on its own, but a step that is started from there has ranks.
+    probe = write_script(tmp_path, SLURM_PROBE, "probe.py")
+    ours, theirs = pty.openpty()
+    with open(ours, "wb", 0) as keyboard, open(theirs, "rb") as terminal:
+        streams = {"stdin": terminal, "stdout": terminal}
+        with started("srun", "-n", "2", "--pty", "bash", "--norc", env=slurm, **streams) as shell:
+            run = f"{sys.executable} {probe}"
+            wait_until(lambda: b"$ " in (text := os.read(ours, 4096)) or b"# " in text)
+            keyboard.write(f"{run} >{tmp_path}/seen; srun --overlap -n 2 {run} >>{tmp_path}/seen; exit\n".encode())
+            shell.wait(100)
+    assert sorted((tmp_path / "seen").read_text().splitlines()) == ["0", "1", "None"]
     wait_until(lambda: not subprocess.run(["squeue", "-h"], env=slurm, capture_output=True).stdout)
 
 

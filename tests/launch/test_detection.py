@@ -1,13 +1,20 @@
 """Reading launchers' variables. The real launchers are in test_clusters.py."""
 
+import os
+import pty
+import socket
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
 from fabricore import Fabric
+from fabricore.control.peers import cpu_quotas
+from fabricore.errors import CollectiveTimeoutError
 from fabricore.launch.cluster import detect, first_host, task_counts
 from fabricore.strategies import DDPStrategy
 from fabricore.strategies.config import _read_devices
+from support import free_port, started, wait_until
 
 
 def variables(text):
@@ -28,6 +35,10 @@ OPEN_MPI = variables(
     "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=3"
 )
 MPICH = variables("PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 MASTER_ADDR=[fd00::1]")
+JSRUN = variables(
+    "LSB_JOBID=9 JSM_NAMESPACE_RANK=3 JSM_NAMESPACE_SIZE=4 JSM_NAMESPACE_LOCAL_RANK=1 JSM_NAMESPACE_LOCAL_SIZE=2"
+) | {"LSB_MCPU_HOSTS": "batch2 1 c01 42 c02 42"}
+PTY = SRUN | variables("SLURM_PTY_PORT=40405 SLURM_PROCID=0 SLURM_NODEID=0")
 
 
 @pytest.mark.parametrize(
@@ -41,6 +52,10 @@ MPICH = variables("PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 MAS
         (SRUN | TORCHRUN, {"launcher": "torchrun", "rank": 5}),
         (SRUN | OPEN_MPI, {"launcher": "Open MPI", "rank": 1}),
         (SRUN | variables("PMI_RANK=6 PMI_SIZE=7"), {"launcher": "SLURM"}),
+        (PTY | variables("SLURM_PROCID=1 SLURM_LOCALID=1"), {"launcher": "SLURM", "rank": 1}),
+        (JSRUN, {"launcher": "LSF", "rank": 3, "world_size": 4, "local_rank": 1, "address": "c01"}),
+        (JSRUN | OPEN_MPI, {"launcher": "LSF", "rank": 3}),
+        (JSRUN | variables("JSM_NAMESPACE_LOCAL_SIZE=4"), {"num_nodes": 1, "address": "127.0.0.1"}),
     ],
 )
 @pytest.mark.parametrize("dress", ["{}", ' "{}" ', "'{}'\r"])
@@ -58,8 +73,10 @@ def test_each_launcher(environment, expected, dress):
         SRUN | variables("SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0"),
         SRUN | variables("SLURM_STEP_ID=4294967290"),
         TORCHRUN | variables("FABRICORE_CLUSTER=None"),
+        PTY,
+        JSRUN | variables("JSM_NAMESPACE_RANK=0 JSM_NAMESPACE_SIZE=1"),
     ],
-    ids=["nothing", "empty", "batch script", "one task", "salloc shell", "turned off"],
+    ids=["nothing", "empty", "batch script", "one task", "salloc shell", "turned off", "srun shell", "one jsrun task"],
 )
 def test_on_its_own(environment):
     assert detect(environment) is None
@@ -81,6 +98,11 @@ def test_job_steps_do_not_share_a_port():
         (SRUN | {"SLURM_STEP_NODELIST": "gpu[01-"}, "SLURM_STEP_NODELIST"),
         (SRUN | {"SLURM_STEP_TASKS_PER_NODE": "2(3)"}, "SLURM_STEP_TASKS_PER_NODE"),
         ({"FABRICORE_CLUSTER": "slurn"}, "FABRICORE_CLUSTER"),
+        (JSRUN | {"LSB_MCPU_HOSTS": ""}, "LSB_DJOB_RANKFILE"),
+        (SRUN | {"MASTER_ADDR": "localhost"}, "MASTER_ADDR=localhost .* several nodes"),
+        (SRUN | {"MASTER_ADDR": "127.0.0.1", "SLURMD_NODENAME": socket.gethostname()}, "127.0.0.1 .* several nodes"),
+        (JSRUN | {"MASTER_ADDR": "[::1]"}, "MASTER_ADDR=::1 .* several nodes"),
+        (MPICH | {"MASTER_ADDR": "localhost"}, "MASTER_ADDR=localhost .* several nodes"),
     ],
 )
 def test_what_cannot_be_read_names_the_variable(environment, text):
@@ -107,3 +129,59 @@ def test_a_fabric_follows_the_launcher_or_shows_both_numbers(monkeypatch):
         Fabric(accelerator="cpu", devices=3)
     with pytest.raises(ValueError, match=r"num_nodes=3, but .* 2 node"):
         Fabric(accelerator="cpu", num_nodes=3)
+    with pytest.raises(ValueError, match=r"devices=1, but .* 4 rank"):
+        Fabric(accelerator="cpu", devices=1)
+
+
+@pytest.mark.parametrize(
+    ("command", "has_terminal", "is_rank"),
+    [(["cat", "-u"], True, False), (["sh", "-c", "read line"], True, True), (["cat"], False, True)],
+    ids=["like a shell", "a script on the terminal", "a step started from that shell"],
+)
+def test_only_a_task_that_reads_its_commands_from_the_terminal_is_a_shell(command, has_terminal, is_rank):
+    ours, theirs = pty.openpty() if has_terminal else os.pipe()[::-1]
+    with open(ours, "wb"), open(theirs, "rb") as stdin, started(*command, stdin=stdin) as task:
+        wait_until(lambda: Path(f"/proc/{task.pid}/cmdline").read_text().startswith(command[0]))
+        assert (detect(PTY | {"SLURM_TASK_PID": str(task.pid)}) is not None) == is_rank
+
+
+def test_the_rank_file_of_lsf_starts_with_the_launch_node(tmp_path):
+    (tmp_path / "hosts").write_text("batch1\nd07\nd07\nd08\nd08\n")
+    assert detect(JSRUN | {"LSB_DJOB_RANKFILE": str(tmp_path / "hosts")}).address == "d07"
+    assert detect(JSRUN).port != detect(JSRUN | {"LSB_JOBID": "10"}).port
+
+
+@pytest.mark.parametrize(
+    ("environment", "options"),
+    [
+        (variables("MASTER_ADDR=localhost NODE_RANK=0"), {"num_nodes": 2, "devices": 2}),
+        (variables("MASTER_ADDR=localhost NODE_RANK=1"), {"num_nodes": 2, "devices": 2}),
+        (PLAIN | variables("MASTER_ADDR=localhost LOCAL_WORLD_SIZE=4"), {}),
+        (MPICH | variables("MASTER_ADDR=127.0.0.1"), {}),
+        (SRUN | variables("MASTER_ADDR=127.0.0.1"), {}),
+    ],
+)
+def test_nodes_that_may_share_a_machine_do_not_wait_long_on_loopback(environment, options, monkeypatch):
+    for name, value in (environment | {"MASTER_PORT": str(free_port())}).items():
+        monkeypatch.setenv(name, value)
+    for module in ("store", "cluster"):
+        monkeypatch.setattr(f"fabricore.launch.{module}.LOOPBACK_MEETING_SECONDS", 0.1)
+    with pytest.raises(CollectiveTimeoutError, match=r"MASTER_ADDR=.* several nodes"):
+        Fabric(accelerator="cpu", **options).launch(lambda fabric: None)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, [2]),
+        ("0::/job/step", {"job/step/cpu.max": "max 100000", "job/cpu.max": "300000 100000"}, [3]),
+        ("4:cpu,cpuacct:/docker/1f", {"cpu,cpuacct/cpu.cfs_quota_us": "4", "cpu,cpuacct/cpu.cfs_period_us": "1"}, [4]),
+        ("2:cpuset:/b\n1:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "50", "cpu/a/cpu.cfs_period_us": "100"}, [1]),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)  # fmt: skip
+def test_cpu_quotas_of_both_versions_of_cgroups(membership, files, expected, tmp_path):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(cpu_quotas(tmp_path, tmp_path / "membership")) == expected

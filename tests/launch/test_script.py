@@ -3,8 +3,11 @@
 import json
 
 import pytest
+import torch
 
-from support import ROOT, is_alive, run_python, write_script
+from fabricore.errors import UsageError
+from fabricore.strategies import DDPStrategy
+from support import ROOT, cpu_fabric, is_alive, run_python, write_script
 
 
 def test_the_script_runs_on_every_rank_twice_over(tmp_path):
@@ -118,3 +121,88 @@ def test_the_example_notebook_launches_is_interrupted_and_launches_again(tmp_pat
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 9), reason="FSDP needs torch 2.9")
+def test_popen_runs_the_function_in_the_caller_and_ranks_agree_on_log_folders(tmp_path):
+    source = """
+        import os, signal, time
+        import torch
+        from fabricore import Fabric
+        from fabricore.loggers import CSVLogger
+        from fabricore.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy, SpatialStrategy
+        from fabricore.testing import assert_no_leaks
+
+        torch.nn.Identity.forward = lambda self, x: x + 1
+        assert Fabric(accelerator="cpu", devices=1).launch(lambda fabric: fabric.world_size) == 1
+        early, unattached = CSVLogger("logs"), CSVLogger("others")
+        early.log_hyperparams({"lr": 0.1})
+        unattached.log_hyperparams({"lr": 0.1})
+        folder_before_launch, pid, signals = early.log_dir, os.getpid(), []
+        signal.signal(signal.SIGUSR1, lambda *_: signals.append("USR1"))
+
+        def work(fabric):
+            assert os.getpid() == pid
+            if fabric.is_global_zero:
+                os.kill(pid, signal.SIGUSR1)
+            while not signals:
+                time.sleep(0.01)
+            return torch.nn.Identity()(fabric.global_rank), folder_before_launch, unattached.version
+
+        def make(logger):
+            return Fabric(accelerator="cpu", devices=2, strategy=DDPStrategy(start_method="popen"), loggers=logger)
+
+        with assert_no_leaks():
+            results = make(early).launch_all(work)
+            assert results == [(rank + 1, "logs/lightning_logs/version_0", 0) for rank in (0, 1)], results
+            # Rank 1 has reached this launch before rank 0 makes the folder, and so has chosen version 0.
+            os.makedirs("late/lightning_logs/version_0", exist_ok=True) if os.environ["RANK"] == "0" else None
+            print(make(CSVLogger("late")).launch_all(lambda fabric: fabric.logger.version))
+            popen = {"start_method": "popen"}
+            for other in (FSDPStrategy(**popen), ModelParallelStrategy(max, **popen), SpatialStrategy(**popen)):
+                pids = Fabric(accelerator="cpu", devices=2, strategy=other).launch_all(lambda _: os.getpid())
+                assert pids.count(pid) == 1
+    """
+    done = run_python(write_script(tmp_path, source), cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("[1, 1]\n" * 2, "")
+
+
+def test_popen_is_refused_where_there_is_no_script():
+    with pytest.raises(UsageError, match=r'start_method="popen" would run all of pytest'):
+        cpu_fabric(strategy=DDPStrategy(start_method="popen")).launch(lambda fabric: None)
+
+
+HYDRA_JOB = """
+    import json, os, hydra
+    from hydra.core.hydra_config import HydraConfig
+
+    @hydra.main(version_base="1.3", config_path=".")
+    def main(config):
+        from fabricore import Fabric
+        from fabricore.loggers import CSVLogger
+
+        fabric = Fabric(accelerator="cpu", devices=2, loggers=CSVLogger("logs"))
+        fabric.launch()
+        job = HydraConfig.get()
+        seen = [config.lr, config.name, job.job.get("num"), job.runtime.output_dir, os.getcwd(), fabric.logger.log_dir]
+        fabric.log("lr", config.lr)
+        fabric.print("OUT", json.dumps(fabric.all_gather_object(seen)))
+
+    main()
+"""
+
+
+@pytest.mark.parametrize("is_sweep", [False, True], ids=["run", "multirun"])
+def test_under_hydra_all_ranks_run_one_job_in_one_folder(tmp_path, is_sweep):
+    (tmp_path / "settings.yaml").write_text("lr: 0\nname: ${hydra:job.name}\n")
+    sweep = ["-m", "lr=1,2", "hydra.sweep.subdir='it\\'s ${hydra.job.override_dirname},'"]
+    arguments = ["-cn", "settings", *(sweep if is_sweep else ["lr=1"]), "hydra.job.chdir=true"]
+    done = run_python(write_script(tmp_path, HYDRA_JOB), *arguments, cwd=tmp_path)
+    jobs = [json.loads(line[4:]) for line in done.stdout.splitlines() if line.startswith("OUT ")]
+    expected = [[1, "script", 0], [2, "script", 1]] if is_sweep else [[1, "script", None]]
+    assert [first[:3] for first, _ in jobs] == expected
+    assert all(first == second and first[3] == first[4] for first, second in jobs)
+    folders = sorted(first[3] for first, _ in jobs)
+    assert sorted(str(path.parent) for path in tmp_path.rglob("script.log")) == folders
+    assert sorted(str(path.parents[3]) for path in tmp_path.rglob("metrics.csv")) == folders
+    assert done.stderr == ""
