@@ -71,8 +71,12 @@ def without_our_frames(frames: list[traceback.FrameSummary]) -> list[traceback.F
 def warn_once_for_job(rank: int, message: str) -> None:
     """Warn at the user's line on one rank: on rank 0 if it finds the same, and otherwise on the first that does."""
     # Messages that differ only in their numbers, such as each rank's own count, are one warning.
-    if not (warning_arbiters[-1](rank, re.sub(r"\d+", "", message)) if warning_arbiters else rank == 0):
-        return
+    if warning_arbiters[-1](rank, re.sub(r"\d+", "", message)) if warning_arbiters else rank == 0:
+        warn_at_users_line(message)
+
+
+def warn_at_users_line(message: str) -> None:
+    """Warn in this process, at the innermost line outside this package."""
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and os.path.abspath(frame.f_code.co_filename).startswith(PACKAGE):
         frame, level = frame.f_back, level + 1

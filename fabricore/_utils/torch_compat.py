@@ -58,6 +58,53 @@ def print_options() -> dict[str, Any]:
     return dict(vars(torch._tensor_str.PRINT_OPTS))
 
 
+def changed_options() -> list[tuple[str, str, Any]]:
+    """The module, name and value of each option that is not at its default in `torch._dynamo.config` and its like."""
+    config_module = getattr(sys.modules.get("torch.utils._config_module"), "ConfigModule", ())
+    return [
+        (name, option, value)
+        for name, module in sys.modules.copy().items()
+        if issubclass(type(module), config_module) and name.startswith("torch.")
+        for option, value in module._get_dict(skip_default=True).items()
+    ]
+
+
+def compiler_stance() -> str:
+    """What `torch.compiler.set_stance` was given, which has no getter."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return "default" if stance is None else str(stance.stance)
+
+
+def validates_distributions() -> bool:
+    """What `Distribution.set_default_validate_args` was given, which has no getter."""
+    return torch.distributions.Distribution._validate_args
+
+
+# The level of each of torch's loggers, and the artifacts that are on.
+LogSettings = tuple[dict[str, Any], set[str]]
+
+
+def log_settings() -> LogSettings:
+    """What `torch._logging.set_logs` has set. It has no getter, and takes the settings only by their aliases."""
+    state = torch._logging._internal.log_state
+    return dict(state.log_qname_to_level), set(state.artifact_names)
+
+
+def set_log_settings(settings: LogSettings) -> None:
+    state = torch._logging._internal.log_state
+    state.log_qname_to_level, state.artifact_names = settings
+    torch._logging._internal._init_logs()
+
+
+def empty_parametrized(cls: type[torch.nn.Module], names: list[str]) -> torch.nn.Module:
+    """An object of `cls` without state, whose tensors `names` are parametrized. The public way runs them."""
+    module = cls.__new__(cls)
+    torch.nn.utils.parametrize._inject_new_class(module)
+    for name in names:
+        torch.nn.utils.parametrize._inject_property(module, name)
+    return module
+
+
 def default_device() -> torch.device:
     """The default device as it was given. `torch.get_default_device` turns "cuda" into cuda:0 by starting CUDA."""
     # The module is loaded by the first `set_default_device` or `with torch.device(...)`.

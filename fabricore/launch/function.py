@@ -29,7 +29,9 @@ from fabricore.launch.supervisor import Supervisor
 from fabricore.launch.worker.inheritance import GlobalState, ProcessEnv, threads_per_rank, working_directory
 from fabricore.launch.worker.main import run_rank, spawned_main
 from fabricore.launch.worker.messages import WorkerSpec
+from fabricore.launch.worker.patches import find_suspects
 from fabricore.launch.worker.payload import Payload, pack_job
+from fabricore.launch.worker.script_setup import ScriptSetup
 from fabricore.serialization import classes
 
 _DESCRIPTORS_PER_RANK = 6  # Two pipes, the control socket and a connection to the store, with two to spare.
@@ -203,6 +205,7 @@ class _Attempt:
             global_state=self._global_state,
             module_files=payload.module_files if payload else {},
             script_file=payload.script_file if payload else None,
+            script_setup=ScriptSetup.capture() if payload else None,
             prepare=rank_preparation.get(),
         )
         for rank, device in zip(config.ranks, config.devices, strict=True):
@@ -216,3 +219,7 @@ class _Attempt:
                     messages.send(control, spec)
                     if payload is not None:
                         payload.job.send(control)
+        if payload is not None and 0 in config.ranks and (control := supervisor.control_of(0)) is not None:
+            # The search takes tens of milliseconds, which the ranks spend on their imports and on meeting.
+            with contextlib.suppress(ConnectionError):
+                messages.send(control, find_suspects(self._job.function))

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fabricore._utils.stack import warn_at_users_line
 from fabricore._utils.text import name_ranks
 from fabricore.control.events import RankExit
 from fabricore.control.monitor import StatusReplies
@@ -31,6 +32,7 @@ from fabricore.launch.output import OutputForwarder
 from fabricore.launch.store import LaunchStore
 from fabricore.launch.worker.messages import Failed, MayExit, Returned
 from fabricore.launch.worker.payload import receive_packed
+from fabricore.launch.worker.script_setup import NotInherited
 
 STEP_SECONDS = 0.05  # The longest wait of one step, and so how late a deadline, a signal or an event is noticed.
 INTERRUPT_AFTER_SECONDS = (
@@ -233,7 +235,7 @@ class Supervisor:
         entry = self._ranks[rank]
         assert entry.control is not None
         try:
-            message: Returned | Failed = messages.receive(entry.control)
+            message: Returned | Failed | NotInherited = messages.receive(entry.control)
             if isinstance(message, Returned) and message.has_result:
                 self.results.append(receive_packed(entry.control))
         except (EOFError, BlockingIOError, TimeoutError) as error:
@@ -243,6 +245,9 @@ class Supervisor:
             self._selector.unregister(entry.control)
             entry.control.close()
             entry.control = None
+            return
+        if isinstance(message, NotInherited):
+            warn_at_users_line(message.message)
             return
         if isinstance(message, Failed):
             entry.has_failed = True

@@ -21,8 +21,9 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
-from fabricore._utils.torch_compat import is_python_backend_tensor
+from fabricore._utils.torch_compat import empty_parametrized, is_python_backend_tensor
 from fabricore.serialization import classes
 from fabricore.serialization.buffers import CPU, Buffer, allocate, buffer_of, fill
 
@@ -230,6 +231,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is not ModuleType and issubclass(cls, ModuleType):
             # cloudpickle does not know `torch.ops`, `torch.classes` or `torch.backends.cudnn` for modules.
             return pkgutil.resolve_name, (obj.__name__,)
+        if cls.__module__ == parametrize.__name__ and parametrize.is_parametrized(obj):
+            # torch makes a class for each such module, as for `weight_norm`, and has it refuse to be pickled.
+            plain: Any = cls.__bases__[0]
+            return empty_parametrized, (plain, list(obj.parametrizations)), plain.__getstate__(obj)
         return NotImplemented
 
     def _reduce_function(self, function: FunctionType) -> Any:

@@ -32,6 +32,10 @@ _BACKEND_FLAGS = (
     "cudnn.allow_tf32",
     "cuda.matmul.allow_fp16_reduced_precision_reduction",
     "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "cuda.matmul.allow_fp16_accumulation",
+    "opt_einsum.enabled",
+    "opt_einsum.strategy",
+    "quantized.engine",
     "mkldnn.enabled",
     "mkldnn.deterministic",
     "fp32_precision",
@@ -68,6 +72,20 @@ _TORCH_SETTINGS: dict[str, tuple[Any, Any]] = {
     "warn_always": (torch.is_warn_always_enabled, torch.set_warn_always),
     "printing": (torch_compat.print_options, lambda options: torch.set_printoptions(**options)),
     "sharing": (torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy),
+    # torch has no getter, but the processor then flushes Python's own arithmetic too.
+    "denormals": (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),
+    "stance": (torch_compat.compiler_stance, lambda stance: torch.compiler.set_stance(stance)),
+    "validation": (torch_compat.validates_distributions, torch.distributions.Distribution.set_default_validate_args),
+    "hub": (torch.hub.get_dir, torch.hub.set_dir),
+    "attention": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    "fill": (
+        lambda: torch.utils.deterministic.fill_uninitialized_memory,  # type: ignore[attr-defined]
+        functools.partial(setattr, torch.utils.deterministic, "fill_uninitialized_memory"),
+    ),
+    **{
+        name: (getattr(torch.__future__, f"get_{name}"), getattr(torch.__future__, f"set_{name}"))
+        for name in ("overwrite_module_params_on_conversion", "swap_module_params_on_conversion")
+    },
     **{
         kernel: (getattr(torch.backends.cuda, f"{kernel}_enabled"), getattr(torch.backends.cuda, f"enable_{kernel}"))
         for kernel in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
@@ -113,7 +131,6 @@ class ProcessEnv:
 
     @classmethod
     def capture(cls) -> "ProcessEnv":
-        cache = dict(linecache.cache)
         return cls(
             dict(os.environ),
             working_directory(),
@@ -123,7 +140,7 @@ class ProcessEnv:
             os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
             sys.getrecursionlimit(),
             sys.dont_write_bytecode,
-            {name: entry for name, entry in cache.items() if len(entry) == 4 and _is_cell(name, entry[1])},
+            notebook_cells(),
         )
 
     def apply(self) -> None:
@@ -143,6 +160,13 @@ class ProcessEnv:
         # Files and folders may have appeared since the fork server last searched for a module.
         sys.path_importer_cache.clear()
         importlib.invalidate_caches()
+
+
+def notebook_cells() -> dict[str, Any]:
+    """The entries of `linecache` that hold the cells which have been run."""
+    return {
+        name: entry for name, entry in dict(linecache.cache).items() if len(entry) == 4 and _is_cell(name, entry[1])
+    }
 
 
 def _is_cell(name: str, modified: float | None) -> bool:

@@ -32,9 +32,11 @@ from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.forkserver.reaper import use_scratch_folder
 from fabricore.launch.job import Job
 from fabricore.launch.output import flush_standard_streams, reopen_standard_streams
+from fabricore.launch.worker.imports import ImportWatcher
 from fabricore.launch.worker.inheritance import GlobalState, blas_libraries, use_threads
 from fabricore.launch.worker.messages import Failed, Returned, WorkerSpec
 from fabricore.launch.worker.payload import ModuleFinder, PackedObject, receive_packed, unpack_job
+from fabricore.launch.worker.script_setup import report_losses
 from fabricore.serialization.pickler import pack
 
 _LINGER_SECONDS = 1.0  # A finished rank stays this long at most, since closing a connection can drop unread data.
@@ -124,7 +126,11 @@ def _set_up_process(control: socket.socket, spec: WorkerSpec, job: Job | None) -
 
 def _run_job(control: socket.socket, spec: WorkerSpec, job: Job) -> None:
     """Join the world, call the function, send the results that the caller wants, and leave the world."""
+    watcher = ImportWatcher()
+    lost = [] if spec.script_setup is None else spec.script_setup.apply(watcher)
     job.member.setup_environment()
+    if spec.script_setup is not None and spec.rank == 0:
+        report_losses(control, lost, watcher)
     result = job.call()
     if spec.one_node:
         results = {spec.rank: result} if job.all_results or spec.rank == 0 else None

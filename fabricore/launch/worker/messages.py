@@ -1,7 +1,8 @@
 """The messages on the control socket between the caller and one rank of `launch(fn)`.
 
 The caller sends a `WorkerSpec`. The rank answers once, with `Returned` or `Failed`. After `Returned` it waits for
-`MayExit`. They are sent with the functions of `forkserver.messages`.
+`MayExit`. Rank 0 also gets a list of `Suspect`s after the job, and may send `NotInherited` before its answer. All are
+sent with the functions of `forkserver.messages`.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 from fabricore.launch.failures import RankFailure
 from fabricore.launch.worker.inheritance import GlobalState, ProcessEnv
 from fabricore.launch.worker.payload import ModuleFiles
+from fabricore.launch.worker.script_setup import ScriptSetup
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class WorkerSpec:
     global_state: GlobalState
     module_files: ModuleFiles
     script_file: str | None
+    # `None` for a fork of the caller, which has all of that.
+    script_setup: ScriptSetup | None
     # Called before the job is unpickled, and so before the user's modules are imported.
     prepare: Callable[[], None] | None
 

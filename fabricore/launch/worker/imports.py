@@ -1,0 +1,59 @@
+"""Acting on a module of the caller's once a rank has imported it, which may be in the middle of the function."""
+
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class ImportWatcher(importlib.abc.MetaPathFinder):
+    """Runs callbacks after the first import of their modules. It joins `sys.meta_path` when it has any."""
+
+    def __init__(self) -> None:
+        self._callbacks: dict[str, list[Callable[[], None]]] = {}
+
+    def after_import(self, name: str, callback: Callable[[], None]) -> None:
+        """Call `callback` when the module `name` has been imported, which may be now or never."""
+        if name in sys.modules:
+            callback()
+            return
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        self._callbacks.setdefault(name, []).append(callback)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        # While the entry is taken out, the search below passes this finder by.
+        callbacks = self._callbacks.pop(name, None)
+        if callbacks is None:
+            return None
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._callbacks[name] = callbacks
+        if spec is not None and hasattr(spec.loader, "exec_module") and name not in sys.modules:
+            spec.loader = _NotifyingLoader(spec, lambda: self._notify(name))  # type: ignore[assignment]
+        return spec
+
+    def _notify(self, name: str) -> None:
+        for callback in self._callbacks.pop(name, ()):
+            callback()
+
+
+class _NotifyingLoader:
+    """Stands in for a module's loader only until the module runs, so that the module sees its real one."""
+
+    def __init__(self, spec: ModuleSpec, notify: Callable[[], None]) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+        self._notify = notify
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._notify()
