@@ -1,9 +1,11 @@
 """Acting on a module of the caller's once a rank has imported it, which may be in the middle of the function."""
 
+import contextlib
 import importlib.abc
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,12 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
 
     def __init__(self) -> None:
         self._callbacks: dict[str, list[Callable[[], None]]] = {}
+        self._preparations: dict[str, list[Callable[[], None]]] = {}
+
+    def around_import(self, name: str, before: Callable[[], None], after: Callable[[], None]) -> None:
+        """For a module that has not been imported: call one function just before it runs, and one afterwards."""
+        self._preparations.setdefault(name, []).append(before)
+        self.after_import(name, after)
 
     def after_import(self, name: str, callback: Callable[[], None]) -> None:
         """Call `callback` when the module `name` has been imported, which may be now or never."""
@@ -34,10 +42,14 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
         finally:
             self._callbacks[name] = callbacks
         if spec is not None and hasattr(spec.loader, "exec_module") and name not in sys.modules:
-            spec.loader = _NotifyingLoader(spec, lambda: self._notify(name))  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(spec, lambda: self._importing(name))  # type: ignore[assignment]
         return spec
 
-    def _notify(self, name: str) -> None:
+    @contextlib.contextmanager
+    def _importing(self, name: str) -> Iterator[None]:
+        for preparation in self._preparations.pop(name, ()):
+            preparation()
+        yield
         for callback in self._callbacks.pop(name, ()):
             callback()
 
@@ -45,15 +57,15 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
 class _NotifyingLoader:
     """Stands in for a module's loader only until the module runs, so that the module sees its real one."""
 
-    def __init__(self, spec: ModuleSpec, notify: Callable[[], None]) -> None:
+    def __init__(self, spec: ModuleSpec, importing: Callable[[], AbstractContextManager[None]]) -> None:
         self._spec = spec
         self._loader: Any = spec.loader
-        self._notify = notify
+        self._importing = importing
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        self._notify()
+        with self._importing():
+            self._loader.exec_module(module)

@@ -94,8 +94,9 @@ class LoggingState:
             is_pending = state.module is not None and state.module not in sys.modules
             copier.configure(state, is_pending)
             if is_pending:
-                # A library resets its logger's level when it is imported, and adds its handler.
-                watcher.after_import(state.module or "", functools.partial(copier.configure, state, False))
+                # A library sets its logger's level when it is imported, and expects to find it without handlers.
+                again = functools.partial(copier.configure, state, False)
+                watcher.around_import(state.module or "", functools.partial(copier.withdraw, state), again)
         return copier.lost
 
 
@@ -115,6 +116,11 @@ class _Copier:
         logger.handlers = self._merge(logger.handlers, state.handlers)
         filters = [part for part in state.filters if part.is_standard or not is_pending]
         logger.filters = self._merge(logger.filters, filters)
+
+    def withdraw(self, state: _LoggerState) -> None:
+        """Take the copies of handlers off a logger again."""
+        logger = logging.getLogger(state.name)
+        logger.handlers = self._merge(logger.handlers, [])
 
     def _merge(self, present: list[Any], wanted: list[_Part]) -> list[Any]:
         merged = [item for item in present if all(item is not copy for copy in self._copies.values())]
