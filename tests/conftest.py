@@ -6,6 +6,7 @@ import pytest
 import torch
 
 pytest_plugins = ["pytester"]
+pytest.register_assert_rewrite("conformance")
 
 
 def pytest_configure():
@@ -38,7 +39,8 @@ def gpus(request, monkeypatch):
     """
     if request.node.get_closest_marker("gpu") is None:
         return
-    count = torch.cuda.device_count()
+    accelerator = "sim" if hasattr(torch, "sim") else "cuda"
+    count = torch.get_device_module(accelerator).device_count()
     if count == 0:
         pytest.skip("needs a GPU")
     from fabricore.launch.store import LaunchStore
@@ -47,8 +49,8 @@ def gpus(request, monkeypatch):
     choose_devices, variables = settings._choose_devices, LaunchStore.variables
 
     def choose_shared_devices(kind, wanted, in_outer_world):
-        if kind == "cuda" and isinstance(wanted, int):
-            return tuple(torch.device("cuda", rank % count) for rank in range(wanted))
+        if kind == accelerator and isinstance(wanted, int):
+            return tuple(torch.device(kind, rank % count) for rank in range(wanted))
         return choose_devices(kind, wanted, in_outer_world)
 
     def variables_with_host_id(self, rank, *args):

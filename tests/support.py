@@ -9,6 +9,7 @@ import time
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -88,3 +89,13 @@ def caught_warnings():
         warnings.simplefilter("always")
         warnings.showwarning = lambda message, *_: texts.append(str(message))
         yield texts
+
+
+@contextlib.contextmanager
+def blocking_checks():
+    """A list that gets the op of each call in which this rank waits for the others' fingerprints."""
+    from fabricore.collectives.work import Work
+
+    ops, check = [], Work.check_and_gather
+    with mock.patch.object(Work, "check_and_gather", lambda work, *args: ops.append(work.call.op) or check(work, *args)):
+        yield ops

@@ -160,44 +160,6 @@ def test_pinned_batches_arrive_on_the_gpu_and_are_gathered_there(fabric, workers
     assert next(iter(fabric.setup_dataloaders(loader, move_to_device=False))).is_pinned()
 
 
-@pytest.mark.parametrize(("devices", "strategy"), [(1, "auto"), (1, "ddp"), (2, "ddp")])
-def test_results_stay_on_the_gpu(devices, strategy):
-    def job(fabric):
-        one, size = torch.ones(3, device=fabric.device), fabric.world_size
-        assert_close(fabric.broadcast({"x": one}), {"x": one})
-        assert_close(fabric.all_gather_object(one), [one] * size)
-        assert_close(fabric.scatter_object([one] * size), one)
-        assert_close(fabric.all_reduce([one, one.int()], reduce_op="sum"), [one * size, one.int() * size])
-        # One element, with a stride that is not 1.
-        assert_close(fabric.all_gather(one[None, :][:, 0]), one[:1].expand(size, 1))
-
-    gpu_fabric(devices, strategy).launch(job)
-
-
-def test_collectives_on_one_gpu_work_before_a_launch():
-    one = torch.ones(3, device="cuda")
-    assert_close(gpu_fabric(1, "auto").broadcast(one), one)
-
-
-@pytest.mark.parametrize("devices", [1, 2])
-def test_float_collectives_do_not_wait_for_the_gpu(devices):
-    @contextlib.contextmanager
-    def forbidding_waits():
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    def job(fabric):
-        one = torch.ones(3, device=fabric.device)
-        with forbidding_waits():
-            total, stack = fabric.all_reduce({"a": one, "b": one[0]}, reduce_op="sum"), fabric.all_gather(one)
-        assert total["b"] == len(stack) == devices
-
-    gpu_fabric(devices, "auto").launch(job)
-
-
 @on_two_gpus()
 def test_a_group_with_no_backend_named_keeps_tensors_on_the_gpu(fabric):
     port, rank = fabric.broadcast(free_port()), fabric.global_rank

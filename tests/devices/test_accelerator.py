@@ -1,0 +1,184 @@
+"""The device path, on whatever accelerator there is: CUDA under `make test-gpu`, and the simulated one in CI."""
+
+import contextlib
+import functools
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+from conformance import check_everything
+from fabricore import Fabric, PerRank
+from fabricore.errors import DesyncError
+from fabricore.strategies import DDPStrategy
+from recipes import follow_the_reference, make_net, my_batch, reference, set_up, sgd, train, weights
+from support import blocking_checks
+
+KIND = "sim" if hasattr(torch, "sim") else "cuda"
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")]
+on_two = functools.partial(pytest.mark.distributed, world_size=2, accelerator=KIND)
+layouts = pytest.mark.parametrize(("devices", "strategy"), [(1, "auto"), (1, "ddp"), (2, "ddp")])
+
+
+def device_fabric(devices=2, strategy="ddp", **options):
+    return Fabric(accelerator=KIND, strategy=strategy, devices=devices, **options)
+
+
+@contextlib.contextmanager
+def counting_waits():
+    """A list that, after the block, has an item for each time that the host waited for the device."""
+    waits = []
+    if KIND == "sim":
+        log = sys.modules["simulated"].waits
+        log.clear()
+        yield waits
+        waits += log
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits += [warning for warning in caught if "called a synchronizing" in str(warning.message)]
+
+
+def test_the_accelerator_is_chosen_by_default():
+    assert Fabric(devices=1).device == torch.device(KIND, 0)
+
+
+@layouts
+def test_conformance(devices, strategy):
+    def job(fabric):
+        check_everything(fabric.strategy.collective, fabric.global_rank, fabric.device)
+
+    device_fabric(devices, strategy).launch(job)
+
+
+@layouts
+def test_results_stay_on_the_device(devices, strategy):
+    def job(fabric):
+        one, size = torch.ones(3, device=fabric.device), fabric.world_size
+        assert_close(fabric.broadcast({"x": one, "host": one.cpu()}), {"x": one, "host": one.cpu()})
+        assert_close(fabric.all_gather_object(one), [one] * size)
+        assert_close(fabric.scatter_object([one] * size), one)
+        assert_close(fabric.all_reduce([one, one.int()], reduce_op="sum"), [one * size, one.int() * size])
+        assert_close(fabric.gather_all_tensors(one[fabric.global_rank :]), [one[rank:] for rank in range(size)])
+        # One element, with a stride that is not 1.
+        assert_close(fabric.all_gather(one[None, :][:, 0]), one[:1].expand(size, 1))
+        assert fabric.all_reduce(one.cpu()).is_cpu
+
+    device_fabric(devices, strategy).launch(job)
+
+
+def test_collectives_on_one_device_work_before_a_launch():
+    one = torch.ones(3, device=KIND)
+    assert_close(device_fabric(1, "auto").broadcast(one), one)
+
+
+@layouts
+def test_how_often_collectives_wait_for_the_device(devices, strategy):
+    def job(fabric):
+        one, collective = torch.ones(3, device=fabric.device), fabric.strategy.collective
+        counts = {"a": one.long(), "b": one.int(), "c": one.bool()}
+        with counting_waits() as for_floats:
+            total, stack = fabric.all_reduce({"a": one, "b": one[0]}, reduce_op="sum"), fabric.all_gather(one)
+            fabric.all_reduce(one.half(), reduce_op="max")
+            fabric.gather_all_tensors(one)
+            collective.broadcast(one)
+            fabric.barrier()
+        with counting_waits() as for_integers:
+            sums = fabric.all_reduce(counts, reduce_op="sum")
+        with counting_waits() as for_reading:
+            assert total["b"].item() == len(stack) == sums["b"][0].item() == devices
+        # Integer sums are checked for overflow, which takes one look at the results.
+        assert (for_floats, len(for_integers) <= 1, len(for_reading)) == ([], True, 2)
+
+    device_fabric(devices, strategy).launch(job)
+
+
+@pytest.mark.parametrize(
+    ("devices", "strategy"),
+    [(1, "auto"), (2, "ddp"), (3, DDPStrategy(bucket_cap_mb=1e-4)), (2, DDPStrategy(process_group_backend="gloo"))],
+)
+def test_training_follows_one_process(devices, strategy):
+    device_fabric(devices, strategy).launch(follow_the_reference)
+
+
+@on_two(strategy=DDPStrategy(bucket_cap_mb=1e-4))
+def test_a_step_never_waits_for_the_device_and_checks_twice(fabric):
+    model, optimizer = set_up(fabric, sgd)
+    train(fabric, model, optimizer, range(2))
+    x, _ = my_batch(fabric, 0)
+    with counting_waits() as waits, blocking_checks() as calls:
+        fabric.backward(model(x).sum())
+        optimizer.step()
+    assert (waits, calls) == ([], ["DDP all_reduce", "DDP backward"])
+
+
+@pytest.mark.parametrize(
+    ("precision", "stored", "computed"),
+    [
+        ("bf16-mixed", torch.float32, torch.bfloat16),
+        ("bf16-true", torch.bfloat16, torch.bfloat16),
+        ("64-true", torch.float64, torch.float64),
+    ],
+)
+def test_precision(precision, stored, computed):
+    def job(fabric):
+        model, optimizer = set_up(fabric, sgd)
+        dtypes = set()
+        model.head.register_forward_hook(lambda layer, args, output: dtypes.add((layer.weight.dtype, output.dtype)))
+        return train(fabric, model, optimizer, range(3)), dtypes
+
+    losses, dtypes = device_fabric(precision=precision).launch(job)
+    assert losses == pytest.approx(reference(3, sgd)[0], rel=0.05)
+    assert dtypes == {(stored, computed)}
+
+
+@on_two()
+def test_batches_arrive_on_the_device_and_are_gathered_there(fabric):
+    seen = [fabric.gather_for_metrics(batch) for batch in fabric.setup_dataloaders(DataLoader(range(11), 2))]
+    assert_close(torch.cat(seen), torch.arange(11).to(fabric.device))
+
+
+@on_two()
+def test_a_checkpoint_resumes_on_the_device(fabric, tmp_path):
+    def start(seed):
+        model, optimizer = set_up(fabric, seed=seed)
+        own = torch.full((2,), seed + fabric.global_rank + 0.5, device=fabric.device)
+        return model, optimizer, {"model": model, "optimizer": optimizer, "rng": fabric.rng, "own": PerRank(own)}
+
+    model, optimizer, state = start(0)
+    train(fabric, model, optimizer, range(2))
+    fabric.save(tmp_path / "last", state)
+    expected = train(fabric, model, optimizer, range(2, 4)), weights(model), state["own"].obj
+    model, optimizer, state = start(1)
+    fabric.load(tmp_path / "last", state)
+    assert_close((train(fabric, model, optimizer, range(2, 4)), weights(model), state["own"].obj), expected)
+
+
+@pytest.mark.parametrize("fault", ["no backward", "another model"])
+def test_a_mismatch_is_named_with_the_users_line_before_the_step(tmp_path, fault):
+    def job(fabric):
+        (model, optimizer), other = set_up(fabric), fabric.setup(nn.Linear(6, 1))
+        train(fabric, model, optimizer, range(2))
+        x, _ = my_batch(fabric, 0)
+        if fabric.is_global_zero or fault == "another model":
+            fabric.backward((model if fabric.is_global_zero else other)(x).sum())
+            (tmp_path / "stepped").touch()
+        fabric.barrier()
+
+    with pytest.raises(DesyncError, match="uneven data") as caught:
+        device_fabric(2, DDPStrategy(bucket_cap_mb=1e-4), timeout=30).launch(job)
+    assert str(caught.value).count("test_accelerator.py:") == 2
+    assert not (tmp_path / "stepped").exists()
+
+
+def test_a_model_comes_back_on_the_cpu_of_the_caller():
+    assert_close(weights(device_fabric().launch(lambda fabric: fabric.setup(make_net()))), weights(make_net()))
