@@ -50,7 +50,8 @@ class Fabric:
     `CollectiveTimeoutError` if one is late, and `FabricoreError` if the ranks are not running.
 
     Args:
-        accelerator: `"cpu"`, `"cuda"`, `"gpu"`, `"mps"` or `"auto"`.
+        accelerator: `"cpu"`, `"cuda"`, `"mps"` or the type of another `torch.accelerator`. `"auto"` takes that
+            accelerator if it has a device, and `"gpu"` insists on it.
         strategy: A name or a `Strategy`. `"auto"` is DDP for several ranks and this process for one.
         devices: Ranks on this node: a count, a list of GPU indices, or `"auto"` for every GPU, or one CPU rank, or
             the world that an outer launcher made. Inside a rank, 1 makes a `Fabric` of that rank alone.

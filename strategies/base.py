@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fabricore._utils import torch_compat
+from fabricore._utils import accelerator, torch_compat
 from fabricore._utils.stack import warning_arbiters
 from fabricore._utils.timeouts import Timeout, to_seconds
 from fabricore._utils.torch_compat import no_compile
@@ -210,7 +210,7 @@ class Strategy:
         device = self._device_of(environment)
         if environment.local_rank is not None and not is_local:
             self._select_device(environment.local_rank)
-        options: dict[str, Any] = {"backend": self._backend or ("nccl" if device.type == "cuda" else "gloo")}
+        options: dict[str, Any] = {"backend": self._backend or accelerator.default_backend(device)}
         if "nccl" in options["backend"] and device.type == "cuda":
             # NCCL then connects at once, which point-to-point calls between only some ranks rely on. If the launcher
             # has not told the local rank, the device is chosen once the ranks have met.
@@ -526,9 +526,8 @@ class Strategy:
     def _select_device(self, local_rank: int) -> torch.device:
         """Make the device of this local rank the current one, and return it."""
         device = self._device_of(replace(self._environment, local_rank=local_rank))
-        if device.type == "cuda":
-            # This comes before any tensor is made, or a default device of "cuda" would put it on GPU 0.
-            torch.cuda.set_device(device)
+        # This comes before any tensor is made, or a default device of "cuda" would put it on GPU 0.
+        accelerator.set_current_device(device)
         return device
 
     def _with_node_layout(self, environment: ClusterEnvironment, communicator: Communicator) -> ClusterEnvironment:

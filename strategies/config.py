@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from fabricore._utils.accelerator import accelerator_type, device_count
 from fabricore._utils.env import read_integer, read_variable
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout, to_seconds
 from fabricore.collectives.groups import is_inside_rank
@@ -117,15 +118,15 @@ def _read_devices(devices: Devices) -> int | list[int] | None:
 
 def _choose_accelerator(accelerator: str, wanted: int | list[int] | None) -> str:
     name = accelerator.strip().lower() if isinstance(accelerator, str) else accelerator
-    if name not in _ACCELERATORS:
-        raise ValueError(f"accelerator={accelerator!r} is not known. Use one of: {', '.join(_ACCELERATORS)}.")
-    if name not in ("auto", "gpu"):
+    if name in _ACCELERATORS and name not in ("auto", "gpu"):
         return name
-    # Counting goes through NVML, so unlike `is_available` it leaves the process fit to fork.
-    if torch.cuda.device_count():
-        return "cuda"
-    if torch.backends.mps.is_available() and (name == "gpu" or wanted in (None, 1, [0])):
-        return "mps"
+    found = accelerator_type()
+    if name not in (*_ACCELERATORS, found or "auto"):
+        known = dict.fromkeys([*_ACCELERATORS, found or "auto"])
+        raise ValueError(f"accelerator={accelerator!r} is not known. Use one of: {', '.join(known)}.")
+    # MPS is one device, so several ranks can only be meant for the CPU.
+    if found is not None and (found != "mps" or name == "gpu" or wanted in (None, 1, [0])):
+        return found
     return "cpu" if name == "auto" else "cuda"
 
 
@@ -138,7 +139,7 @@ def _choose_devices(kind: str, wanted: int | list[int] | None, in_outer_world: b
         if (wanted or 1) > MOST_LOCAL_RANKS and not in_outer_world:
             raise ValueError(f"devices={wanted} is more than the {MOST_LOCAL_RANKS} ranks that one host may run.")
         return (torch.device("cpu"),) * (wanted or 1)
-    available = torch.cuda.device_count() if kind == "cuda" else int(torch.backends.mps.is_available())
+    available = device_count(kind)
     if in_outer_world and available == 1 and not isinstance(wanted, list):
         # Schedulers can show each rank only its own GPU.
         return (torch.device(kind, 0),) * (wanted or 1)

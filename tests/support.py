@@ -97,5 +97,7 @@ def blocking_checks():
     from fabricore.collectives.work import Work
 
     ops, check = [], Work.check_and_gather
-    with mock.patch.object(Work, "check_and_gather", lambda work, *args: ops.append(work.call.op) or check(work, *args)):
+    with mock.patch.object(
+        Work, "check_and_gather", lambda work, *args: ops.append(work.call.op) or check(work, *args)
+    ):
         yield ops

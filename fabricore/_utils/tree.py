@@ -214,8 +214,8 @@ def cast_floats(data: Any, dtype: torch.dtype) -> Any:
 
 def move_to(data: Any, device: torch.device) -> Any:
     """Move each tensor in `data`, and each other object that has a `to` method."""
-    # An asynchronous copy is safe only towards CUDA, where later kernels queue behind it.
-    non_blocking = device.type == "cuda"
+    # An asynchronous copy is safe only towards a device whose later kernels queue behind it. On MPS they do not.
+    non_blocking = device.type not in ("cpu", "mps")
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):

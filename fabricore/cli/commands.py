@@ -161,14 +161,13 @@ def _run(options: argparse.Namespace) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     """`fabricore check`: try every collective on real ranks, and print the report."""
-    import torch
-
+    from fabricore._utils.accelerator import accelerator_type
     from fabricore.cli.check import examine
     from fabricore.fabric import Fabric
     from fabricore.strategies.config import find_outer_world
 
     _export_rendezvous(options)
-    has_own_size = find_outer_world() is not None or (options.accelerator != "cpu" and torch.cuda.device_count() > 0)
+    has_own_size = find_outer_world() is not None or (options.accelerator != "cpu" and accelerator_type() is not None)
     fabric = Fabric(
         accelerator=options.accelerator or "auto",
         strategy="ddp",

@@ -303,13 +303,18 @@ def all_to_all_v(work: Work, sends: Mapping[int, Tensor], recvs: Mapping[int, Te
     send_recv(work.group, sends, recvs)
 
 
+def _memory_of(tensor: Tensor) -> object:
+    """Equal for tensors that share memory. Not every accelerator lets its addresses be read."""
+    storage = tensor.untyped_storage()
+    return storage.data_ptr() if tensor.is_cpu else storage
+
+
 def send_recv(group: Group, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> None:
     """Move tensors whose senders and receivers are known to agree. A member may send to itself."""
-    written = {tensor.untyped_storage().data_ptr() for tensor in recvs.values()}
+    written = {_memory_of(tensor) for tensor in recvs.values()}
     # An input that shares memory with an output could be overwritten before it has been sent.
     sends = {
-        peer: tensor.detach().clone() if tensor.untyped_storage().data_ptr() in written else tensor
-        for peer, tensor in sends.items()
+        peer: tensor.detach().clone() if _memory_of(tensor) in written else tensor for peer, tensor in sends.items()
     }
     recvs = dict(recvs)
     if (me := group.group_rank) in recvs:

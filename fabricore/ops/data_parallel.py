@@ -107,7 +107,9 @@ def _in_threads(run: Callable[[int], Any], devices: Sequence[torch.device]) -> l
         if torch.is_autocast_enabled(kind)
     }
     caches_casts = torch.is_autocast_cache_enabled()
-    streams = [torch.cuda.current_stream(device) if device.type == "cuda" else None for device in devices]
+    streams = [
+        None if device.type in ("cpu", "meta") else torch.accelerator.current_stream(device) for device in devices
+    ]
     results: list[Any] = [None] * len(devices)
     errors: dict[int, BaseException] = {}
 
@@ -118,9 +120,9 @@ def _in_threads(run: Callable[[int], Any], devices: Sequence[torch.device]) -> l
                 modes.enter_context(torch.set_grad_enabled(has_grad))
                 for kind, dtype in casts.items():
                     modes.enter_context(torch.autocast(kind, dtype, cache_enabled=caches_casts))
-                if streams[index] is not None:
-                    modes.enter_context(torch.cuda.device(devices[index]))
-                    modes.enter_context(torch.cuda.stream(streams[index]))
+                if (stream := streams[index]) is not None:
+                    # This sets the device too. Both are this thread's own, and end with it.
+                    torch.accelerator.set_stream(stream)
                 results[index] = run(index)
         except BaseException as error:
             errors[index] = error

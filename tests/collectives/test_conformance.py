@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-
 from conformance import check_everything
+
 from fabricore.collectives import SingleDeviceCollective
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.transport.device import DeviceGroup

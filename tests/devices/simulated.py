@@ -22,6 +22,8 @@ class OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, values):
+        # The wrapper would not know of a lazy conjugation.
+        values = values.resolve_conj().resolve_neg()
         wrapper = torch.Tensor._make_wrapper_subclass(
             cls, values.shape, values.stride(), values.storage_offset(), dtype=values.dtype, device="sim:0"
         )
@@ -35,7 +37,7 @@ class OnDevice(torch.Tensor):
         return self.cpu().tolist()
 
     def __reduce_ex__(self, protocol):
-        return torch.Tensor.to, (self.cpu(), self.device)
+        return self.cpu().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
@@ -100,8 +102,8 @@ class DeviceModule:
 
 def install():
     _setup_privateuseone_for_python_backend("sim", DeviceModule())
-    library = torch.library.Library("aten", "IMPL")
-    _registrations.append(library)
+    library, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _registrations.extend([library, fallbacks])
 
     def empty(size, dtype=None, memory_format=None, **_):
         return OnDevice(torch.empty(size, dtype=dtype, memory_format=memory_format, device="cpu"))
@@ -116,6 +118,13 @@ def install():
         target.values_.copy_(source)
         return target
 
+    def linear_under_autocast(*args):
+        dtype = torch.get_autocast_dtype("sim")
+        with torch.autocast("sim", enabled=False):
+            return aten.linear(*(None if tensor is None else tensor.to(dtype) for tensor in args))
+
+    fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    library.impl("linear", linear_under_autocast, "AutocastPrivateUse1")
     library.impl("empty.memory_format", empty, "PrivateUse1")
     library.impl("empty_strided", empty_strided, "PrivateUse1")
     library.impl("arange.start_step", arange, "PrivateUse1")

@@ -7,11 +7,11 @@ import warnings
 
 import pytest
 import torch
+from conformance import check_everything
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from conformance import check_everything
 from fabricore import Fabric, PerRank
 from fabricore.errors import DesyncError
 from fabricore.strategies import DDPStrategy

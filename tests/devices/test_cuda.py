@@ -1,6 +1,5 @@
 """What only a real GPU shows: NCCL, streams, AMP kernels, and CUDA's state in the caller."""
 
-import contextlib
 import functools
 import os
 import signal

@@ -1,0 +1,31 @@
+"""The accelerator that this torch has, whichever it is. Asking here leaves the process fit to fork."""
+
+import torch
+import torch.distributed as dist
+
+
+def accelerator_type() -> str | None:
+    """Such as `"cuda"`, `"xpu"` or the name of an out-of-tree backend. `None` unless it has a device."""
+    # CUDA's count goes through NVML. Older versions of `current_accelerator` start the driver.
+    if torch.cuda.device_count():
+        return "cuda"
+    device = torch.accelerator.current_accelerator() if torch.__version__ >= "2.7" else None
+    kind = "mps" if device is None else device.type
+    return kind if device_count(kind) else None
+
+
+def device_count(kind: str) -> int:
+    if kind == "mps":
+        return int(torch.backends.mps.is_available())
+    return int(torch.get_device_module(kind).device_count())
+
+
+def set_current_device(device: torch.device) -> None:
+    """Does nothing for the CPU."""
+    if device.type != "cpu" and device_count(device.type) > 1:
+        torch.accelerator.set_device_index(device)
+
+
+def default_backend(device: torch.device) -> str:
+    """NCCL for CUDA, and likewise for other accelerators. gloo for those that have registered none."""
+    return dist.Backend.default_device_backend_map.get(device.type, "gloo")
