@@ -355,13 +355,17 @@ class Strategy:
     @no_compile
     def barrier(self, name: str | None = None, group: Group = None) -> None:
         """Wait for every rank. Ranks must agree on `name`."""
-        self._barrier(group, _BARRIER if name is None else Call("barrier", repr(name)), None)
+        # As in torch, a barrier does nothing on a rank outside the group.
+        if (communicator := self._collective_for(group)._communicator_if_member()) is not None:
+            communicator.barrier(_BARRIER if name is None else Call("barrier", repr(name)))
 
     @no_compile
     def monitored_barrier(self, timeout: Timeout | None = None, name: str | None = None, group: Group = None) -> None:
         """A barrier with its own deadline. Every waiting rank learns the full list of absent ranks."""
         call = Call("monitored_barrier", "" if name is None else repr(name))
-        self._barrier(group, call, None if timeout is None else to_seconds(timeout))
+        seconds = None if timeout is None else to_seconds(timeout)
+        if (communicator := self._collective_for(group)._communicator_if_member()) is not None:
+            communicator.monitored_barrier(call, seconds)
 
     @no_compile
     def all_gather_object(self, obj: T, group: Group = None) -> list[T]:
@@ -594,8 +598,3 @@ class Strategy:
 
     def _communicator_or_solo(self) -> Communicator:
         return resolve_communicator(self._collective_or_solo())
-
-    def _barrier(self, group: Group, call: Call, timeout: float | None) -> None:
-        # As in torch, a barrier does nothing on a rank outside the group.
-        if (communicator := self._collective_for(group)._communicator_if_member()) is not None:
-            communicator.barrier(call, timeout=timeout)

@@ -477,7 +477,7 @@ class Collective(ABC):
         """
         seconds = None if timeout is None else to_seconds(timeout)
         if (communicator := self._communicator_if_member()) is not None:
-            communicator.barrier(Call("monitored_barrier"), timeout=seconds)
+            communicator.monitored_barrier(Call("monitored_barrier"), seconds)
 
 
 def _tensor_call(

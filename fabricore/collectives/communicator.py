@@ -198,6 +198,10 @@ class Communicator:
         """Wait until every member is in this call. Accelerators are not waited for."""
         self._run(call, Work.check_and_gather, (), timeout)
 
+    def monitored_barrier(self, call: Call, timeout: float | None) -> None:
+        """A barrier that no member passes if another has given up, even one that arrives just afterwards."""
+        self._run(call, Work.check_twice, (), timeout)
+
     def all_gather_inline(self, call: Call, payload: bytes, *, timeout: float | None = None) -> list[bytes]:
         """A barrier that also returns every member's payload, which must fit in `inline_limit`."""
         return self._run(call, Work.check_and_gather, (payload,), timeout)

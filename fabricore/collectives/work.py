@@ -126,6 +126,11 @@ class Work:
             deferred.confirm()
         return payloads
 
+    def check_twice(self) -> None:
+        """A frame that is relayed between hosts may arrive after its sender has given up, but a second one cannot."""
+        self.check_and_gather()
+        self.check_and_gather()
+
     def defer_check(self) -> int:
         """Leave the check to the next checked call. Returns a tag that is equal on members whose calls are equal."""
         deferred = self.group.deferred

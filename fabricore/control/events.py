@@ -120,10 +120,8 @@ class EventLog:
     def __init__(self, store: dist.Store, name: str) -> None:
         self._store = store
         self._entries_key, self._count_key = f"{name}/entries", f"{name}/count"
-        self._count_seen = b"0"
+        self._count_seen = 0
         self._bytes_seen = 0
-        # This creates the counter. Getting a key that does not exist would block.
-        store.add(self._count_key, 0)
 
     def add(self, entry: object) -> None:
         self._store.append(self._entries_key, pickle.dumps(entry))  # type: ignore[attr-defined]
@@ -131,7 +129,8 @@ class EventLog:
 
     def read(self) -> list[Any]:
         """The entries that are new since the last read."""
-        count = self._store.get(self._count_key)
+        # Adding nothing takes one round trip where `get` takes two, and does not block on a key that is missing.
+        count = self._store.add(self._count_key, 0)
         if count == self._count_seen:
             return []
         data = self._store.get(self._entries_key)

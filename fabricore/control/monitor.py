@@ -28,7 +28,8 @@ from fabricore.control.events import (
 from fabricore.control.store import StoreConnection
 from fabricore.errors import FabricoreError
 
-_IDLE_POLL_SECONDS = 0.2  # How often the log is read while this rank waits for nothing.
+_IDLE_POLL_SECONDS = 0.2  # How often the log is read, unless a wait that has just begun asks for more.
+_REPLY_POLL_SECONDS = 0.04  # The same while this rank waits for replies to a status request.
 _STORE_POLLS_PER_SECOND = 2000  # Over all ranks. One server answers them all, so each of many ranks asks less often.
 _REPLY_SECONDS = 1.0  # How long ranks get to answer a status request. It covers several idle polls.
 _REPLY_SECONDS_PER_RANK = 0.005  # Added to that, since the store takes the replies one at a time.
@@ -91,7 +92,7 @@ class Monitor:
         self._outbox: deque[tuple[object, threading.Event]] = deque()
         self._status_requests: dict[StatusReplies, EventLog | None] = {}
         self._edge_to_publish: WaitForEdge | None = None
-        self._wants_edges = False
+        self._has_edge_key = self._wants_edges = False
         self._wake = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="fabricore-monitor", daemon=True)
@@ -147,7 +148,8 @@ class Monitor:
     def _run(self) -> None:
         try:
             while True:
-                self._wake.wait(max(_IDLE_POLL_SECONDS, self.poll_interval))
+                interval = _REPLY_POLL_SECONDS if self._status_requests else _IDLE_POLL_SECONDS
+                self._wake.wait(max(interval, self.poll_interval))
                 self._wake.clear()
                 if self._on_poll is not None:
                     self._on_poll()
@@ -192,13 +194,18 @@ class Monitor:
     def _exchange_edges(self) -> dict[int, WaitForEdge]:
         store = self._connection.store
         own, self._edge_to_publish = self._edge_to_publish, None
-        if own is not None:
+        if own is not None or (self.rank is not None and not self._has_edge_key):
+            self._has_edge_key = True
             store.set(f"edge/{self.rank}", pickle.dumps(own))  # type: ignore[arg-type]
         if not self._wants_edges:
             return {}
         self._wants_edges = False
         keys = {rank: f"edge/{rank}" for rank in range(self.world_size)}
-        return {rank: pickle.loads(store.get(key)) for rank, key in keys.items() if store.check([key])}
+        # Every monitor sets its key when it starts, so this usually takes two calls however many ranks there are.
+        if not store.check(list(keys.values())):
+            keys = {rank: key for rank, key in keys.items() if store.check([key])}
+        values = zip(keys, store.multi_get(list(keys.values())), strict=True)
+        return {rank: edge for rank, value in values if (edge := pickle.loads(value)) is not None}
 
     def _handle(self, event: object) -> None:
         if isinstance(event, RankExit):

@@ -144,7 +144,8 @@ class Watchdog:
     def _check_events(self) -> None:
         op, monitor = self._op, self._monitor
         if (now := self._now()) >= self._nudge_at:
-            self._nudge_at = now + monitor.poll_interval
+            # A failure is most likely early in a wait. Later the monitor's own, slower polls are enough.
+            self._nudge_at = now + max(monitor.poll_interval, now - self._began)
             monitor.nudge()
         if op.communicator_id in monitor.aborts:
             raise copy_error(monitor.aborts[op.communicator_id])

@@ -1,8 +1,9 @@
 """The reduce ops, and the arithmetic that every transport shares."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -93,6 +94,22 @@ def reduce_local(parts: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
         return out.copy_((reduce_local(signed, op, signed[0]) ^ flip).view(out.dtype))
     widened = [part.to(wide) for part in parts]
     return out.copy_(reduce_local(widened, op, widened[0]))
+
+
+@contextlib.contextmanager
+def partial_results(source: Tensor, target: Tensor, op: str, members: int) -> Iterator[tuple[Tensor, str]]:
+    """For a reduction in several steps: the tensor to reduce into, and the op of each step. The block ends in `target`.
+
+    The tensor is `target` itself, or a wider copy of `source` for narrow floats, which must be rounded only once.
+    """
+    combine = "sum" if op == "mean" else op
+    is_rounded = combine in ("sum", "product") and (source.is_floating_point() or source.is_complex())
+    total = source.to(_ACCUMULATOR[source.dtype]) if is_rounded and source.dtype in _ACCUMULATOR else target
+    yield total, combine
+    if op == "mean":
+        total.div_(members)
+    if total is not target:
+        target.copy_(total)
 
 
 class ReduceScratch:

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from fabricore.control.rendezvous import Rendezvous
 from fabricore.transport import segment
 from fabricore.transport.base import SoloTransport, Transport
 from fabricore.transport.gloo import GlooTransport
+from fabricore.transport.hierarchical import FRAME_WIDTH, HierarchicalTransport
 from fabricore.transport.segment import Segment, SegmentHandle
 from fabricore.transport.shm import Layout, SharedMemoryTransport
 
@@ -50,52 +52,75 @@ class Topology:
         self._can_share_memory = bool(me.pid_namespace) and all(
             peer.wants_shared_memory and peer.process.pid_namespace == me.pid_namespace for peer in peers
         )
+        # The group ranks on each host. A member that cannot share memory counts as a host of its own.
+        hosts: dict[object, list[int]] = {}
+        for member, (process, wants_shared, _) in enumerate(peers):
+            place = (process.network, process.pid_namespace) if wants_shared and process.pid_namespace else member
+            hosts.setdefault(place, []).append(member)
+        self._hosts = list(hosts.values())
 
     def open_transport(self, ranks_on_host: int, warn_if_full: bool = True) -> Transport:
-        """Shared memory if every member can attach to it, and otherwise gloo. All members call this together.
+        """Shared memory as far as the members can attach to it, and gloo for the rest. All call this together.
 
         `ranks_on_host` counts the ranks that compete for this host's cores, those outside the group included.
         """
-        rendezvous, size = self._rendezvous, len(self.processes)
+        size = len(self.processes)
         if size == 1:
             return SoloTransport()
-        if self._can_share_memory and (shared := self._open_shared_memory(ranks_on_host, warn_if_full)) is not None:
+        if self._can_share_memory and (shared := self._open_shared_memory([range(size)], ranks_on_host, warn_if_full)):
             return shared
-        store = dist.PrefixStore(f"{self.group_id}/gloo", rendezvous.connection.store)
-        timeout = torch_timeout(max(rendezvous.timeout, SHORTEST_JOIN_SECONDS))
-        with variables_set(self.interfaces):
-            transport = GlooTransport(store, self._group_rank, size, timeout)
+        transport: Transport
+        direct = transport = self._open_gloo("gloo", range(size))
+        has_two_levels = 1 < len(self._hosts) < size and not self.shm_was_full
+        if has_two_levels and (local := self._open_shared_memory(self._hosts, ranks_on_host, warn_if_full)):
+            firsts, frame_limit = [host[0] for host in self._hosts], max(map(len, self._hosts)) * FRAME_WIDTH
+            leaders = self._open_gloo("leaders", firsts, frame_limit) if self._group_rank in firsts else None
+            transport = HierarchicalTransport(self._hosts, local, leaders, direct)
         # A member that went on, and perhaps closed its connections, would fail one that is still connecting.
-        rendezvous.all_gather("connected", None)
+        self._rendezvous.all_gather("connected", None)
         return transport
 
-    def _open_shared_memory(self, ranks_on_host: int, warn_if_full: bool) -> Transport | None:
-        """The first member creates the segment. The result is `None` on all members unless each of them can attach."""
-        size = len(self.processes)
-        wanted = Layout(size).total
+    def _open_gloo(self, name: str, members: Sequence[int], frame_limit: int | None = None) -> GlooTransport:
+        store = dist.PrefixStore(f"{self.group_id}/{name}", self._rendezvous.connection.store)
+        timeout = torch_timeout(max(self._rendezvous.timeout, SHORTEST_JOIN_SECONDS))
+        with variables_set(self.interfaces):
+            return GlooTransport(store, members.index(self._group_rank), len(members), timeout, frame_limit)
+
+    def _open_shared_memory(
+        self, hosts: Sequence[Sequence[int]], ranks_on_host: int, warn_if_full: bool
+    ) -> Transport | None:
+        """A transport among the members on this host, whose first member creates the segment.
+
+        The result is `None` on all members of the group unless each of them can attach to its host's segment.
+        """
+        members = next(host for host in hosts if self._group_rank in host)
+        size, me = len(members), members.index(self._group_rank)
         shared: Segment | None = None
-        # On the first member: the handle, or the reason why there is none.
+        # On a host's first member: the handle, or the reason why there is none.
         mine: SegmentHandle | str | None = None
-        if self._group_rank == 0:
+        if me == 0 and size > 1:
+            wanted = Layout(size).total
             try:
                 shared, mine = Segment.create(wanted)
             except OSError as error:
-                mine = str(error.strerror)
+                mine = f"{name_bytes(wanted)} of shared memory in {segment.DIRECTORY} ({error.strerror})"
         try:
-            handle = self._rendezvous.all_gather("segment", mine)[0]
-            if isinstance(handle, SegmentHandle):
-                shared = shared or Segment.attach(handle)
-                transport = SharedMemoryTransport(shared, self._group_rank, size, ranks_on_host) if shared else None
-                return transport if all(self._rendezvous.all_gather("attached", transport is not None)) else None
+            handles = self._rendezvous.all_gather(f"segment/{len(hosts)}", mine)
+            if not (problems := [handle for handle in handles if isinstance(handle, str)]):
+                transport: Transport | None = SoloTransport()
+                if size > 1:
+                    shared = shared or Segment.attach(handles[members[0]])
+                    transport = SharedMemoryTransport(shared, me, size, ranks_on_host) if shared else None
+                attached = self._rendezvous.all_gather(f"attached/{len(hosts)}", transport is not None)
+                return transport if all(attached) else None
         finally:
             if isinstance(mine, SegmentHandle):
                 os.close(mine.descriptor)
         self.shm_was_full = True
         if self._group_rank == 0 and warn_if_full:
             warnings.warn(
-                f"Cannot get {name_bytes(wanted)} of shared memory in {segment.DIRECTORY} ({handle}), so the ranks "
-                "fall back to torch.distributed, which is slower. Make room (Docker: --shm-size), or set "
-                "FABRICORE_TRANSPORT=torch.",
+                f"Cannot get {problems[0]}, so the ranks fall back to torch.distributed, which is slower. Make room "
+                "(Docker: --shm-size), or set FABRICORE_TRANSPORT=torch.",
                 RuntimeWarning,
                 stacklevel=1,
             )

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from namespaces import two_hosts
 
 from fabricore.control.store import await_server
 from support import cpu_fabric, free_port, started, wait_until, without_gloo_lines, write_script
@@ -213,22 +214,12 @@ def test_nodes_in_script_mode(tmp_path):
 
 @pytest.fixture
 def hosts():
-    """Command prefixes for two hosts on one wire. They have one host name, and each its own /dev/shm."""
-    ip, names = program("ip"), [f"fabricore-{os.getpid()}-{number}" for number in (1, 2)]
     with contextlib.ExitStack() as stack:
-        for name in names:
-            if subprocess.run([ip, "netns", "add", name], capture_output=True).returncode:
-                pytest.skip("needs the right to make network namespaces")
-            stack.callback(subprocess.run, [ip, "netns", "delete", name], check=True)
-        commands = [f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}"]
-        for number, name in enumerate(names, 1):
-            steps = [f"address add 192.0.2.{number}/24 dev wire", "link set wire up", "link set lo up"]
-            commands += [f"-n {name} {step}" for step in steps]
-        for command in commands:
-            subprocess.run([ip, *command.split()], check=True)
-        # With no name server in reach, torch's reverse look-ups should fail at once.
-        own_memory = 'mount -t tmpfs none /dev/shm && mount --bind /dev/null /etc/resolv.conf && exec "$@"'
-        yield [[ip, "netns", "exec", name, "sh", "-c", own_memory, "-"] for name in names]
+        try:
+            prefixes = stack.enter_context(two_hosts(program("ip")))
+        except PermissionError as error:
+            pytest.skip(str(error))
+        yield prefixes
 
 
 def test_two_hosts(hosts):
