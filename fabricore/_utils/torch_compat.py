@@ -1,11 +1,10 @@
 """Every private torch name that fabricore uses, each with the reason. Look here first after a torch upgrade."""
 
-import copy
 import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -235,11 +234,33 @@ def pin_memory(batch: Any) -> Any:
     return torch.utils.data._utils.pin_memory.pin_memory(batch)
 
 
-def loader_over(loader: Any, batches: Iterator[Any]) -> Any:
-    """A copy of a subclass's loader, in which `DataLoader.__iter__` returns `batches`. There is no public hook."""
-    twin = copy.copy(loader)
-    vars(twin).update(persistent_workers=False, _get_iterator=lambda: batches)
-    return twin
+# The method through which `DataLoader.__iter__` makes its iterator. There is no public hook between the two.
+ITERATOR_FACTORY = "_get_iterator"
+
+
+def has_own_iterator(loader: Any) -> bool:
+    """Whether a subclass of `DataLoader` fetches with its own iterator class, as those of torchdata and litdata do."""
+    return type(loader)._get_iterator is not torch.utils.data.DataLoader._get_iterator
+
+
+def new_iterator(loader: Any) -> Any:
+    """What `DataLoader.__iter__` returns if no workers are left from an earlier epoch."""
+    return type(loader)._get_iterator(loader)
+
+
+def restart_iterator(iterator: Any, loader: Any) -> None:
+    """What `DataLoader.__iter__` does to the iterator that holds its persistent workers."""
+    iterator._reset(loader)
+
+
+def stream_has_ended(iterator: Any) -> bool:
+    """Whether an iterator without workers met the end of its dataset while it filled the last batch."""
+    return bool(iterator._dataset_fetcher.ended)
+
+
+def set_worker_dataset(dataset: Any) -> None:
+    """Make `get_worker_info().dataset` this object. The record is frozen."""
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
 
 
 def _fsspec_storage() -> Any:

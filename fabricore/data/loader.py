@@ -1,37 +1,49 @@
 """The loader that `fabric.setup_dataloaders` returns."""
 
-import collections
+import contextlib
 import copy
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch import Tensor
 
-from fabricore._utils import torch_compat
-from fabricore._utils.stack import warn_once_for_job
-from fabricore._utils.tree import move_to
+from fabricore._utils.rng import fork_rng
+from fabricore._utils.tree import Stateful, move_to
+from fabricore.data import libraries
 from fabricore.data.loops import Loop, OpenLoops
-from fabricore.data.resume import EpochIterator, MapEpochIterator, Position
+from fabricore.data.resume import EpochIterator, LoaderDriver, Position
 from fabricore.data.sampler import Step
-from fabricore.errors import UsageError
-from fabricore.training.per_rank import own_state, states_by_rank
+from fabricore.training.per_rank import RankStates, own_state, states_by_rank
 from fabricore.training.seed import Rank
+
+STATE_VERSION = 2
 
 
 class FabricDataLoader:
-    """This rank's share of a `DataLoader`, on its device. Other attributes are those of the `DataLoader`."""
+    """This rank's shard of a `DataLoader`, on its device. Other attributes are those of the `DataLoader`."""
 
-    _feed: EpochIterator
+    _feed: LoaderDriver
     _rank: Rank
     _loops: OpenLoops
     _position: Position
+    # The loop that has brought the loader to its position, if one has.
+    _iterator: EpochIterator | None
     # Whether the position comes from a checkpoint. Otherwise a new loop starts a new epoch.
     _is_resuming: bool
     device: torch.device | None
 
-    def __init__(self, feed: EpochIterator, rank: Rank, loops: OpenLoops, device: torch.device | None) -> None:
-        vars(self).update(_feed=feed, _rank=rank, _loops=loops, device=device, _position=Position(), _is_resuming=False)
+    def __init__(self, driver: LoaderDriver, rank: Rank, loops: OpenLoops, device: torch.device | None) -> None:
+        vars(self).update(_feed=driver, _rank=rank, _loops=loops, device=device)
+        self._move_to(Position())
+
+    def _move_to(self, position: Position, is_resuming: bool = False) -> None:
+        vars(self).update(_position=position, _is_resuming=is_resuming, _iterator=None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """No loop is under way in a copy."""
+        return {**vars(self), "_iterator": None}
 
     @property
     def epoch(self) -> int:
@@ -40,109 +52,222 @@ class FabricDataLoader:
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
+        driver = self._feed
+        if "epoch" in vars(driver.loader) or type(getattr(type(driver.loader), "epoch", None)) is int:
+            driver.loader.epoch = epoch
         if not (self._is_resuming and epoch == self.epoch):
-            self._position, self._is_resuming = Position(int(epoch), seed=self._position.seed), False
+            self._move_to(self._position.before(int(epoch)))
+            libraries.set_loader_epoch(driver.loader, int(epoch))
+        driver.epoch_setter.take_back(driver.epoch_groups())
 
     def __len__(self) -> int:
         return len(self._feed)
 
+    # Loops
+
     def __iter__(self) -> Iterator[Any]:
-        position, device, loop = self._begin(), self.device, None
-        batches = self._feed.batches(position)
-        if type(self._feed.loader).__iter__ is not DataLoader.__iter__:
-            batches = self._through_subclass(batches)
-        try:
-            for count, (batch, step) in enumerate(batches, (position.batches or 0) + 1):
-                position.batches = count
-                loop = loop or Loop(self, position, step)
-                self._loops.advance(loop, step)
-                yield batch if device is None else move_to(batch, device)
-        finally:
-            if loop is not None:
-                self._loops.remove(loop)
-        self._end_epoch(position)
+        return _Batches(self)
+
+    def _begin(self) -> EpochIterator:
+        last = self._position
+        if self._is_resuming and last.batches is not None:
+            position = dataclasses.replace(last, notes=copy.deepcopy(last.notes))
+        else:
+            position = last.before(last.epoch + (last.batches is not None))
+            position.batches = 0
+        return self._feed.iterate(position)
 
     def _end_epoch(self, position: Position) -> None:
         if self._position is position:
-            self._position = Position(position.epoch + 1, seed=position.seed)
+            self._move_to(position.before(position.epoch + 1), self._is_resuming)
 
-    def _begin(self) -> Position:
-        last, is_resuming, self._is_resuming = self._position, self._is_resuming, False
-        if is_resuming and last.batches is not None:
-            return last
-        seed = last.seed
-        # The draw that torch's loader makes, so that dropout and shuffling get the numbers that they would get there.
-        if seed is None or not self._feed.keeps_workers:
-            seed = int(torch.empty((), dtype=torch.int64).random_(generator=self._feed.loader.generator))
-        self._position = Position(last.epoch + (last.batches is not None), 0, seed)
-        return self._position
-
-    def _through_subclass(self, batches: Iterator[tuple[Any, Step]]) -> Iterator[tuple[Any, Step]]:
-        """Run a subclass's own `__iter__`, with these batches as what it gets from `super().__iter__()`."""
-        steps: collections.deque[Step] = collections.deque()
-        step, loader = None, self._feed.loader
-
-        def plain_batches() -> Iterator[Any]:
-            for batch, its_step in batches:
-                steps.append(its_step)
-                yield batch
-
-        behind = self._position.batches or 0
-        for number, batch in enumerate(torch_compat.loader_over(loader, plain_batches())):
-            step = steps.popleft() if steps else step
-            if step is None and self._feed.common_seed is not None:
-                raise UsageError(
-                    f"{type(loader).__name__}.__iter__ does not call that of DataLoader, so its batches cannot be "
-                    "divided among the ranks. Divide them yourself, and pass use_distributed_sampler=False."
-                )
-            if step is not None or number >= behind:
-                yield batch, step or Step(self._feed.sharing.index, None, None, False)
+    # State
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's place in the data. `fabric.save` puts the ranks' places together."""
-        feed, position = self._feed, self._position
+        driver, position = self._feed, self._position
+        if position.is_over:
+            # Samplers and datasets are ready for the next epoch.
+            position = dataclasses.replace(position, batches=None, notes={})
+        elif self._iterator is not None:
+            position = dataclasses.replace(position, notes=self._iterator.notes_to_save())
         state = {
             **vars(position),
-            "notes": feed.notes_to_save(position),
-            "common_seed": feed.common_seed,
-            "samples_per_step": feed.samples_per_step,
+            "version": STATE_VERSION,
+            "notes": driver.notes_to_save(position),
+            "epochs": position.notes.get("epochs") or driver.epoch_setter.state_dict(driver.epoch_groups()),
+            "common_seed": driver.common_seed,
+            "samples_per_step": driver.samples_per_step,
         }
-        return own_state(self._rank.global_rank, self._rank.world_size, state)
+        if driver.uses_own_state:
+            state["loader"] = libraries.loader_state(driver.loader)
+        return own_state(self._rank.global_rank, self._rank.world_size, copy.deepcopy(state))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The next loop goes on where the saved one was."""
-        by_rank, feed, rank = states_by_rank(state_dict, "a loader"), self._feed, self._rank.global_rank
+        """The next loop goes on where the saved one was.
+
+        A loader with a `load_state_dict` of its own also takes the plain loader's state, as Lightning saves it.
+        """
+        driver, rank = self._feed, self._rank.global_rank
+        if isinstance(driver.loader, Stateful) and not isinstance(state_dict, RankStates):
+            self._load_plain_state(state_dict)
+            return
+        by_rank = states_by_rank(state_dict, "a loader")
         state = copy.deepcopy(by_rank[rank if rank in by_rank else min(by_rank)])
         if "samples_per_step" not in state:
             raise ValueError("This is not a saved state of a loader. Load it under the key that it was saved with.")
         is_same_world = state_dict["world_size"] == self._rank.world_size
-        if not is_same_world or state["samples_per_step"] != feed.samples_per_step:
-            warn_once_for_job(
-                rank,
+        is_same_division = is_same_world and state["samples_per_step"] == driver.samples_per_step
+        if not is_same_division:
+            driver.warn(
                 f"The loader was saved with a world size of {state_dict['world_size']} and "
                 f"{state['samples_per_step']} samples a step, and now has {self._rank.world_size} and "
-                f"{feed.samples_per_step}. It goes on from about the same place, but the order of samples changes.",
+                f"{driver.samples_per_step}. It goes on from about the same place, but the order of samples changes.",
             )
-        position = Position(state["epoch"], state["batches"], state["seed"], state["notes"])
-        feed.resume(position, state["samples_per_step"], is_same_world)
-        if feed.common_seed is not None and state["common_seed"] is not None:
-            feed.common_seed = state["common_seed"]
-        self._position, self._is_resuming = position, True
+        position = Position(state["epoch"], state["batches"], state["seed"], state.get("seed_source"), state["notes"])
+        position.is_over = state.get("is_over", False)
+        resumes_itself = "loader" in state and driver.accepts_own_state(is_same_division)
+        position.notes["resumes_itself"] = resumes_itself
+        position.notes.setdefault("is_version_1", "version" not in state)
+        driver.resume(position, state["samples_per_step"], is_same_world)
+        if driver.common_seed is not None and state["common_seed"] is not None:
+            driver.common_seed = state["common_seed"]
+        if resumes_itself:
+            self._load_own_state(state["loader"], position)
+        else:
+            libraries.set_loader_epoch(driver.loader, position.epoch + position.is_over)
+        driver.epoch_setter.load_state_dict(driver.epoch_groups(), state.get("epochs"))
+        self._move_to(position, is_resuming=True)
+
+    def _load_plain_state(self, state: Any) -> None:
+        driver = self._feed
+        epoch, batches = libraries.place_in(driver.loader, state)
+        position = self._position.before(self.epoch if epoch is None else epoch)
+        position.batches, position.notes = batches or 0, {"resumes_itself": True}
+        groups = driver.epoch_groups()
+        chosen = driver.epoch_setter.state_dict(groups)
+        self._load_own_state(copy.deepcopy(state), position)
+        if not chosen["users"] and not driver.epoch_setter.state_dict(groups)["users"]:
+            driver.epoch_setter.load_state_dict(groups, chosen)
+        self._move_to(position, is_resuming=True)
+
+    def _load_own_state(self, state: Any, position: Position) -> None:
+        loader: Any = self._feed.loader
+        loader.load_state_dict(state)
+        if position.batches and libraries.skips_to_next_epoch(loader):
+            position.batches, position.notes, position.is_over = None, {}, True
+        if position.batches is None:
+            with fork_rng():
+                self._feed.finish_loaded_epoch()
+
+    # Attributes
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_feed" not in vars(self):
             raise AttributeError(name)
-        feed = self._feed
-        if isinstance(feed, MapEpochIterator) and feed.ordering.is_replaced:
-            if name == "sampler":
-                return feed.ordering.sampler
-            if name == "batch_sampler" and (batches := feed.loader.batch_sampler) is not None:
-                assert isinstance(batches, BatchSampler)
-                return BatchSampler(feed.ordering.sampler, batches.batch_size, batches.drop_last)
-        return getattr(feed.loader, name)
+        shown = self._feed.shown_attributes() if name in ("sampler", "batch_sampler") else {}
+        return shown[name] if name in shown else getattr(self._feed.loader, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "epoch" or name in vars(self):
             super().__setattr__(name, value)
         else:
             setattr(self._feed.loader, name, value)
+
+
+class _Batches:
+    """One loop over a set-up loader. Like torch's iterator, it can go on after a batch that raised an error.
+
+    The loader takes no notice of the loop until the first batch is asked for.
+    """
+
+    def __init__(self, loader: FabricDataLoader) -> None:
+        self._loader, self._loops, self._device = loader, loader._loops, loader.device
+        self._loop: Loop | None = None
+        self._epoch: EpochIterator | None = None
+        self._begin()
+
+    def _begin(self) -> None:
+        loader = self._loader
+        self._origin, self._is_resumed = loader._position, loader._is_resuming
+        self._epoch = None if self._is_resumed and self._origin.is_over else loader._begin()
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        epoch, loop = self._epoch, self._loop
+        if loop is None:
+            return self._first()
+        if epoch is None:
+            raise StopIteration
+        try:
+            batch = next(epoch)
+        except StopIteration:
+            epoch.check_end()
+            self._end(loop)
+            raise
+        self._loops.advance(loop, epoch.step)
+        return batch if self._device is None else _move(batch, self._device)
+
+    def _first(self) -> Any:
+        loader = self._loader
+        if loader._position is not self._origin:
+            # Since `iter`, a state was loaded, an epoch was assigned or another loop has begun.
+            if self._epoch is not None:
+                self._epoch.close()
+            self._begin()
+        if self._epoch is None:
+            self._loop = Loop(loader, self._origin, Step(loader._feed.shard.index))
+            self._end(self._loop)
+            raise StopIteration
+        position = self._enter(self._epoch)
+        if self._is_resumed and self._origin.batches is None:
+            with contextlib.suppress(StopIteration):
+                return next(self)
+            # The user's state from the end of an epoch stood for its empty rest, and not for the start of the next.
+            again = dataclasses.replace(position, is_over=False, notes={"resumes_itself": False})
+            self._enter(loader._feed.iterate(again))
+        return next(self)
+
+    def _enter(self, epoch: EpochIterator) -> Position:
+        epoch.commit()
+        self._loader._move_to(epoch.position)
+        self._epoch = self._loader._iterator = epoch
+        self._loop = Loop(self._loader, epoch.position, epoch.step)
+        return epoch.position
+
+    def _end(self, loop: Loop) -> None:
+        self.close()
+        loop.position.is_over = True
+        self._loops.end(loop)
+
+    def close(self) -> None:
+        """End the loop early, as deleting it does."""
+        epoch, self._epoch = self._epoch, None
+        if epoch is not None:
+            epoch.close()
+        if self._loop is None:
+            self._loop = Loop(self._loader, Position(), Step(0))
+        elif epoch is not None:
+            self._loops.remove(self._loop)
+            driver = self._loader._feed
+            driver.epoch_setter.end_loop(driver.epoch_groups())
+
+    __del__ = close
+
+
+def _move(batch: Any, device: torch.device) -> Any:
+    """Walking a batch in general would take a tenth of the time of loading a small one."""
+    if device.type == "cpu":
+        kind = type(batch)
+        parts = batch if kind is list or kind is tuple else batch.values() if kind is dict else (batch,)
+        for part in parts:
+            if type(part) is not Tensor or not part.is_cpu:
+                break
+        else:
+            return batch
+    return move_to(batch, device)

@@ -8,54 +8,74 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.tree import Path, map_with_paths, name_path, with_children
 from fabricore.collectives.communicator import Communicator
 from fabricore.control.fingerprint import Call
 from fabricore.data.loader import FabricDataLoader
 from fabricore.data.loops import Loop, OpenLoops
-from fabricore.data.resume import MapEpochIterator
+from fabricore.data.map_style import MapDriver
 from fabricore.data.sampler import Step
 from fabricore.errors import SerializationError, UsageError
 
 _UNEVEN = (
     "Every rank must call `gather_for_metrics` in every step. If the ranks have uneven data, iterate over "
-    "`fabric.lockstep(loader)`."
+    '`fabric.lockstep(loader, until="longest")`, and pass None where it gives None.'
 )
 _SAME_KEYS = "Every rank must pass the same keys and kinds of values."
+_GATHER = Call("gather_for_metrics", order_hint=_UNEVEN)
 
 
 def gather_for_metrics(communicator: Communicator, loops: OpenLoops, data: Any, loader: Any) -> Any:
     columns: dict[str, Any] = {}
+    loop = None
     try:
-        loop = _current_loop(loops, loader)
-        step = loop.step
-        _map_columns(data, lambda path, column: columns.setdefault(path, _real_rows(path, column, step)))
+        if loader is not None and not isinstance(loader, FabricDataLoader):
+            raise TypeError(f"loader must be a result of `fabric.setup_dataloaders`, not {type(loader).__name__}.")
+        _map_columns(data, columns.setdefault)
+        # A rank without rows may have come to the end of its loop.
+        if columns:
+            loop = _current_loop(loops, loader)
+            columns = {path: _real_rows(path, column, loop.step) for path, column in columns.items()}
     except RecursionError:
-        problem = SerializationError("the data is nested too deeply. Flatten it.")
-        communicator.fail(Call("gather_for_metrics", order_hint=_UNEVEN), problem)
+        communicator.fail(_GATHER, SerializationError("the data is nested too deeply. Flatten it."))
     except (TypeError, ValueError) as error:
-        communicator.fail(Call("gather_for_metrics", order_hint=_UNEVEN), error)
-    kinds = ", ".join(f"{path}: {_kind_of(columns[path])}" for path in sorted(columns))
-    call = Call("gather_for_metrics", kinds, _SAME_KEYS, _UNEVEN)
-    shares: dict[int, dict[str, Any]] = {}
-    for share, its_columns in communicator.all_gather_object(call, (step.share, columns)):
-        # Ranks that split one model have the same samples.
-        shares.setdefault(share, its_columns)
-    feed = loop.loader._feed
-    if loop.position.batches == 1 and isinstance(feed, MapEpochIterator) and feed.ordering.hides_padding:
-        warn_once_for_job(
-            communicator.global_rank,
-            "This loader's own DistributedSampler repeats samples in places that `gather_for_metrics` cannot know, so "
-            "they are counted twice. Use a sampler that does not divide, and leave that to `setup_dataloaders`.",
+        communicator.fail(_GATHER, error)
+    by_rank = communicator.all_gather_object(_GATHER, loop and (loop.step.shard, loop.step.interleaved, columns))
+    given = [part for part in by_rank if part is not None]
+    if not given:
+        return data
+    if len({_kinds_of(part[2]) for part in given}) > 1:
+        # This raises the error that shows each rank's description and line.
+        communicator.barrier(Call("gather_for_metrics", _kinds_of(columns or given[0][2]), _SAME_KEYS, _UNEVEN))
+    if loop is not None:
+        _warn_of_hidden_padding(loop)
+    # Ranks that split one model have the same samples.
+    shards = {shard: its_columns for shard, _, its_columns in reversed(given)}
+    parts, interleaved = [shards[shard] for shard in sorted(shards)], all(part[1] for part in given)
+    joined = {path: _join(path, [part[path] for part in parts], interleaved) for path in sorted(parts[0])}
+    result = _map_columns(data, lambda path, _: joined[path])
+    if len(given) == len(by_rank):
+        return result
+    # Ranks without rows do not know the containers that the rows belong in.
+    root = next(rank for rank, part in enumerate(by_rank) if part is not None)
+    shared = communicator.broadcast_object(_GATHER, result if communicator.group_rank == root else None, root)
+    return result if columns else shared
+
+
+def _kinds_of(columns: Mapping[str, Any]) -> str:
+    return ", ".join(f"{path}: {_kind_of(columns[path])}" for path in sorted(columns))
+
+
+def _warn_of_hidden_padding(loop: Loop) -> None:
+    driver = loop.loader._feed
+    if loop.position.batches == 1 and isinstance(driver, MapDriver) and driver.sampler.hides_padding:
+        driver.warn(
+            "This loader's own sampler repeats samples in places that `gather_for_metrics` cannot know, so they are "
+            "counted twice. Use a sampler that does not divide, and leave that to `setup_dataloaders`."
         )
-    parts = [shares[share] for share in sorted(shares)]
-    return _map_columns(data, lambda path, _: _join(path, [part[path] for part in parts], step.interleaved))
 
 
 def _current_loop(loops: OpenLoops, loader: Any) -> Loop:
-    if loader is not None and not isinstance(loader, FabricDataLoader):
-        raise TypeError(f"loader must be a result of `fabric.setup_dataloaders`, not {type(loader).__name__}.")
     loop = (loops if loader is None else loader._loops).innermost(loader)
     if loop is None:
         raise UsageError(

@@ -1,22 +1,30 @@
-"""One epoch of batches from its start or from a saved position, for each of the two kinds of dataset."""
+"""One epoch of a user's loader, from its start or from a saved position.
+
+The user's own loader object is iterated. While its code runs, a few of its attributes are replaced, as a `with` block
+would, and at all other times it is as the user made it.
+"""
 
 import collections
-import copy
 import dataclasses
-import itertools
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterDataPipe
 
-from fabricore._utils.rng import RngState, derive_seed, fork_rng, generator_state, seed_cpu, set_generator_state
+from fabricore._utils import torch_compat
+from fabricore._utils.rng import derive_seed, fork_rng
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.tree import Stateful
-from fabricore.data.fetch import BatchResult, MapFetcher, Start, StreamFetcher
-from fabricore.data.sampler import DataShard, ShardedSampler, Step, ceil_div
+from fabricore.data import libraries
+from fabricore.data.randomness import get_states, set_states
+from fabricore.data.sampler import DataShard, Step
+from fabricore.data.set_epoch import EpochSetter, dataset_group, datasets_with_epochs
+from fabricore.errors import UsageError
+from fabricore.training.seed import Rank
+
+_ABSENT = object()
 
 
 @dataclasses.dataclass
@@ -26,41 +34,70 @@ class Position:
     epoch: int = 0
     # Delivered in this epoch, or `None` before it has begun.
     batches: int | None = None
-    # Drawn by this rank when the epoch began.
+    # The seed that torch's loader draws for its workers, and the state of the generator that it was drawn from.
     seed: int | None = None
-    # The feed's own notes on this epoch.
+    seed_source: torch.Tensor | None = None
+    # What else the epoch's batches depend on. Its keys differ between the kinds of dataset.
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Whether the loader has run out of batches, and stays in the epoch because other ranks have not.
+    is_over: bool = False
+
+    def before(self, epoch: int) -> "Position":
+        """Persistent workers keep their seed from one epoch to the next."""
+        return Position(epoch, None, self.seed, self.seed_source)
 
 
-class _Orders:
-    """The sampler of torch's loader. Persistent workers outlive an epoch, so its orders are replaced."""
+class ReplacedAttributes:
+    """A reusable context in which `obj` has these attributes. It bypasses `DataLoader.__setattr__`, which refuses."""
 
-    current: Iterator[Any]
+    def __init__(self, obj: Any, attributes: Mapping[str, Any]) -> None:
+        self._namespace, self.attributes = vars(obj), attributes
 
-    def __iter__(self) -> Iterator[Any]:
-        return self.current
+    def __enter__(self) -> None:
+        self._originals = [(name, self._namespace.get(name, _ABSENT)) for name in self.attributes]
+        self._namespace.update(self.attributes)
+
+    def __exit__(self, *_: object) -> None:
+        for name, value in self._originals:
+            if value is _ABSENT:
+                del self._namespace[name]
+            else:
+                self._namespace[name] = value
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+class LoaderDriver(ABC):
+    """A user's loader on one rank: how it is divided, and what lasts from one epoch to the next.
 
+    `common_seed` is the same on every rank, or `None` if this loader does not concern the others.
+    """
 
-class EpochIterator(ABC):
-    """`common_seed` is the same on every rank, or `None` if this loader does not concern the others."""
-
-    def __init__(self, loader: DataLoader[Any], sharing: DataShard, rank: int, common_seed: int | None) -> None:
-        self.loader = loader
-        self.sharing = sharing
-        self.common_seed = common_seed
-        self._rank = rank
-        self._kept: DataLoader[Any] | None = None
+    def __init__(
+        self, loader: DataLoader[Any], shard: DataShard, rank: Rank, common_seed: int | None, replay: bool
+    ) -> None:
+        self.loader, self.shard, self.common_seed, self.replay = loader, shard, common_seed, replay
+        self.rank, self.is_alone = rank.global_rank, rank.world_size == 1
+        self.has_own_iter = type(loader).__iter__ is not DataLoader.__iter__
+        self.has_own_iterator = torch_compat.has_own_iterator(loader)
+        # Whether the loader is saved and resumed through its own `state_dict`.
+        self.uses_own_state = isinstance(loader, Stateful) and not replay
+        # What holds the persistent workers. They are not those of the plain loader, whose batches are not divided.
+        self.kept: Any = None
+        self.epoch_setter = EpochSetter(self.epoch_groups())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_kept": None}
+        return {**vars(self), "kept": None}
 
-    @property
-    def keeps_workers(self) -> bool:
-        return self.loader.persistent_workers and self.loader.num_workers > 0
+    def epoch_groups(self) -> dict[str, Sequence[Any]]:
+        """The objects whose `set_epoch` is to be called."""
+        datasets = [] if libraries.is_litdata_loader(self.loader) else datasets_with_epochs(self.loader.dataset)
+        return {dataset_group(number): [dataset] for number, dataset in enumerate(datasets)}
+
+    def warn(self, message: str) -> None:
+        warn_once_for_job(self.rank, message)
+
+    def shown_attributes(self) -> dict[str, Any]:
+        """Those in which the set-up loader differs from the plain one."""
+        return {}
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -68,10 +105,10 @@ class EpochIterator(ABC):
     @property
     @abstractmethod
     def samples_per_step(self) -> int:
-        """Over all shares. Batches of unknown size count as one sample."""
+        """Over all shards. Batches of unknown size count as one sample."""
 
     @abstractmethod
-    def batches(self, position: Position) -> Iterator[tuple[Any, Step]]:
+    def iterate(self, position: Position) -> "EpochIterator":
         """The rest of the epoch, which begins here if `position.notes` is empty."""
 
     @abstractmethod
@@ -81,199 +118,198 @@ class EpochIterator(ABC):
     def resume(self, position: Position, saved_samples_per_step: int, is_same_world: bool) -> None:
         """Take over a saved position, and adjust it to what has changed since."""
 
-    def _own_seed(self, position: Position) -> int:
-        """Distinct by share and epoch, and equal for ranks that have the same share."""
-        is_common = self.sharing.has_model_parallel_peers and self.common_seed is not None
-        return derive_seed(self.common_seed if is_common else position.seed, position.epoch, self.sharing.index)
+    def accepts_own_state(self, is_same_division: bool) -> bool:
+        """Whether the loader's own state, saved with the same world and batch sizes or not, can be loaded into it."""
+        return self.uses_own_state
 
-    def _fetch(self, source: Any, orders: Iterator[Any], worker_seed: int) -> Iterator[Any]:
-        loader, inner = self.loader, self._kept
-        if inner is None:
-            names = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "persistent_workers")
-            options = {name: getattr(loader, name) for name in names}
-            if loader.num_workers:
-                options["prefetch_factor"] = loader.prefetch_factor
-                options["multiprocessing_context"] = loader.multiprocessing_context
-            generator = torch.Generator(torch.get_default_device()).manual_seed(worker_seed)
-            inner = DataLoader(source, None, sampler=_Orders(), collate_fn=_unchanged, generator=generator, **options)
-            self._kept = inner if self.keeps_workers else None
-        inner.sampler.current = orders  # type: ignore[attr-defined]
-        return iter(inner)
-
-    def _worker_seed(self, seed: int | None, position: Position, share: int) -> int:
-        """`get_worker_info().seed`, which persistent workers get only once."""
-        return derive_seed(seed, None if self.keeps_workers else position.epoch, share)
+    def finish_loaded_epoch(self) -> None:
+        """The loader's own state, which it has just loaded, is from the end of an epoch."""
+        libraries.finish_loaded_epoch(self.loader)
 
 
-class MapEpochIterator(EpochIterator):
-    """Resumes by drawing the epoch's indices again, and loads nothing for those that are behind it."""
+class EpochIterator(ABC):
+    """One loop over the user's loader. `step` describes the batch that it returned last.
 
-    def __init__(
-        self, loader: DataLoader[Any], sharing: DataShard, rank: int, common_seed: int | None, ordering: ShardedSampler
-    ) -> None:
-        super().__init__(loader, sharing, rank, common_seed)
-        self.ordering = ordering
+    A subclass of `DataLoader` may drop, merge or read ahead the batches that it gets from `super().__iter__()`. While
+    it has passed on exactly one for each, a resumed epoch skips the batches before they are loaded. Otherwise it runs
+    the subclass from the epoch's start and discards what was delivered before.
+    """
+
+    def __init__(self, driver: LoaderDriver, position: Position) -> None:
+        self._driver, self._loader, self.position = driver, driver.loader, position
+        notes = self._notes = position.notes
+        self._is_resumed = bool(notes)
+        self._keeps_workers = self._loader.persistent_workers and self._loader.num_workers > 0
+        behind = position.batches or 0
+        self._resumes_itself = bool(notes.get("resumes_itself"))
+        self._to_discard = behind if not self._resumes_itself and self._must_replay() else 0
+        self._to_skip = 0 if self._resumes_itself or self._to_discard else behind
+        # The batches that a subclass has taken from `super().__iter__()`: their count, the steps of those that it has
+        # not passed on, and the last one.
+        self._taken = behind - self._to_discard
+        self._taken_steps: collections.deque[Step] = collections.deque()
+        self._last_taken: Any = _ABSENT
+        # How often the loader has asked for an iterator.
+        self._passes = 0
+        self._batches: Any = None
+        self.step = Step(driver.shard.index)
+        self._set_epochs()
+        attributes = {torch_compat.ITERATOR_FACTORY: self._make_iterator, **self._replacements()}
+        if not driver.has_own_iterator:
+            # So that `DataLoader.__iter__` neither keeps our iterator nor returns one of the plain loader's.
+            attributes["persistent_workers"] = False
+        self._replaced = ReplacedAttributes(self._loader, attributes)
+
+    def _must_replay(self) -> bool:
+        driver = self._driver
+        is_subclass = driver.has_own_iter or driver.has_own_iterator
+        return (is_subclass and driver.replay) or not self._notes.get("is_one_to_one", True)
+
+    def _set_epochs(self) -> None:
+        driver, groups = self._driver, self._driver.epoch_groups()
+        chosen = driver.epoch_setter.state_dict(groups)
+        self._restore_order()
+        if self._notes.get("is_version_1"):
+            # Its datasets were not told the epoch, and their saved states belong to the one that they had.
+            groups = {name: group for name, group in groups.items() if not name.startswith("dataset")}
+        self._epochs = driver.epoch_setter.set_epoch(groups, self.position.epoch, chosen["users"])
+        self._notes["epochs"] = chosen
+
+    @abstractmethod
+    def _restore_order(self) -> None:
+        """Record what the order of a new epoch depends on, or bring that back for a resumed one."""
+
+    def _replacements(self) -> dict[str, Any]:
+        """Attributes that the loader has while its code runs."""
+        return {}
+
+    @abstractmethod
+    def _make_iterator(self) -> Any:
+        """What `DataLoader.__iter__` returns."""
+
+    @abstractmethod
+    def __next__(self) -> Any: ...
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def notes_to_save(self) -> dict[str, Any]:
+        notes = dict(self._notes)
+        if self._driver.has_own_iter and self._batches is not None:
+            notes["is_one_to_one"] = self._passes == 1 and self._taken == self.position.batches
+        return notes
+
+    def commit(self) -> None:  # noqa: B027
+        """The first batch is asked for. Until now the loop could be dropped without a trace."""
+
+    @abstractmethod
+    def check_end(self) -> None:
+        """Warn if an epoch that was resumed through the user's own state has come out too long or too short."""
+
+    def close(self) -> None:
+        """End the workers, unless they persist. The loop's notes can still be saved."""
+        self._batches, self._last_taken, self._replaced = iter(()), _ABSENT, ReplacedAttributes(self._loader, {})
+
+    # Driving a subclass
+
+    def _start(self) -> None:
+        """Call the loader's `__iter__`, and discard what it had delivered before a checkpoint."""
+        if not self._to_discard:
+            if self._driver.has_own_iter and not self._is_resumed:
+                self._notes["start_random"] = get_states()
+            self._batches = self._call_iter()
+            return
+        delivered, self.position.batches = self.position.batches, 0
+        libraries.set_loader_epoch(self._loader, self.position.epoch)
+        # The restored generators already include what these batches draw.
+        with fork_rng():
+            set_states(self._notes.get("start_random", {}))
+            self._batches = self._call_iter()
+            try:
+                for _ in range(self._to_discard):
+                    next(self)
+            except StopIteration:
+                self._batches = iter(())
+        self.position.batches = delivered
+
+    def _call_iter(self) -> Any:
+        with self._replaced:
+            return iter(self._loader)
+
+    def _next_of_subclass(self) -> Any:
+        with self._replaced:
+            return next(self._batches)
+
+    def _take(self, batch: Any, step: Step) -> None:
+        """Record a batch that the subclass gets from `super().__iter__()`."""
+        self._taken += 1
+        self._taken_steps.append(step)
+        self._last_taken = batch
+
+    def _step_of(self, batch: Any) -> Step:
+        """The step of a batch that the subclass yields. Unless it is the last one taken, they are assumed in order."""
+        steps, step = self._taken_steps, self.step
+        for _ in range(len(steps) if batch is self._last_taken else min(len(steps), 1)):
+            step = steps.popleft()
+        self._last_taken = _ABSENT
+        # The subclass may have changed the number of rows, which matters only where some are padding.
+        is_padded = step.real is not None and step.real != step.rows
+        return step if is_padded else step._replace(rows=None, real=None)
+
+    def _cannot_divide(self) -> UsageError:
+        return UsageError(
+            f"{type(self._loader).__name__}.__iter__ uses neither that of DataLoader nor the loader's sampler, so its "
+            "batches cannot be divided among the ranks. Divide them yourself, and pass use_distributed_sampler=False."
+        )
+
+    # Seeds
+
+    def _draw_seed(self) -> tuple[int, torch.Tensor | None]:
+        """The draw that torch's loader makes, so that dropout and shuffling get the numbers that they would there."""
+        generator = self._loader.generator
+        is_reusable = self._driver.is_alone and torch.get_default_device().type == "cpu"
+        source = (generator or torch.default_generator).get_state() if is_reusable else None
+        for _ in range(2 if isinstance(self._loader.dataset, IterDataPipe) else 1):
+            seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+        return seed, source
+
+    def _draw_first_seed(self) -> None:
+        position = self.position
+        if position.seed is None or not (self._is_resumed or self._keeps_workers):
+            position.seed, position.seed_source = self._draw_seed()
+            self._notes["drew_seed"] = True
+
+    def _seed_generator(self, seed: int | None, source: torch.Tensor | None, shard: int) -> torch.Generator:
+        """The generator for `get_worker_info().seed`. One rank gets plain torch's, and several get distinct ones."""
+        if source is not None and self._driver.is_alone:
+            generator = torch.Generator()
+            generator.set_state(source)
+            return generator
+        seed = derive_seed(seed, None if self._keeps_workers else self.position.epoch, shard)
+        return torch.Generator(torch.get_default_device()).manual_seed(seed)
+
+    def _own_seed(self) -> int:
+        """Distinct by shard and epoch, and equal for ranks that have the same shard."""
+        driver = self._driver
+        is_common = driver.shard.has_model_parallel_peers and driver.common_seed is not None
+        seed = driver.common_seed if is_common else self.position.seed
+        return derive_seed(seed, self.position.epoch, driver.shard.index)
+
+
+class WatchedIterator:
+    """What a subclass gets from `super().__iter__()`. `fetch` returns the next batch, and records its step."""
+
+    def __init__(self, iterator: Any, fetch: Any) -> None:
+        self._iterator, self._fetch = iterator, fetch
+
+    def __iter__(self) -> "WatchedIterator":
+        return self
+
+    def __next__(self) -> Any:
+        return self._fetch()
 
     def __len__(self) -> int:
-        return len(self.ordering)
+        return len(self._iterator)
 
-    @property
-    def samples_per_step(self) -> int:
-        return (self.ordering.batch_size or 1) * (self.sharing.count if self.ordering.is_divided else 1)
-
-    def batches(self, position: Position) -> Iterator[tuple[Any, Step]]:
-        notes, is_resumed = position.notes, bool(position.notes)
-        if is_resumed:
-            self.ordering.restore(notes["sampler"])
-        else:
-            notes.update(sampler=self.ordering.snapshot(), random=RngState.capture().to_dict(), checksum=0)
-        self.ordering.set_epoch(position.epoch)
-        pending: collections.deque[tuple[Step, int]] = collections.deque()
-        seed, is_seeded = self._own_seed(position), self.loader.num_workers > 0 or self.sharing.has_model_parallel_peers
-        behind, expected = position.batches or 0, notes["checksum"]
-
-        def orders() -> Iterator[tuple[Any, int | None]]:
-            checksum = 0
-            for number, (index, step) in enumerate(self._steps(position, is_resumed), 1):
-                if not self.ordering.is_predictable:
-                    checksum = zlib.crc32(repr(index).encode(), checksum)
-                if number > behind:
-                    pending.append((step, checksum))
-                    yield index, derive_seed(seed, number) if is_seeded else None
-                elif number == behind and expected not in (checksum, None):
-                    warn_once_for_job(
-                        self._rank,
-                        f"{type(self.ordering.sampler).__name__} gives another order than before the checkpoint, so "
-                        "this epoch repeats some samples and misses others. Derive its order from `set_epoch`, or "
-                        "give it `state_dict` and `load_state_dict`.",
-                    )
-
-        worker_seed = self._worker_seed(position.seed, position, self.sharing.index)
-        for batch in self._fetch(MapFetcher(self.loader), orders(), worker_seed):
-            step, notes["checksum"] = pending.popleft()
-            yield batch, step
-
-    def _steps(self, position: Position, is_resumed: bool) -> Iterator[tuple[Any, Step]]:
-        """The sampler's steps, with what it draws from the global generators made repeatable."""
-        steps, is_common = self.ordering.steps(), self.ordering.is_dealt and self.common_seed is not None
-        seed = derive_seed("order", self.common_seed if is_common else position.seed, position.epoch)
-        for number in itertools.count():
-            if number == 0 and not is_common and not is_resumed:
-                # As in plain torch, so that the order and the random numbers that follow are the same as there.
-                step = next(steps, None)
-            elif number > 0 and self.ordering.is_predictable:
-                yield from steps
-                return
-            else:
-                with fork_rng():
-                    if number == 0 and not is_common:
-                        RngState.from_dict(position.notes["random"]).restore()
-                    else:
-                        seed_cpu(derive_seed(seed, number))
-                    step = next(steps, None)
-            if step is None:
-                return
-            yield step
-
-    def notes_to_save(self, position: Position) -> dict[str, Any]:
-        return dict(position.notes) or {"sampler": self.ordering.snapshot()}
-
-    def resume(self, position: Position, saved_samples_per_step: int, is_same_world: bool) -> None:
-        if "sampler" not in position.notes:
-            raise ValueError("This state is that of a loader over an iterable dataset, and this dataset is map-style.")
-        self.ordering.restore(position.notes["sampler"])
-        if position.batches is None:
-            position.notes.clear()
-        elif saved_samples_per_step != self.samples_per_step or not is_same_world:
-            position.batches = position.batches * saved_samples_per_step // self.samples_per_step
-            position.notes["checksum"] = None
-
-
-class StreamEpochIterator(EpochIterator):
-    """Each worker resumes from its dataset's `state_dict`, or else reads its stream again up to where it was."""
-
-    def __init__(
-        self, loader: DataLoader[Any], sharing: DataShard, rank: int, common_seed: int | None, divide: bool
-    ) -> None:
-        super().__init__(loader, sharing, rank, common_seed)
-        self._divide = divide
-        # By worker: the states that the next epoch must start from, and those that the workers last reported.
-        self._to_load: list[Any] = []
-        self._reported: dict[int, Any] = {}
-
-    @property
-    def _workers(self) -> int:
-        return max(self.loader.num_workers, 1)
-
-    def __len__(self) -> int:
-        length = len(self.loader.dataset)  # type: ignore[arg-type]
-        return length // self.samples_per_step if self.loader.drop_last else ceil_div(length, self.samples_per_step)
-
-    @property
-    def samples_per_step(self) -> int:
-        return (self.loader.batch_size or 1) * (self.sharing.count if self._divide else 1)
-
-    def batches(self, position: Position) -> Iterator[tuple[Any, Step]]:
-        notes, workers = position.notes, self._workers
-        if not notes:
-            notes.update(batches=[0] * workers, is_done=[False] * workers, turn=0)
-        states, self._to_load = self._to_load or [None] * workers, []
-        self._reported = dict(enumerate(states)) if any(states) or not self.keeps_workers else self._reported
-        own_seed, is_common = self._own_seed(position), self._divide and self.common_seed is not None
-        seed = derive_seed(self.common_seed, position.epoch) if is_common else own_seed
-        # torch hands out orders in turns from worker 0, so workers whose turn was over let one pass.
-        first_round = [
-            (
-                Start(derive_seed(seed, worker), derive_seed(own_seed, worker, "collate"), *where),
-                worker >= notes["turn"],
-            )
-            for worker, where in enumerate(zip(notes["batches"], states, notes["is_done"], strict=True))
-        ]
-        orders = itertools.chain(first_round, itertools.repeat((None, True)))
-        base, share = (self.common_seed, -1) if is_common else (position.seed, self.sharing.index)
-        source = StreamFetcher(self.loader, self.sharing, self._divide)
-        delivery: BatchResult | None
-        for delivery in self._fetch(source, orders, self._worker_seed(base, position, share)):
-            if delivery is None:
-                continue
-            notes["is_done"][delivery.worker] = delivery.is_done
-            self._reported[delivery.worker] = delivery.state
-            if delivery.step is not None:
-                notes["batches"][delivery.worker] += 1
-                notes["turn"] = (delivery.worker + 1) % workers
-                yield delivery.batch, delivery.step
-            if all(notes["is_done"]):
-                return
-
-    def notes_to_save(self, position: Position) -> dict[str, Any]:
-        dataset: Any = self.loader.dataset
-        if self._to_load:
-            states = self._to_load
-        elif not self.loader.num_workers:
-            states = [dataset.state_dict() if isinstance(dataset, Stateful) else None]
-        else:
-            # Other workers start each epoch from a fresh copy of the dataset.
-            lives_on = position.batches is not None or self.keeps_workers
-            states = [self._reported.get(worker) if lives_on else None for worker in range(self._workers)]
-        generator = self.loader.generator and generator_state(self.loader.generator)
-        return copy.deepcopy({**position.notes, "datasets": states, "generator": generator})
-
-    def resume(self, position: Position, saved_samples_per_step: int, is_same_world: bool) -> None:
-        notes = position.notes
-        if "datasets" not in notes:
-            raise ValueError("This state is that of a loader over a map-style dataset, and this dataset is iterable.")
-        states, generator = notes.pop("datasets"), notes.pop("generator")
-        if generator is not None and self.loader.generator is not None:
-            set_generator_state(self.loader.generator, generator)
-        if len(states) == self._workers and (is_same_world or self._divide):
-            self._to_load = states if isinstance(self.loader.dataset, Stateful) else []
-            if notes:
-                notes["batches"] = [n * saved_samples_per_step // self.samples_per_step for n in notes["batches"]]
-        elif position.batches is not None:
-            warn_once_for_job(
-                self._rank,
-                "The iterable dataset was saved with another number of workers or ranks, each of which had its own "
-                "place in it. The epoch starts over, so the order of samples changes.",
-            )
-            position.batches = None
-            notes.clear()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_iterator"), name)

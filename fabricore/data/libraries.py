@@ -1,0 +1,110 @@
+"""What fabricore knows of other data libraries. None of them is imported, and all else treats their objects as any."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+
+def is_a(obj: Any, package: str, name: str) -> bool:
+    return any(cls.__name__ == name and cls.__module__.partition(".")[0] == package for cls in type(obj).__mro__)
+
+
+def is_torchdata_loader(loader: Any) -> bool:
+    return is_a(loader, "torchdata", "StatefulDataLoader")
+
+
+def is_litdata_loader(loader: Any) -> bool:
+    return is_a(loader, "litdata", "StreamingDataLoader")
+
+
+def is_hugging_face_stream(dataset: Any) -> bool:
+    return is_a(dataset, "datasets", "IterableDataset")
+
+
+def _datasets_in(dataset: Any) -> list[Any]:
+    """The dataset, and those that it holds in attributes."""
+    found = [dataset]
+    for outer in found:
+        for value in getattr(outer, "__dict__", {}).values():
+            is_list = isinstance(value, list | tuple) and value and isinstance(value[0], Dataset)
+            inner = [part for part in (value if is_list else [value]) if isinstance(part, Dataset)]
+            found += [part for part in inner if all(part is not known for known in found)]
+    return found
+
+
+def stream_divides_itself(dataset: Any) -> bool:
+    """Whether an iterable dataset is known to give each rank other samples."""
+    for part in _datasets_in(dataset):
+        if is_a(part, "litdata", "StreamingDataset"):
+            return True
+        if is_hugging_face_stream(part) and getattr(getattr(part, "_distributed", None), "world_size", 1) > 1:
+            return True
+        stages = part.pipeline if is_a(part, "webdataset", "DataPipeline") else ()
+        if any(getattr(stage, "__name__", None) == "split_by_node" for stage in stages):
+            return True
+    return False
+
+
+def state_omits_buffer(dataset: Any) -> bool:
+    """Whether the dataset reads through the shuffle buffer of Hugging Face's streams, which their state leaves out."""
+
+    def stages(stage: Any) -> Iterator[Any]:
+        if stage is not None:
+            yield stage
+            for inner in (getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())):
+                yield from stages(inner)
+
+    return any(
+        is_a(stage, "datasets", "BufferShuffledExamplesIterable")
+        for part in _datasets_in(dataset)
+        if is_hugging_face_stream(part)
+        for stage in stages(getattr(part, "_ex_iterable", None))
+    )
+
+
+def forget_loaded_state(dataset: Any) -> None:
+    """A Hugging Face stream would start from a loaded state in every later loop that has the same epoch number."""
+    if is_hugging_face_stream(dataset):
+        dataset.load_state_dict({})
+
+
+def first_epoch_of(obj: Any) -> int:
+    """litdata counts epochs from 1."""
+    return int(is_a(obj, "litdata", "StreamingDataset") or is_a(obj, "litdata", "_BaseStreamingDatasetWrapper"))
+
+
+def set_loader_epoch(loader: Any, epoch: int) -> None:
+    """litdata's loader counts the loops itself, and tells its dataset."""
+    if is_litdata_loader(loader):
+        loader.current_epoch, loader.restore = epoch, False
+
+
+def loader_state(loader: Any) -> Any:
+    """Without an iterator, torchdata's `state_dict` would begin the next epoch to have one."""
+    if is_torchdata_loader(loader) and loader._iterator is None:
+        return loader.next_iter_state or {}
+    return loader.state_dict()
+
+
+def finish_loaded_epoch(loader: Any) -> None:
+    """Let torchdata go through a loaded epoch that is over now. It would do so at the start of the next one."""
+    if is_torchdata_loader(loader) and (loader.next_iter_state or {}).get("_iterator_finished"):
+        loader.state_dict()
+
+
+def skips_to_next_epoch(loader: DataLoader[Any]) -> bool:
+    """Whether a loader that has just loaded a state from the last step of an epoch will begin the next one."""
+    return is_litdata_loader(loader) and not loader.restore  # type: ignore[attr-defined]
+
+
+def place_in(loader: DataLoader[Any], state: Any) -> tuple[int | None, int | None]:
+    """The epoch, and the batches delivered in it, as far as a loader's own state tells them."""
+    if is_litdata_loader(loader) and state["current_epoch"]:
+        samples = state["num_samples_yielded"]
+        return state["current_epoch"] - 1, samples // (loader.batch_size or 1) if isinstance(samples, int) else None
+    if is_torchdata_loader(loader) and isinstance(state, Mapping) and not state.get("_iterator_finished", True):
+        if "_snapshot" in state:
+            return None, state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"]
+        return None, state["_num_yielded"]
+    return None, None
