@@ -148,7 +148,7 @@ class Fetcher:
         if self._has_workers:
             libraries.forget_loaded_state(self._dataset)
             set_epochs_in_worker(self._dataset, start.epochs)
-        self._batches = self._first_batch = start.batches if start.state is not None else 0
+        self._batches = start.batches if start.state is not None else 0
         if start.state is not None and self._is_done:
             self._dataset.load_state_dict(copy.deepcopy(start.state))
         while self._batches < start.batches and not self._is_done:
@@ -183,7 +183,7 @@ class Fetcher:
         if items and not (self._is_done and self._drop_last):
             result.step, result.batch = self._make_batch(items)
         if self._random:
-            is_probing = self._batches - self._first_batch <= PROBED_CALLS or self._is_done
+            is_probing = self._batches - self._start.batches <= PROBED_CALLS or self._is_done
             now = get_states(self._random if is_probing else self._drawn & self._random.keys())
             result.random = {name: state for name, state in now.items() if state != self._random[name]}
             self._drawn.update(result.random)

@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,19 +28,21 @@ class _IndexSampler:
     """The sampler that torch's iterator holds. With persistent workers it outlasts the epoch."""
 
     def __init__(self, driver: "MapDriver") -> None:
-        self._driver = driver
+        # In a reference cycle, workers would live until the garbage collector runs, which it may do in a new worker.
+        self._driver, self._plain = weakref.ref(driver), driver.sampler.index_sampler
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, loader = self._driver.running, self._driver.loader
-        if self._driver.is_draining:
+        driver = self._driver()
+        if driver is not None and driver.is_draining:
             return iter(())
-        if epoch is None:
+        if driver is None or driver.running is None:
             # A loader that keeps its own iterator is being used without its set-up.
-            return iter(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-        return epoch.indices(for_iterator=True)
+            return iter(self._plain)
+        return driver.running.indices(for_iterator=True)
 
     def __len__(self) -> int:
-        return len(self._driver.sampler)
+        driver = self._driver()
+        return len(self._plain if driver is None else driver.sampler)
 
 
 class _DividedSampler:
@@ -123,8 +126,6 @@ class MapDriver(LoaderDriver):
     ) -> dict[str, Any]:
         """The loader's `sampler` and `batch_sampler` as its own code must see them, given how to iterate them."""
         sampler, shown = self.sampler, {**vars(self.loader), **self.shown_attributes()}
-        if not sampler.is_changed:
-            return {}
         name = "batch_sampler" if sampler.is_batched else "sampler"
         attributes = {name: _DividedSampler(shown[name], steps, sampler.__len__)}
         if sampler.batch_size is not None:
@@ -134,6 +135,8 @@ class MapDriver(LoaderDriver):
     def __len__(self) -> int:
         sampler = self.sampler
         sampler.refresh()
+        if not sampler.is_changed:
+            return len(self.loader)
         samplers = self.divided_samplers(lambda: (index for index, _ in sampler.steps()), sampler.items)
         with ReplacedAttributes(self.loader, samplers):
             return len(self.loader)
@@ -214,6 +217,9 @@ class MapEpochIterator(EpochIterator):
         self._is_sampled = False
         self._saved_checksum, self._saved_batches = self._notes.get("checksum"), position.batches or 0
         self._draws = self._record_draws()
+        self._is_eager = self._sampler.draws_in_iter and not self._notes.get("is_version_1")
+        self._begun: Iterator[Any] | None = None
+        self._generators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         if not self._is_subclass:
             # As torch's loader does, this starts the workers before the first batch is asked for.
             self._start()
@@ -238,7 +244,10 @@ class MapEpochIterator(EpochIterator):
         return draws
 
     def _replacements(self) -> dict[str, Any]:
-        return self._driver.divided_samplers(self.indices, self._items) if self._driver.has_own_iter else {}
+        driver = self._driver
+        # A subclass may go through its samplers by itself. It finds the plain ones where that needs no watching.
+        is_watched = self._sampler.is_changed or not (self._sampler.is_predictable or driver.has_own_iterator)
+        return driver.divided_samplers(self.indices, self._items) if driver.has_own_iter and is_watched else {}
 
     def notes_to_save(self) -> dict[str, Any]:
         return {**super().notes_to_save(), "draws": self._draws.state_dict()}
@@ -252,6 +261,14 @@ class MapEpochIterator(EpochIterator):
                     f"{type(self._loader).__name__}.load_state_dict did not bring back its place, so the resumed epoch "
                     "began again. Make it do so, or pass replay=True to `setup_dataloaders`."
                 )
+
+    def close(self) -> None:
+        super().close()
+        # An iterator that outlasts the loop would keep it alive through these.
+        for generator in list(self._generators):
+            # A subclass's thread may be running it.
+            with contextlib.suppress(ValueError):
+                generator.close()
 
     # The loader's side
 
@@ -270,7 +287,7 @@ class MapEpochIterator(EpochIterator):
         if iterator is not None:
             torch_compat.restart_iterator(iterator, loader)
         else:
-            attributes["generator"] = self._next_seed_generator()
+            attributes["generator"] = self._prepare_pass()
             with ReplacedAttributes(loader, attributes):
                 iterator = torch_compat.new_iterator(loader)
         if driver.has_own_iterator:
@@ -285,35 +302,54 @@ class MapEpochIterator(EpochIterator):
 
         return WatchedIterator(iterator, fetch) if driver.has_own_iter else iterator
 
-    def _next_seed_generator(self) -> Any:
-        if self._passes == 1:
-            is_restored = self._is_resumed and self._driver.watches_indices and "drew_seed" in self._notes
-            if is_restored and self._loader.generator not in (None, torch.default_generator):
-                # The loader's generator is back at the epoch's start, and the sampler may draw from it next.
-                self._draw_seed()
-            self._draw_first_seed()
-            seed, source = self.position.seed, self.position.seed_source
-        else:
-            seed, source = self._draws.call(self._draw_seed)
-        return self._seed_generator(seed, source, self._driver.shard.index)
+    def _prepare_pass(self) -> Any:
+        """Make the draws of a new iterator, in torch's order. Returns the generator to make it with."""
+        driver, position = self._driver, self.position
+        if not driver.watches_indices:
+            if driver.is_alone and not self._is_resumed and (position.seed is None or not self._keeps_workers):
+                position.seed = 0
+                return self._loader.generator
+        elif self._is_eager:
+            return self._draws.call(self._begin_sampler)
+        return self._draws.call(self._worker_generator) if self._passes > 1 else self._worker_generator()
+
+    def _begin_sampler(self) -> Any:
+        self._begun = iter(self._sampler.index_sampler)
+        return self._worker_generator()
+
+    def _worker_generator(self) -> Any:
+        if self._passes > 1:
+            return self._seed_generator(*self._draw_seed(), self._driver.shard.index)
+        has_generator = self._loader.generator not in (None, torch.default_generator)
+        if self._is_resumed and "drew_seed" in self._notes and (has_generator or self._is_eager):
+            # The generator is back at the epoch's start, and the sampler may draw from it next.
+            self._draw_seed()
+        self._draw_first_seed()
+        return self._seed_generator(self.position.seed, self.position.seed_source, self._driver.shard.index)
 
     def indices(self, for_iterator: bool = False) -> Iterator[Any]:
         """One pass through the sampler, for torch's iterator or for a subclass that fetches by itself."""
-        driver = self._driver
         self._is_sampled = True
         self._pending = collections.deque()
+        begun, self._begun = self._begun, None
+        if self._is_eager and begun is None:
+            begun = self._draws.call(lambda: iter(self._sampler.index_sampler))
         # An unknown iterator may fetch in threads, where nothing would unpickle a request.
-        is_known = not driver.has_own_iterator or libraries.is_torchdata_loader(self._loader)
-        return self._indices(self._pending, for_iterator and is_known and self._loader.num_workers > 0)
+        is_known = not self._driver.has_own_iterator or libraries.is_torchdata_loader(self._loader)
+        as_requests = for_iterator and is_known and self._loader.num_workers > 0
+        self._generators.add(indices := self._indices(self._sampler.steps(begun), self._pending, as_requests))
+        return indices
 
-    def _indices(self, pending: _Pending, as_requests: bool) -> Iterator[Any]:
+    def _indices(
+        self, steps: Iterator[tuple[Any, Step]], pending: _Pending, as_requests: bool
+    ) -> Generator[Any, None, None]:
         behind, self._to_skip = self._to_skip, 0
         is_checked, checksum = not self._sampler.is_predictable, 0
         seed = self._own_seed() if self._passes < 2 else derive_seed(self._own_seed(), self._passes)
         # Each persistent worker needs the epoch once, and the first requests go to each in turn.
         told = behind + self._loader.num_workers if self._keeps_workers else 0
         offset = 0
-        for number, (index, step) in enumerate(self._recorded(self._sampler.steps()), 1):
+        for number, (index, step) in enumerate(self._recorded(steps), 1):
             if is_checked:
                 checksum = zlib.crc32(repr(index).encode(), checksum)
             if number == 1 and self._passes < 2:

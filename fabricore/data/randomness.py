@@ -75,6 +75,8 @@ class RecordedDraws:
         self._saved_calls: int | None = None
         # Generators that a resumed run did not restore. The calls go on with their own copy of those.
         self._private: set[str] = set()
+        # Generators that are known to be drawn from late, if at all.
+        self.always_probed: tuple[str, ...] = ()
         # Whether a repeated call drew numbers that were not recorded.
         self.missed_draws = False
 
@@ -83,9 +85,10 @@ class RecordedDraws:
         self._calls += 1
         if self._saved_calls is not None and number < self._saved_calls:
             return self._repeat(number, function)
-        if number >= PROBED_CALLS and not self._after and not self._seeded_from:
+        watched = self._candidates if number < PROBED_CALLS else (*self._after, *self._seeded_from, *self.always_probed)
+        if not watched:
             return function()
-        before = get_states(self._candidates if number < PROBED_CALLS else (*self._after, *self._seeded_from))
+        before = get_states(watched)
         for name in self._used_by_others(before):
             if number == self._saved_calls:
                 self._private.add(name)

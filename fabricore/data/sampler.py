@@ -1,6 +1,8 @@
 """Which samples of a map-style dataset a rank gets, step by step."""
 
+import contextlib
 import copy
+import inspect
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sized
@@ -123,9 +125,9 @@ class ShardedSampler:
         """Programs change a batch sampler's size between epochs."""
         batches: Any = self._loader.batch_sampler
         self.is_batched = batches is not None
-        self._index_sampler: Any = batches if self.is_batched else self._loader.sampler
+        self.index_sampler: Any = batches if self.is_batched else self._loader.sampler
         # With a size, `sampler` gives samples to batch here. Without, each thing that it gives is one step.
-        self.sampler: Any = self._index_sampler
+        self.sampler: Any = self.index_sampler
         self.batch_size: int | None = None
         self._drop_last = False
         is_torchdatas = type(batches).__name__ == "BatchSampler" and libraries.is_a(
@@ -227,7 +229,7 @@ class ShardedSampler:
 
     def __len__(self) -> int:
         if not self.is_changed:
-            return len(self._index_sampler)
+            return len(self.index_sampler)
         count, size = self.count_items(), self.batch_size or 1
         return count // size if self._drop_last else ceil_div(count, size)
 
@@ -243,11 +245,22 @@ class ShardedSampler:
             else iter(self.sampler)
         )
 
-    def steps(self) -> Iterator[tuple[Any, Step]]:
-        """One epoch of this rank's indices: a list for each step, or one index if the loader does no batching."""
+    @property
+    def draws_in_iter(self) -> bool:
+        """Whether calling `iter` on the plain loader's sampler may draw numbers, before the first index is asked for."""
+        is_lazy = inspect.isgeneratorfunction(getattr(type(self.index_sampler), "__iter__", None))
+        return self.division == "whole" and not is_lazy and type(self.index_sampler) not in _PREDICTABLE
+
+    def steps(self, begun: Iterator[Any] | None = None) -> Iterator[tuple[Any, Step]]:
+        """One epoch of this rank's indices: a list for each step, or one index if the loader does no batching.
+
+        `begun` is an iterator of `index_sampler` to go through, if the caller has made one.
+        """
+        if begun is not None:
+            return self._unchanged_steps(_remaining(begun))
         if self.division == "strided":
             return self._strided_steps()
-        batches = self._index_sampler
+        batches = self.index_sampler
         if self._substitute is not None:
             batches = (
                 self.sampler
@@ -309,6 +322,13 @@ class ShardedSampler:
             padding = padding or chunk[:count]
             padded = chunk + list(itertools.islice(itertools.cycle(padding), -len(chunk) % count))
             yield padded[index::count], len(chunk[index::count])
+
+
+def _remaining(iterator: Iterator[Any]) -> Iterator[Any]:
+    """A `for` loop would call `iter` again, which an iterator may lack, or which may rewind it."""
+    with contextlib.suppress(StopIteration):
+        while True:
+            yield next(iterator)
 
 
 def _own_copy(batch: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+from abc import abstractmethod
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -148,8 +149,9 @@ class _StreamEpochIterator(EpochIterator):
         seed, source = (position.seed, position.seed_source) if self._passes == 1 else self._later_seed()
         return self._seed_generator(seed, source, driver.shard.index)
 
+    @abstractmethod
     def _later_seed(self) -> tuple[int, Any]:
-        return derive_seed(self.position.seed, self._passes), None
+        """The seed of a further iterator that a subclass asks for in the same loop."""
 
     def commit(self) -> None:
         self._driver.to_load = []
@@ -185,6 +187,9 @@ class DirectEpochIterator(_StreamEpochIterator):
         seed = derive_seed(self._stream_seed, 0)
         always_seeded = driver.is_common or driver.shard.has_model_parallel_peers
         self._draws = RecordedDraws(lambda number: derive_seed(seed, number), always_seeded)
+        if driver.has_own_iter and not driver.has_own_iterator:
+            # Each call of `super().__iter__()` draws a seed.
+            self._draws.always_probed = ("torch",)
         if self._notes.get("is_version_1"):
             self._notes.setdefault("draws", draws_of_version_1(position.batches or 0))
         if "draws" in self._notes:
@@ -295,8 +300,18 @@ class FetchedEpochIterator(_StreamEpochIterator):
         self._progress = self._notes
         if not self._is_resumed:
             self._notes["start_of_workers"] = copy.deepcopy(driver.random) if self._keeps_workers else {}
+        seed = self._stream_seed
+        self._draws = RecordedDraws(lambda number: derive_seed(seed, "pass", number), candidates=["torch"])
+        if "draws" in self._notes:
+            self._draws.load_state_dict(self._notes["draws"], from_start=True)
         if not driver.has_own_iter:
             self._start()
+
+    def _later_seed(self) -> tuple[int, Any]:
+        return self._draws.call(self._draw_seed)
+
+    def notes_to_save(self) -> dict[str, Any]:
+        return {**super().notes_to_save(), "draws": self._draws.state_dict()}
 
     def _make_iterator(self) -> Any:
         self._passes += 1
@@ -358,14 +373,14 @@ class FetchedEpochIterator(_StreamEpochIterator):
         states = self._states or [None] * workers
         if self._states or not self._keeps_workers:
             driver.reported = dict(enumerate(states))
+        if not self._keeps_workers and (not self._is_resumed or self._passes > 1):
+            driver.random = {}
         at_start = self._notes.get("start_of_workers", {})
-        driver.random = {
-            worker: dict(
-                (driver.random if states[worker] is not None or self._passes > 1 else at_start).get(worker, {})
-            )
-            for worker in range(workers)
-            if self._passes == 1 or self._keeps_workers
-        }
+        # A worker that reads its stream again needs the random numbers of the epoch's start.
+        random = [
+            (at_start if state is None and self._passes == 1 else driver.random).get(worker, {})
+            for worker, state in enumerate(states)
+        ]
         is_seeded = not driver.is_alone or self._notes.get("is_version_1")
         stream_seed = self._stream_seed if self._passes == 1 else derive_seed(self._stream_seed, self._passes)
         reports_state = driver.uses_dataset_state and self._loader.num_workers > 0
@@ -377,7 +392,7 @@ class FetchedEpochIterator(_StreamEpochIterator):
                 state=states[worker],
                 # Without a state the worker reads to its end again, which leaves its dataset as it was.
                 is_done=progress["is_done"][worker] and states[worker] is not None,
-                random=dict(driver.random.get(worker, {})),
+                random=dict(random[worker]),
                 epochs=self._epochs if self._keeps_workers else {},
                 reports_state=reports_state,
                 reports_random=reports_state or self._keeps_workers,

@@ -294,7 +294,9 @@ def test_one_rank_gives_the_batches_of_plain_torch():
     for case in cases(1, 150):
         # Workers that load a map-style dataset are seeded for each batch, and a sampler is kept apart from a dataset
         # that draws from the same generator.
-        case.is_noisy &= case.is_stream or not (case.workers or case.sampling in ("lazy", "ragged") or case.kind is Twice)
+        case.is_noisy &= case.is_stream or not (
+            case.workers or case.sampling in ("lazy", "ragged") or case.kind is Twice
+        )
         runs = []
         for make in (case.make, lambda case=case: case.set_up(fabric)):
             fabric.seed_everything(0)
@@ -345,7 +347,16 @@ def test_a_resumed_run_is_the_unbroken_one(fabric):
             # Their own states hold no random numbers.
             case.is_noisy = False
             case.dataset = Stream if case.dataset in (ShuffledAtOnce, ShuffledLazily) else case.dataset
-            case.sampling = "list" if case.sampling in ("lazy", "ragged", "own generator", "subset") else case.sampling
+            case.sampling = (
+                case.sampling if case.sampling in ("in order", "shuffled") or fabric.world_size > 1 else "list"
+            )
+        # What a subclass has read ahead is loaded again, and torchdata's workers keep their random numbers to themselves.
+        case.is_noisy &= case.is_stream or case.kind is not ReadingAhead
+        is_torchdatas_stream = case.kind is StatefulDataLoader and case.is_stream
+        if is_torchdatas_stream:
+            case.persistent = False
+            # torchdata itself starts such a dataset over if a worker had come to its end.
+            case.dataset = OwnIteratorWithState if case.dataset is RewindsAtItsEnd else case.dataset
         draw, loop_draws = random.Random(number), number % 3 > 0
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create|'set_vital'")
@@ -353,5 +364,6 @@ def test_a_resumed_run_is_the_unbroken_one(fabric):
             point = draw.randrange(len(checkpoints))
             resumed, later = events(fabric, case, loop_draws, checkpoints[point])
             assert resumed == unbroken, (case, point, loop_draws)
-            if later:
+            # torchdata counts the batches twice when it reads a stream again, so its next state is wrong.
+            if later and not is_torchdatas_stream:
                 assert events(fabric, case, loop_draws, draw.choice(later))[0] == unbroken, (case, point, loop_draws)
