@@ -1,6 +1,6 @@
 """What fabricore knows of other data libraries. None of them is imported, and all else treats their objects as any."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
@@ -46,21 +46,27 @@ def stream_divides_itself(dataset: Any) -> bool:
     return False
 
 
+def _stages_of(dataset: Any) -> list[Any]:
+    """The steps of a Hugging Face stream's pipeline."""
+    stages = [getattr(dataset, "_ex_iterable", None)]
+    for stage in stages:
+        inner = (getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ()))
+        stages += [part for part in inner if part is not None]
+    return stages
+
+
 def state_omits_buffer(dataset: Any) -> bool:
     """Whether the dataset reads through the shuffle buffer of Hugging Face's streams, which their state leaves out."""
-
-    def stages(stage: Any) -> Iterator[Any]:
-        if stage is not None:
-            yield stage
-            for inner in (getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())):
-                yield from stages(inner)
-
+    streams = filter(is_hugging_face_stream, _datasets_in(dataset))
     return any(
-        is_a(stage, "datasets", "BufferShuffledExamplesIterable")
-        for part in _datasets_in(dataset)
-        if is_hugging_face_stream(part)
-        for stage in stages(getattr(part, "_ex_iterable", None))
+        is_a(stage, "datasets", "BufferShuffledExamplesIterable") for part in streams for stage in _stages_of(part)
     )
+
+
+def is_unshuffled_stream(dataset: Any) -> bool:
+    """`set_epoch` would shuffle the files of a Hugging Face stream that the user has left in order."""
+    is_plain = is_hugging_face_stream(dataset) and type(dataset).__module__.partition(".")[0] == "datasets"
+    return is_plain and all(getattr(stage, "generator", None) is None for stage in _stages_of(dataset))
 
 
 def forget_loaded_state(dataset: Any) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fabricore._utils.rng import fork_rng
 from fabricore._utils.tree import Stateful, move_to
 from fabricore.data import libraries
 from fabricore.data.loops import Loop, OpenLoops
@@ -157,8 +156,7 @@ class FabricDataLoader:
         if position.batches and libraries.skips_to_next_epoch(loader):
             position.batches, position.notes, position.is_over = None, {}, True
         if position.batches is None:
-            with fork_rng():
-                self._feed.finish_loaded_epoch()
+            self._feed.finish_loaded_epoch()
 
     # Attributes
 

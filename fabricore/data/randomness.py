@@ -1,6 +1,5 @@
 """Making what a sampler or a stream draws from the global generators repeatable, without changing what it draws."""
 
-import copy
 import random
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -148,10 +147,11 @@ class RecordedDraws:
 
     def load_state_dict(self, state: Mapping[str, Any], from_start: bool) -> None:
         """The next call is the epoch's first if `from_start`, and otherwise the one after the saved ones."""
-        self._first_draws, self._seeded_from = dict(state["first_draws"]), dict(state["seeded_from"])
+        self._first_draws = {name: draw for name, draw in state["first_draws"].items() if name in self._candidates}
+        self._seeded_from = {name: call for name, call in state["seeded_from"].items() if name in self._candidates}
         self._saved_calls = state["calls"]
         if not from_start:
-            self._calls, self._after = state["calls"], copy.copy(state["after"])
+            self._calls, self._after = state["calls"], dict(state["after"])
 
 
 def draws_of_version_1(calls: int, start: Mapping[str, Any] | None = None) -> dict[str, Any]:

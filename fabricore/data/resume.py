@@ -124,7 +124,8 @@ class LoaderDriver(ABC):
 
     def finish_loaded_epoch(self) -> None:
         """The loader's own state, which it has just loaded, is from the end of an epoch."""
-        libraries.finish_loaded_epoch(self.loader)
+        with fork_rng(), ReplacedAttributes(self.loader, {"generator": None}):
+            libraries.finish_loaded_epoch(self.loader)
 
 
 class EpochIterator(ABC):

@@ -247,7 +247,7 @@ class ShardedSampler:
 
     @property
     def draws_in_iter(self) -> bool:
-        """Whether calling `iter` on the plain loader's sampler may draw numbers, before the first index is asked for."""
+        """Whether `iter` of the plain loader's sampler may draw numbers, before the first index is asked for."""
         is_lazy = inspect.isgeneratorfunction(getattr(type(self.index_sampler), "__iter__", None))
         return self.division == "whole" and not is_lazy and type(self.index_sampler) not in _PREDICTABLE
 

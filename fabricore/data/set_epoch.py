@@ -46,9 +46,15 @@ def _number(value: Any) -> int | None:
 
 def _names_in_set_epoch(obj: Any) -> list[str]:
     """The attributes of `obj` that its `set_epoch` mentions."""
-    methods = [inspect.unwrap(vars(cls)["set_epoch"]) for cls in type(obj).__mro__ if "set_epoch" in vars(cls)]
-    names = [name for method in methods if inspect.isfunction(method) for name in method.__code__.co_names]
-    return [name for name in names if name in getattr(obj, "__dict__", ()) or name in vars(type(obj))]
+    names: list[str] = []
+    for cls in type(obj).__mro__:
+        if inspect.isfunction(method := vars(cls).get("set_epoch")):
+            mentioned = inspect.unwrap(method).__code__.co_names
+            names += mentioned
+            if "set_epoch" not in mentioned:
+                # It does not call that of a base class.
+                break
+    return [name for name in names if name in getattr(obj, "__dict__", ()) or hasattr(type(obj), name)]
 
 
 def _epoch_of(obj: Any) -> int | None:
@@ -138,7 +144,7 @@ class EpochSetter:
         """Tell all groups but those in `users`. Returns the epoch that each group has now, where that is known."""
         epochs = {}
         for name, group in groups.items():
-            if name not in users:
+            if name not in users and not libraries.is_unshuffled_stream(group[0]):
                 epochs[name] = epoch + self._offsets.get(name, libraries.first_epoch_of(group[0]))
                 for obj in group:
                     obj.set_epoch(epochs[name])

@@ -270,7 +270,8 @@ class DirectEpochIterator(_StreamEpochIterator):
             while len(batches) < shard.count:
                 batches.append(self._next_of_subclass())
         if len(batches) < shard.count:
-            self._batches = iter(())
+            # The loader's own state is now that of a finished epoch.
+            self._batches, self.position.is_over = iter(()), True
         if not batches:
             raise StopIteration
         # A rank that is left without a batch still takes the step, as the others do.

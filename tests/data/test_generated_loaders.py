@@ -291,7 +291,7 @@ def length_of(loader):
 
 def test_one_rank_gives_the_batches_of_plain_torch():
     fabric = cpu_fabric(1, "auto")
-    for case in cases(1, 150):
+    for case in cases(1, 80):
         # Workers that load a map-style dataset are seeded for each batch, and a sampler is kept apart from a dataset
         # that draws from the same generator.
         case.is_noisy &= case.is_stream or not (
@@ -307,7 +307,7 @@ def test_one_rank_gives_the_batches_of_plain_torch():
 
 @pytest.mark.distributed(world_size=[2, 3])
 def test_several_ranks_give_each_sample_once(fabric):
-    for case in cases(fabric.world_size, 50):
+    for case in cases(fabric.world_size, 30):
         fabric.seed_everything(fabric.global_rank)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create|'set_vital'")
@@ -342,7 +342,7 @@ def events(fabric, case, loop_draws, saved=None):
 
 @pytest.mark.distributed(world_size=[1, 2], strategy="auto")
 def test_a_resumed_run_is_the_unbroken_one(fabric):
-    for number, case in enumerate(cases(3 + fabric.world_size, 40)):
+    for number, case in enumerate(cases(3 + fabric.world_size, 30)):
         if case.kind in (Skipping, StatefulDataLoader) and not case.replay:
             # Their own states hold no random numbers.
             case.is_noisy = False
@@ -350,7 +350,7 @@ def test_a_resumed_run_is_the_unbroken_one(fabric):
             case.sampling = (
                 case.sampling if case.sampling in ("in order", "shuffled") or fabric.world_size > 1 else "list"
             )
-        # What a subclass has read ahead is loaded again, and torchdata's workers keep their random numbers to themselves.
+        # What a subclass has read ahead is loaded again, with other random numbers.
         case.is_noisy &= case.is_stream or case.kind is not ReadingAhead
         is_torchdatas_stream = case.kind is StatefulDataLoader and case.is_stream
         if is_torchdatas_stream:

@@ -45,7 +45,7 @@ def check_resumes(fabric, make, path, points, **options):
 
     def run(stop=None, resumes=False):
         torch.manual_seed(0)
-        state = {"loader": fabric.setup_dataloaders(make(), **options), "seen": {rank: [] for rank in range(2)}}
+        state = {"loader": fabric.setup_dataloaders(make(), **options)}
         seen = []
         if resumes:
             fabric.load(path, state)
@@ -133,6 +133,7 @@ def test_litdata_resumes(chunks, tmp_path, devices, workers, kind, replay):
     assert_each_once_and_reshuffled(on_ranks(devices, run), 24)
 
 
+@pytest.mark.filterwarnings("ignore:The `srun` command")
 @pytest.mark.parametrize("library", ["torchdata", "litdata"])
 def test_a_loader_resumes_from_lightnings_checkpoint(chunks, tmp_path, library):
     def make():
@@ -162,8 +163,9 @@ def test_hugging_face_streams(tmp_path, devices, workers):
         points = [3, 24 // devices // 2, 14]
         return check_resumes(fabric, make, tmp_path / "last.pt", points, shard_iterable=True, replay=shuffles)
 
-    for shuffles in (False, True):
-        assert_each_once_and_reshuffled(on_ranks(devices, run, shuffles), 24)
+    assert_each_once_and_reshuffled(on_ranks(devices, run, True), 24)
+    in_order = ids(DataLoader(hub_stream(), 2, num_workers=workers))
+    assert on_ranks(devices, run, False) == [[in_order[rank::devices]] * 3 for rank in range(devices)]
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])

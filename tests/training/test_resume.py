@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -254,6 +255,47 @@ def test_another_world_size_goes_on_and_warns(tmp_path, devices):
     assert rest == list(range(18, 24))
     assert len(messages) == 2 and all("world size of 2" in text and "order" in text for text in messages)
     assert len(set(draws)) == devices
+
+
+def loaders_for_the_record(fabric):
+    for kind, workers in [
+        ("generator", 0),
+        ("lazily random", 1),
+        *itertools.product(["replayed", "resumable"], [0, 2]),
+    ]:
+        fabric.seed_everything(0)
+        yield (
+            f"{kind}, {workers} workers",
+            fabric.setup_dataloaders(LOADERS[kind](num_workers=workers), shard_iterable=True),
+        )
+
+
+def rest_of_epoch(batches):
+    torch.manual_seed(1), random.seed(1), np.random.seed(1)
+    return [batch.tolist() for batch in batches]
+
+
+def states_for_the_record(fabric):
+    states = {}
+    for name, loader in loaders_for_the_record(fabric):
+        list(loader)
+        next(batches := iter(loader))
+        states[name] = loader.state_dict(), rest_of_epoch(batches)
+    return states
+
+
+@pytest.mark.distributed(world_size=[1, 2], strategy="auto")
+def test_stored_loader_states_still_resume(fabric):
+    """The file holds each rank's `states_for_the_record` by world size, from version 0.1.0. Never write it again."""
+    states = torch.load(Path(__file__).parent / "stored" / "version_1_loaders.pt")[fabric.world_size][
+        fabric.global_rank
+    ]
+    for name, loader in loaders_for_the_record(fabric):
+        state, rest = states[name]
+        loader.load_state_dict(state)
+        # The state may be saved again before the epoch goes on.
+        loader.load_state_dict(loader.state_dict())
+        assert (loader.epoch, rest_of_epoch(loader)) == (1, rest), name
 
 
 def test_states_under_the_wrong_key_are_refused():
