@@ -4,7 +4,7 @@ import collections
 import contextlib
 import weakref
 import zlib
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,8 @@ class _IndexSampler:
 
     def __init__(self, driver: "MapDriver") -> None:
         # In a reference cycle, workers would live until the garbage collector runs, which it may do in a new worker.
-        self._driver, self._plain = weakref.ref(driver), driver.sampler.index_sampler
+        self._driver = weakref.ref(driver)
+        self._plain: Iterable[Any] = driver.sampler.index_sampler
 
     def __iter__(self) -> Iterator[Any]:
         driver = self._driver()
@@ -42,7 +43,7 @@ class _IndexSampler:
 
     def __len__(self) -> int:
         driver = self._driver()
-        return len(self._plain if driver is None else driver.sampler)
+        return len(self._plain if driver is None else driver.sampler)  # type: ignore[arg-type]
 
 
 class _DividedSampler:

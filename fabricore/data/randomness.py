@@ -72,6 +72,7 @@ class RecordedDraws:
         self._after: dict[str, Any] = {}
         # How many calls the saved run had made.
         self._saved_calls: int | None = None
+        self._unwatched_from = PROBED_CALLS
         # Generators that a resumed run did not restore. The calls go on with their own copy of those.
         self._private: set[str] = set()
         # Generators that are known to be drawn from late, if at all.
@@ -107,6 +108,13 @@ class RecordedDraws:
                         self._after[name] = after
                 if name in self._seeded_from or name in self._private:
                     GENERATORS[name].set(state)
+
+    def pass_over(self) -> bool:
+        """Whether the next call needs no watching. If so it is counted, and the caller makes it directly."""
+        if self._calls < self._unwatched_from or self._after or self._seeded_from or self.always_probed:
+            return False
+        self._calls += 1
+        return True
 
     def _used_by_others(self, states: Mapping[str, Any]) -> list[str]:
         return [name for name, state in self._after.items() if name not in self._private and states[name] != state]
@@ -150,6 +158,7 @@ class RecordedDraws:
         self._first_draws = {name: draw for name, draw in state["first_draws"].items() if name in self._candidates}
         self._seeded_from = {name: call for name, call in state["seeded_from"].items() if name in self._candidates}
         self._saved_calls = state["calls"]
+        self._unwatched_from = max(PROBED_CALLS, state["calls"] + 1)
         if not from_start:
             self._calls, self._after = state["calls"], dict(state["after"])
 

@@ -181,6 +181,7 @@ class DirectEpochIterator(_StreamEpochIterator):
     def __init__(self, driver: StreamDriver, position: Position) -> None:
         super().__init__(driver, position)
         self._is_subclass = driver.has_own_iter or driver.has_own_iterator
+        self._is_plain = not (self._is_subclass or driver.divide)
         self._iterator: Any = None
         self._is_done = self._notes["is_done"] == [True]
         self.step = Step(driver.shard.index)
@@ -255,7 +256,9 @@ class DirectEpochIterator(_StreamEpochIterator):
                     "of the epoch, so reading it again gave other numbers, and samples may repeat or be missed. Give "
                     "it a generator of its own, seeded in `__iter__`."
                 )
-        batch = self._draws.call(self._fetch)
+        # Most streams need none of what lies between here and torch's iterator, which would cost a tenth of the time.
+        is_plain = self._is_plain and self._draws.pass_over()
+        batch = next(self._batches) if is_plain else self._draws.call(self._fetch)
         self.position.batches = (self.position.batches or 0) + 1
         return batch
 
@@ -367,7 +370,8 @@ class FetchedEpochIterator(_StreamEpochIterator):
             )
             driver.kept = inner if self._keeps_workers else None
         inner.sampler.current = itertools.chain(first_round, itertools.repeat((None, True)))
-        return iter(inner)
+        results: Iterator[Any] = iter(inner)
+        return results
 
     def _worker_starts(self) -> list[StreamStart]:
         driver, progress, workers = self._driver, self._progress, self._driver.workers

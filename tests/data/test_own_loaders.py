@@ -362,7 +362,8 @@ def test_the_users_epoch_of_a_sampler_wins_and_is_resumed(fabric):
         return fabric.setup_dataloaders(DataLoader(range(16), 2, **options))
 
     for is_own, epochs in ((True, (5, 5, 3)), (False, (0, 0, 3))):
-        loader, resumed, reference = make(is_own), make(is_own), data.DistributedSampler(range(16))
+        loader, resumed = make(is_own), make(is_own)
+        reference = data.DistributedSampler(range(16), seed=loader.sampler.seed)
         for epoch in epochs:
             loader.sampler.set_epoch(epoch), reference.set_epoch(epoch)
             assert ids(loader) == list(reference)
