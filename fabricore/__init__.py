@@ -23,7 +23,7 @@ _HOMES = {
     "is_wrapped": "strategies.results",
     "seed_everything": "training.seed",
 }
-_SUBMODULES = ("collectives", "errors", "loggers", "ops", "spatial", "strategies", "testing")
+_SUBMODULES = ("collectives", "compat", "errors", "loggers", "ops", "spatial", "strategies", "testing")
 
 
 def __getattr__(name: str) -> object:

@@ -25,9 +25,10 @@ from fabricore.collectives import Collective
 from fabricore.collectives.groups import Group, is_inside_rank
 from fabricore.data.loader import FabricDataLoader
 from fabricore.errors import UsageError
-from fabricore.launch import flags, script
+from fabricore.launch import flags
 from fabricore.launch.cluster import ClusterEnvironment
 from fabricore.launch.job import Job
+from fabricore.launch.script import session
 from fabricore.loggers.base import agree_on_versions
 from fabricore.strategies import DDPStrategy, Strategy
 from fabricore.strategies.config import Devices, find_outer_world, is_local_to_rank, resolve_settings
@@ -102,7 +103,7 @@ class Fabric:
         max_restarts: int = 0,
         plugins: None = None,
     ) -> None:
-        script.leave_earlier_job()
+        session.leave_earlier_job()
         # The flags of `fabricore run` describe the world, and not a `Fabric` that is local to one of its ranks.
         takes_flags = flags.is_active() and not is_local_to_rank(find_outer_world(), devices, num_nodes)
         if takes_flags:

@@ -33,11 +33,12 @@ from fabricore.data import loops, metrics
 from fabricore.data.loader import FabricDataLoader
 from fabricore.data.setup import LoaderSetup
 from fabricore.errors import UsageError
-from fabricore.launch import cluster, script
+from fabricore.launch import cluster
 from fabricore.launch.cluster import ClusterEnvironment
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.function import launch_function
 from fabricore.launch.job import Job, explain
+from fabricore.launch.script import session
 from fabricore.launch.store import RANK_PROCESS
 from fabricore.ops import nested, uneven
 from fabricore.strategies.config import Settings, find_outer_world, resolve_settings
@@ -234,7 +235,7 @@ class Strategy:
             if (world := World.current()) is not None:
                 world.device = device
             warning_arbiters.append(self._owns_warning)
-            script.on_join()
+            session.on_join()
 
     def teardown(self) -> None:
         """Leave the world, with every group made in it. May be repeated. An override calls `super()` last."""
@@ -255,7 +256,7 @@ class Strategy:
                 group.teardown()
         finally:
             if made_the_world:
-                script.on_leave()
+                session.on_leave()
 
     # Hooks for modules and optimizers
 
@@ -442,14 +443,14 @@ class Strategy:
 
     def _launch_script(self, for_function: bool = False) -> None:
         """Make this process a rank until `teardown`, and start the others unless a launcher has."""
-        script.leave_earlier_job()
+        session.leave_earlier_job()
         if self._joined is None and not self.runs_in_one_process and find_outer_world() is None:
-            script.start(self._launch_config(), self.teardown, for_function)
+            session.start(self._launch_config(), self.teardown, for_function)
             try:
                 self.setup_environment()
             except BaseException as error:
                 cause = explain(error)
-                script.on_leave()
+                session.on_leave()
                 raise cause from cause.__cause__
         self.setup_environment()
 

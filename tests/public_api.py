@@ -6,7 +6,9 @@ After a deliberate addition, run `python tests/public_api.py > tests/public_api.
 import importlib
 import inspect
 
-MODULES = "cli collectives errors launch loggers ops spatial strategies testing training training.sharded".split()
+MODULES = (
+    "cli collectives compat errors launch loggers ops spatial strategies testing training training.sharded".split()
+)
 
 
 def parameters_of(function):

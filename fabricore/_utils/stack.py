@@ -19,15 +19,24 @@ MAX_STACK_DEPTH = 20  # Frames of another rank that an error shows.
 # The file and name of each function that calls the user's function on a rank. A test checks that they exist.
 FUNCTION_CALLERS = ((f"{PACKAGE}fabric.py", "_call_on_rank"), (f"{PACKAGE}testing{os.sep}runner.py", "__call__"))
 # The code that lies between the user's line and a collective call.
-_LIBRARIES = (
+_LIBRARIES: tuple[str, ...] = (
     PACKAGE,
     os.path.dirname(torch.__file__) + os.sep,
     os.path.join(sysconfig.get_path("stdlib"), "contextlib.py"),
 )
+# The code that a warning does not point at.
+_CALLERS: tuple[str, ...] = (PACKAGE,)
 
 # One for each strategy that has joined a world. Given a rank and a topic, it tells whether that rank shows the
 # warning. This is per process on purpose: the code that warns knows its rank, and nothing of the store.
 warning_arbiters: list[Callable[[int, str], bool]] = []
+
+
+def pass_over(*folders: str) -> None:
+    """From now on, take no line in these folders for the user's. For a library that calls fabricore for the user."""
+    global _LIBRARIES, _CALLERS
+    _LIBRARIES += folders
+    _CALLERS += folders
 
 
 def call_site(thread: int | None = None) -> str:
@@ -78,6 +87,6 @@ def warn_once_for_job(rank: int, message: str) -> None:
 def warn_at_users_line(message: str) -> None:
     """Warn in this process, at the innermost line outside this package."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and os.path.abspath(frame.f_code.co_filename).startswith(PACKAGE):
+    while frame.f_back is not None and os.path.abspath(frame.f_code.co_filename).startswith(_CALLERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

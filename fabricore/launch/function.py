@@ -21,8 +21,8 @@ from fabricore.errors import RankDiedError, SerializationError, UsageError
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.forkserver import client, messages
 from fabricore.launch.forkserver.client import ReaperHandle
-from fabricore.launch.hydra import HydraJob, current_job
 from fabricore.launch.job import Job
+from fabricore.launch.script.hydra import HydraJob, current_job
 from fabricore.launch.signals import DeferredSignals
 from fabricore.launch.store import LaunchStore, check_variables, open_launch_store
 from fabricore.launch.supervisor import Supervisor

@@ -16,7 +16,8 @@ from fabricore._utils.tree import children_of
 from fabricore.checkpoint.storage import StrPath, storage_path
 from fabricore.collectives.communicator import Communicator
 from fabricore.control.fingerprint import Call
-from fabricore.launch import cluster, script
+from fabricore.launch import cluster
+from fabricore.launch.script import session
 
 _LAUNCH = Call("launch")
 
@@ -124,7 +125,7 @@ class FolderLogger(Logger):
             folder = os.path.join(self._root_dir, self._name) or "."
             # In script mode, rank 0 may have made its run's folder before the other ranks get to this line.
             key = f"{type(self).__name__} in {absolute(folder)}"
-            self._version = script.choose_once(key, lambda: _next_version(folder))
+            self._version = session.choose_once(key, lambda: _next_version(folder))
         return self._version
 
     @property

@@ -28,13 +28,14 @@ from fabricore.collectives.world import World
 from fabricore.control.rendezvous import JoinRequests
 from fabricore.control.watchdog import log
 from fabricore.errors import DesyncError, UsageError
-from fabricore.launch import hydra, signals
+from fabricore.launch import signals
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.forkserver import client
 from fabricore.launch.forkserver.messages import Command
 from fabricore.launch.forkserver.reaper import die_with_parent, use_scratch_folder
 from fabricore.launch.function import has_launched, record_launch
 from fabricore.launch.output import flush_standard_streams
+from fabricore.launch.script import hydra, rerun
 from fabricore.launch.store import check_variables, open_launch_store
 from fabricore.launch.supervisor import INTERRUPT_AFTER_SECONDS, KILL_AFTER_SECONDS, STEP_SECONDS, Supervisor
 from fabricore.launch.worker.inheritance import threads_per_rank, use_threads
@@ -49,8 +50,6 @@ _CHOICES = "FABRICORE_SCRIPT_CHOICES"
 _EXIT_AFTER_SECONDS = KILL_AFTER_SECONDS + 0.5  # From a failure to the caller's forced exit, just after the others'.
 _FINISH_POLL_SECONDS = 0.01  # Short, because this wait delays `teardown` and the script's next launch.
 
-# The directory at import. The script may change directory before it launches, and its copies will do the same.
-_FIRST_DIRECTORY = os.getcwd() if client.has_directory() else None
 _MAIN_THREAD_ID = threading.main_thread().ident
 
 # The launch in which this process is the first rank. It is per process on purpose: a process has one default group,
@@ -150,7 +149,8 @@ def _script_arguments(hydra_job: hydra.HydraJob | None, call: str, advice: str) 
     if has_launched():
         raise UsageError(f"{call} would repeat this script's earlier launches on every rank. {advice}")
     target = ["-m", module] if module and module != "__main__" else [os.path.abspath(sys.argv[0] if spec else file)]
-    return [*client.interpreter(), *target, *(sys.argv[1:] if hydra_job is None else hydra.arguments_for(hydra_job))]
+    arguments = sys.argv[1:] if hydra_job is None else hydra.arguments_for(hydra_job)
+    return [*client.interpreter(), *rerun.wrapper, *target, *arguments]
 
 
 def _in_ipython() -> bool:
@@ -188,7 +188,7 @@ class _Session:
             extra = {_IS_RERUN: "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
             extra["OMP_NUM_THREADS"] = read_variable("OMP_NUM_THREADS") or str(threads)
             extra[_CHOICES] = json.dumps([(key, value) for job, key, value in _choices if job in (None, hydra_job)])
-            directory = _FIRST_DIRECTORY if hydra_job is None else hydra_job.first_directory
+            directory = rerun.first_directory if hydra_job is None else hydra_job.first_directory
             for rank in config.ranks[1:]:
                 command = Command(arguments, {**os.environ, **self._store.variables(rank), **extra}, directory)
                 self._supervisor.start(rank, command, is_script=True, reads_stdin=False)
