@@ -2,18 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint installs bench soak
+.PHONY: demo test test-gpu test-projects lint installs bench soak
 
 demo: $(VENV)/.examples
 	$(BIN)/python docs/examples/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not gpu" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not gpu and not projects" $(ARGS)
 
 # Apart from the others, because a process that has used CUDA cannot fork ranks.
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'This torch sees no GPU.')"
 	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+# litgpt's pins contradict those of transformers, and it needs no more here than this.
+test-projects: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet "jsonargparse[signatures]>=4.37,<=4.41"
+	$(BIN)/python -m pip install --quiet --no-deps litgpt==0.5.13
+	$(BIN)/python -m pytest -m projects $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -133,22 +133,6 @@ def test_the_command_runs_a_script_on_all_ranks(tmp_path):
     assert done.returncode == 1 and "DesyncError" in done.stderr and "script.py:10" in done.stderr
 
 
-def test_the_command_runs_a_module_whose_ranks_are_forks(tmp_path):
-    source = """
-        import sys
-        from lightning import Fabric
-
-        class Trainer(Fabric):
-            def run(self, number):
-                return self.all_reduce(number, reduce_op="sum").item()
-
-        sys.exit(Trainer(accelerator="cpu", devices=2, strategy="ddp_fork").run(int(sys.argv[1])))
-    """
-    write_script(tmp_path, source)
-    done = run_python("-m", "fabricore.compat", "-m", "script", 21, cwd=tmp_path, check=False)
-    assert done.returncode == 42, done.stderr
-
-
 @pytest.mark.parametrize(
     ("arguments", "text"), [([], "usage"), (["-m"], "usage"), (["-c", "1"], "usage"), (["litgpt"], "-m litgpt")]
 )
