@@ -181,6 +181,7 @@ class _Batches:
 
     def __init__(self, loader: FabricDataLoader) -> None:
         self._loader, self._loops, self._device = loader, loader._loops, loader.device
+        self._is_for_cpu = self._device is not None and self._device.type == "cpu"
         self._loop: Loop | None = None
         self._epoch: EpochIterator | None = None
         self._begin()
@@ -209,7 +210,9 @@ class _Batches:
             self._end(loop)
             raise
         self._loops.advance(loop, epoch.step)
-        return batch if self._device is None else _move(batch, self._device)
+        if self._device is None or (self._is_for_cpu and _is_cpu_tensors(batch)):
+            return batch
+        return move_to(batch, self._device)
 
     def _first(self) -> Any:
         loader = self._loader
@@ -258,14 +261,10 @@ class _Batches:
     __del__ = close
 
 
-def _move(batch: Any, device: torch.device) -> Any:
-    """Walking a batch in general would take a tenth of the time of loading a small one."""
-    if device.type == "cpu":
-        kind = type(batch)
-        parts = batch if kind is list or kind is tuple else batch.values() if kind is dict else (batch,)
-        for part in parts:
-            if type(part) is not Tensor or not part.is_cpu:
-                break
-        else:
-            return batch
-    return move_to(batch, device)
+def _is_cpu_tensors(batch: Any) -> bool:
+    """Whether this is a common kind of batch, on the CPU. `move_to` would take a tenth of a small batch's time."""
+    kind = type(batch)
+    for part in batch if kind is list or kind is tuple else batch.values() if kind is dict else (batch,):
+        if type(part) is not Tensor or not part.is_cpu:
+            return False
+    return True

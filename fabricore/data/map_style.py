@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import weakref
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -283,7 +284,8 @@ class MapEpochIterator(EpochIterator):
         if loader.num_workers and not getattr(loader, "in_order", True):
             # Which rows are padding is known only for batches that come in order.
             attributes["in_order"] = self._sampler.division != "whole" and not driver.is_alone
-            self._notes["is_unordered"] = not attributes["in_order"]
+            if not attributes["in_order"]:
+                self._notes["is_unordered"] = True
         iterator = driver.kept if self._keeps_workers else None
         if iterator is not None:
             torch_compat.restart_iterator(iterator, loader)
@@ -375,12 +377,15 @@ class MapEpochIterator(EpochIterator):
         return self._recorded(self._sampler.items())
 
     def _recorded(self, items: Iterator[Any]) -> Iterator[Any]:
-        end = object()
-        while (item := self._draws.call(lambda: next(items, end))) is not end:
-            yield item
-            if self._sampler.is_predictable:
-                yield from items
-                return
+        def recorded() -> Iterator[Any]:
+            end = object()
+            while (item := self._draws.call(lambda: next(items, end))) is not end:
+                is_last = self._sampler.has_drawn_all
+                yield item
+                if is_last:
+                    return
+
+        return itertools.chain(recorded(), items)
 
     def _check_order(self, checksum: int) -> None:
         if self._saved_checksum not in (checksum, None):
@@ -400,19 +405,19 @@ class MapEpochIterator(EpochIterator):
     def __next__(self) -> Any:
         if self._batches is None:
             self._start()
-        if self._seeds_in_rank:
-            with fork_rng():
-                seed_cpu(derive_seed(self._own_seed(), (self.position.batches or 0) + 1))
-                return self._next()
-        return self._next()
+        if not self._seeds_in_rank:
+            return self._next()
+        with fork_rng():
+            seed_cpu(derive_seed(self._own_seed(), (self.position.batches or 0) + 1))
+            return self._next()
 
     def _next(self) -> Any:
         position = self.position
         if not self._is_subclass:
             batch = self._fetch(self._batches, self._pending)
-            position.batches, self.step, self._notes["checksum"] = self._pending.popleft()
-            if self._notes.get("is_unordered"):
-                self.step = Step(self.step.shard)
+            position.batches, step, self._notes["checksum"] = self._pending.popleft()
+            if "is_unordered" not in self._notes:
+                self.step = step
             return batch
         batch, delivered = self._next_of_subclass(), position.batches or 0
         if self._sampler.is_changed and not self._is_sampled:
@@ -423,7 +428,7 @@ class MapEpochIterator(EpochIterator):
             while self._pending and self._resumes_itself and self._pending[0][0] <= delivered:
                 self._pending.popleft()
             self.step = self._pop(self._pending) if self._pending else self._sampler.step_at(delivered)
-            self.step = self.step._replace(rows=None)
+            self.step = Step(self.step.shard, None, self.step.real, self.step.interleaved)
             self._taken = -1
         position.batches = delivered + 1
         return batch

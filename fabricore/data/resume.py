@@ -255,7 +255,7 @@ class EpochIterator(ABC):
         self._last_taken = _ABSENT
         # The subclass may have changed the number of rows, which matters only where some are padding.
         is_padded = step.real is not None and step.real != step.rows
-        return step if is_padded else step._replace(rows=None, real=None)
+        return step if is_padded else Step(step.shard, None, None, step.interleaved)
 
     def _cannot_divide(self) -> UsageError:
         return UsageError(

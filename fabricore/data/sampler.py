@@ -5,7 +5,7 @@ import copy
 import inspect
 import itertools
 import random
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -82,6 +82,17 @@ _PREDICTABLE = (
 )
 
 
+_LIST_ITERATORS = tuple(type(iter(sequence)) for sequence in ([], (), range(0)))
+
+
+class _Iterable:
+    def __init__(self, make_iterator: Callable[[], Iterator[Any]]) -> None:
+        self._make_iterator = make_iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._make_iterator()
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -138,6 +149,8 @@ class ShardedSampler:
         if self._substitute is not None:
             self.sampler = self._substitute
         self.is_predictable = type(self.sampler) in _PREDICTABLE
+        # Whether the sampler, once it has given an index, is known to draw no more random numbers in that pass.
+        self.has_drawn_all = self.is_predictable
 
     # Choosing the division
 
@@ -239,11 +252,9 @@ class ShardedSampler:
 
     def items(self) -> Iterator[Any]:
         """This rank's items of the sampler, for a loader that does its own batching."""
-        return (
-            (item for items, _ in self._strided(1) for item in items)
-            if self.division == "strided"
-            else iter(self.sampler)
-        )
+        if self.division == "strided":
+            return (item for items, _ in self._strided(1) for item in items)
+        return itertools.chain(_Iterable(self._iter_sampler))
 
     @property
     def draws_in_iter(self) -> bool:
@@ -257,17 +268,25 @@ class ShardedSampler:
         `begun` is an iterator of `index_sampler` to go through, if the caller has made one.
         """
         if begun is not None:
+            self.has_drawn_all = type(begun) in _LIST_ITERATORS
             return self._unchanged_steps(_remaining(begun))
         if self.division == "strided":
             return self._strided_steps()
         batches = self.index_sampler
-        if self._substitute is not None:
+        if type(batches) is data.BatchSampler and not self.is_predictable:
+            batches = data.BatchSampler(_Iterable(self._iter_sampler), batches.batch_size, batches.drop_last)
+        elif self._substitute is not None:
             batches = (
                 self.sampler
                 if self.batch_size is None
                 else data.BatchSampler(self.sampler, self.batch_size, self._drop_last)
             )
         return self._unchanged_steps(batches)
+
+    def _iter_sampler(self) -> Iterator[Any]:
+        iterator: Iterator[Any] = iter(self.sampler)
+        self.has_drawn_all = type(iterator) in _LIST_ITERATORS
+        return iterator
 
     def step_at(self, number: int) -> Step:
         """The step with this number from 0, for a loader whose indices cannot be watched."""
@@ -315,8 +334,8 @@ class ShardedSampler:
         This divides and pads as `DistributedSampler` does, but lazily, so that a sampler may be endless.
         """
         count, index = self._shard.count, self._shard.index
-        source = map(_own_copy, self.sampler) if self.is_batched and self.batch_size is None else self.sampler
-        items = (item for item in source)
+        source = _Iterable(self._iter_sampler)
+        items = map(_own_copy, source) if self.is_batched and self.batch_size is None else itertools.chain(source)
         padding: list[Any] = []
         while chunk := list(itertools.islice(items, size * count)):
             padding = padding or chunk[:count]
