@@ -56,14 +56,20 @@ def offers_state(dataset: Any) -> bool:
     return True
 
 
-def load_and_iterate(dataset: Any, state: Any, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+def load_and_iterate(
+    dataset: Any, state: Any, is_mid_epoch: bool, iterate: Callable[[], Iterator[Any]]
+) -> Iterator[Any]:
     """Call `iterate`, which calls `iter(dataset)`, so that the dataset goes on from `state` if there is one."""
     if state is None:
         return iterate()
     dataset.load_state_dict(copy.deepcopy(state))
     iterator = iterate()
     # A dataset that is its own iterator may have rewound.
-    if hasattr(type(dataset), "__next__") and pickle.dumps(dataset.state_dict()) != pickle.dumps(state):
+    if (
+        is_mid_epoch
+        and hasattr(type(dataset), "__next__")
+        and pickle.dumps(dataset.state_dict()) != pickle.dumps(state)
+    ):
         dataset.load_state_dict(copy.deepcopy(state))
     return iterator
 
@@ -163,7 +169,9 @@ class Fetcher:
             for generator in self._seeded:
                 generator.seed(seed)
         if self._items is None:
-            self._items = load_and_iterate(self._dataset, self._start.state, lambda: iter(self._dataset))
+            self._items = load_and_iterate(
+                self._dataset, self._start.state, self._start.batches > 0, lambda: iter(self._dataset)
+            )
         items: list[Any] = []
         # Not `islice`, which calls `__iter__` again and so rewinds a dataset that is its own iterator.
         try:

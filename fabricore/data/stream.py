@@ -227,7 +227,9 @@ class DirectEpochIterator(_StreamEpochIterator):
             attributes = {"generator": self._worker_generator(), "persistent_workers": self._keeps_workers}
             state = self._states[0] if self._states and self._passes == 1 else None
             with ReplacedAttributes(loader, attributes):
-                iterator = load_and_iterate(loader.dataset, state, lambda: torch_compat.new_iterator(loader))
+                iterator = load_and_iterate(
+                    loader.dataset, state, self._is_from_state, lambda: torch_compat.new_iterator(loader)
+                )
         if driver.has_own_iterator:
             return iterator
         self._iterator, driver.kept = iterator, iterator if self._keeps_workers else None
