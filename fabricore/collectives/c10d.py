@@ -60,6 +60,11 @@ class CheckedProcessGroup(dist.ProcessGroup):
         # `Join` and comm hooks ask torch for this rank's place in DDP's group.
         torch_compat.register_ranks(self, like=collective.group)
 
+    @property
+    def torch_group(self) -> Any:
+        """The real group of the same ranks."""
+        return self._collective.group
+
     def getBackendName(self) -> str:
         # Under the name of a real backend, DDP's logger would look for that backend's object in here.
         return "fabricore"

@@ -52,6 +52,11 @@ class Replicated(DistributedDataParallel):
             # The group outlives this module, and must not keep it alive.
             self._group.sum_mode = functools.partial(_sum_mode_of, weakref.ref(self))
 
+    @property
+    def join_process_group(self) -> Any:
+        """`Join` wants one group for all its members, and each model has a `CheckedProcessGroup` of its own."""
+        return self.process_group if self._group is None else self._group.torch_group
+
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         # A hook may start more sums from the backend's own threads, in an order that differs between ranks.
         self._has_comm_hook = True

@@ -99,10 +99,12 @@ def uneven_ranks(fabric):
     twin = copy.deepcopy(model)
     fabric.backward(twin(torch.ones(2) * fabric.global_rank).sum())
     yield twin.weight.grad, model.weight.grad is None
-    with Join([model._forward_module]):
+    head = fabric.setup(nn.Linear(1, 1))
+    with Join([model._forward_module, head._forward_module]):
         for _ in range(1 + 2 * fabric.global_rank):
             model.zero_grad()
             fabric.backward(model(torch.ones(2)).sum())
+            fabric.backward(head(torch.ones(1)).sum())
     yield model.weight.grad if fabric.global_rank else 0
     group = TorchCollective().setup().create_group(ranks=[0, 1])
     received = [0]
