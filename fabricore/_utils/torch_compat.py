@@ -1,7 +1,6 @@
 """Every private torch name that fabricore uses, each with the reason. Look here first after a torch upgrade."""
 
 import functools
-import importlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -261,22 +260,6 @@ def stream_has_ended(iterator: Any) -> bool:
 def set_worker_dataset(dataset: Any) -> None:
     """Make `get_worker_info().dataset` this object. The record is frozen."""
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
-
-
-def _fsspec_storage() -> Any:
-    """Distributed checkpoint reaches fsspec through this module, which is private in all but the newest versions."""
-    try:
-        return importlib.import_module("torch.distributed.checkpoint.fsspec_filesystem")
-    except ModuleNotFoundError:
-        return importlib.import_module("torch.distributed.checkpoint._fsspec_filesystem")
-
-
-def url_writer(url: str) -> Any:
-    return _fsspec_storage().FsspecWriter(url, sync_files=False)
-
-
-def url_reader(url: str) -> Any:
-    return _fsspec_storage().FsspecReader(url)
 
 
 # What the pickled metadata of a distributed checkpoint names, by module. Nothing else is let in.

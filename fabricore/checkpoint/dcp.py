@@ -5,7 +5,7 @@
 
 import io
 import pickle
-from typing import Any
+from typing import IO, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,10 +15,45 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from fabricore._utils import torch_compat
 from fabricore.checkpoint.plan import LazyTensor
-from fabricore.checkpoint.storage import StoragePath
+from fabricore.checkpoint.storage import RemoteStoragePath, StoragePath
 from fabricore.errors import FabricoreError
 
 METADATA = ".metadata"
+_Storage = TypeVar("_Storage", FileSystemReader, FileSystemWriter)
+
+
+class _RemoteFolder:
+    """The filesystem of torch's reader and writer, for names in one folder.
+
+    torch's own class for URLs renames and removes by pattern, and writes the URL with any password into the metadata.
+    """
+
+    def __init__(self, folder: RemoteStoragePath) -> None:
+        self._folder = folder
+
+    def concat_path(self, _: str, name: str) -> str:
+        return name
+
+    def mkdir(self, _: str) -> None:
+        self._folder.make_folder()
+
+    def create_stream(self, name: str, mode: str) -> IO[bytes]:
+        return (self._folder / name).open(mode)
+
+    def exists(self, name: str) -> bool:
+        return (self._folder / name).exists()
+
+    def rename(self, name: str, new_name: str) -> None:
+        (self._folder / name).move_to(self._folder / new_name)
+
+    def rm_file(self, name: str) -> None:
+        (self._folder / name).discard()
+
+
+def _in_folder(storage: _Storage, folder: StoragePath) -> _Storage:
+    if isinstance(folder, RemoteStoragePath):
+        vars(storage).update(fs=_RemoteFolder(folder), path=".")
+    return storage
 
 
 class ShardWriter:
@@ -27,8 +62,7 @@ class ShardWriter:
         self._planner = DefaultSavePlanner(flatten_state_dict=False)
 
     def local_plan(self) -> Any:
-        path = self._folder.path
-        self._storage = FileSystemWriter(path) if self._folder.is_local else torch_compat.url_writer(path)
+        self._storage = _in_folder(FileSystemWriter(self._folder.path, sync_files=self._folder.is_local), self._folder)
         self._planner.set_up_planner(self._tensors, is_coordinator=self._rank == 0)
         self._storage.set_up_storage_writer(self._rank == 0)
         return self._storage.prepare_local_plan(self._planner.create_local_plan())
@@ -91,7 +125,7 @@ class ShardReader:
     def __init__(self, folder: StoragePath, weights_only: bool) -> None:
         with (folder / METADATA).open() as file:
             self._metadata: Metadata = (_MetadataUnpickler if weights_only else pickle.Unpickler)(file).load()
-        self._storage = FileSystemReader(folder.path) if folder.is_local else torch_compat.url_reader(folder.path)
+        self._storage = _in_folder(FileSystemReader(folder.path), folder)
         self._storage.set_up_storage_reader(self._metadata, False)
         self._folder, self._weights_only = folder, weights_only
         # By key, the tensors to fill.

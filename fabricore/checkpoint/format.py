@@ -48,7 +48,7 @@ def writing(location: StoragePath) -> Iterator[None]:
 def write_file(location: StoragePath, content: Mapping[str, Any], **header: Any) -> list[str]:
     """Replace the checkpoint at `place`. Returns the types in it that `weights_only=True` refuses."""
     if location.is_folder() and (names := location.names()):
-        is_ours = INDEX in names and all(n == INDEX or SHARDS.fullmatch(n) or n.startswith(f".{INDEX}.") for n in names)
+        is_ours = all(n == INDEX or SHARDS.fullmatch(n) or n.startswith(f".{INDEX}.") for n in names)
         if not is_ours:
             raise IsADirectoryError(errno.EISDIR, "It is a folder with other files in it. Name a file instead")
     stamped = OrderedDict(content)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import glob
 import os
 import posixpath
 import re
@@ -12,9 +13,12 @@ import stat
 from collections.abc import Iterator
 from typing import IO, Any
 
+from typing_extensions import Self
+
 StrPath = str | os.PathLike[str]
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_PATTERN = re.compile(r"[*?[]")
 
 
 def new_token() -> str:
@@ -27,10 +31,9 @@ def storage_path(path: StrPath) -> "StoragePath":
     text = os.fsdecode(path)
     if "://" not in text:
         return StoragePath(os.path.expanduser(text))
-    from fsspec.core import url_to_fs
     from fsspec.implementations.local import LocalFileSystem
 
-    filesystem, inner = url_to_fs(text)
+    filesystem, inner = _open_url(text)
     return StoragePath(inner) if isinstance(filesystem, LocalFileSystem) else RemoteStoragePath(text.rstrip("/"))
 
 
@@ -45,7 +48,7 @@ class StoragePath:
     def __str__(self) -> str:
         return self.path
 
-    def __truediv__(self, name: str) -> "StoragePath":
+    def __truediv__(self, name: str) -> Self:
         return type(self)(posixpath.join(self.path, name))
 
     def exists(self) -> bool:
@@ -146,15 +149,21 @@ class StoragePath:
 
 
 class RemoteStoragePath(StoragePath):
-    """An fsspec URL. It is written beside its destination and then moved, which is as atomic as the store makes it."""
+    """An fsspec URL. It is written beside its destination and then moved, which is as atomic as the store makes it.
+
+    fsspec's `mv`, `copy` and `rm` take `*`, `?` and `[` for patterns, and would miss this path or hit others. So files
+    are handled one at a time, by the methods that take a name as it is.
+    """
 
     is_local = False
 
+    def __str__(self) -> str:
+        """For messages, which must not show a password."""
+        return re.sub(r"(://[^/:@]*):[^/@]*@", r"\1:***@", self.path)
+
     @property
     def _resolved(self) -> tuple[Any, str]:
-        from fsspec.core import url_to_fs
-
-        filesystem, path = url_to_fs(self.path)
+        filesystem, path = _open_url(self.path)
         # Other ranks write there too.
         filesystem.invalidate_cache()
         return filesystem, path
@@ -173,8 +182,12 @@ class RemoteStoragePath(StoragePath):
         return bool(self._ask("isdir"))
 
     def names(self) -> list[str]:
-        paths = self._ask("ls", detail=False) if self.is_folder() else []
-        return [posixpath.basename(path.rstrip("/")) for path in paths]
+        if not self.is_folder():
+            return []
+        filesystem, folder = self._resolved
+        # An object store also lists the empty object with which other tools mark a folder.
+        paths = {path.strip("/") for path in filesystem.ls(folder, detail=False)} - {folder.strip("/")}
+        return sorted(map(posixpath.basename, paths))
 
     def open(self, mode: str = "rb") -> IO[bytes]:
         file: IO[bytes] = self._ask("open", mode)
@@ -188,30 +201,83 @@ class RemoteStoragePath(StoragePath):
 
     def discard(self) -> None:
         with contextlib.suppress(Exception):
-            self._ask("rm", recursive=True)
+            if self.is_folder():
+                for name in self.names():
+                    (self / name).discard()
+                # An object store has no folders, and refuses this.
+                self._ask("rmdir")
+            else:
+                self._remove_file()
 
-    def new_draft(self) -> StoragePath:
+    def _remove_file(self) -> None:
+        try:
+            self._ask("rm_file")
+        except NotImplementedError:
+            # This filesystem has an `rm` of its own instead, which must not match other files.
+            filesystem, path = self._resolved
+            filesystem.rm(glob.escape(path))
+
+    def move_to(self, target: "RemoteStoragePath") -> None:
+        """A file takes the place of any file at `target`. A folder needs a free place."""
+        if self.is_folder():
+            target.make_folder()
+            # A sharded checkpoint's index comes after its subfolders, since it says that they are complete.
+            for name in sorted(self.names(), key=lambda name: not (self / name).is_folder()):
+                (self / name).move_to(target / name)
+            self.discard()
+            return
+        (filesystem, source), destination = self._resolved, target._resolved[1]
+        if _PATTERN.search(source + destination):
+            try:
+                filesystem.cp_file(source, destination)
+            except NotImplementedError:
+                # It cannot copy, so its `mv` is a rename of its own, as with SFTP.
+                pass
+            else:
+                self._remove_file()
+                return
+        filesystem.mv(source, destination)
+
+    def new_draft(self) -> "RemoteStoragePath":
         filesystem, path = self._resolved
-        if (folder := posixpath.dirname(path)).strip("/"):
-            filesystem.makedirs(folder, exist_ok=True)
-        return RemoteStoragePath(f"{self.path}.{new_token()}.tmp")
+        if (inner_folder := posixpath.dirname(path)).strip("/"):
+            filesystem.makedirs(inner_folder, exist_ok=True)
+        folder, _, name = self.path.rpartition("/")
+        return RemoteStoragePath(f"{folder}/.{name}.{new_token()}.tmp")
 
     def replace_with(self, draft: StoragePath) -> None:
         assert isinstance(draft, RemoteStoragePath)
         if self.is_folder() or draft.is_folder():
             self.discard()
-        draft._ask("mv", self._resolved[1], recursive=draft.is_folder())
+        draft.move_to(self)
 
     @contextlib.contextmanager
     def rewriting(self) -> Iterator[IO[bytes]]:
-        draft = self.new_draft()
+        draft, is_last_copy = self.new_draft(), False
         try:
             with draft.open("wb") as file:
                 yield file
+            # A folder is removed to make room.
+            is_last_copy = self.is_folder()
             self.replace_with(draft)
         except BaseException:
-            draft.discard()
+            if not is_last_copy:
+                draft.discard()
             raise
+
+
+def _open_url(url: str) -> tuple[Any, str]:
+    """The filesystem, and the path in it. A `?` or `#` is part of the name, unless options such as `?a=1` follow."""
+    from fsspec.core import url_to_fs
+
+    if re.search(r"\?\w+=[^/]*$", url) or not re.search("[?#]", url):
+        return url_to_fs(url)  # type: ignore[no-any-return]
+    # Filesystems that parse the URL, such as SFTP and FTP, would cut the path there.
+    masks = {"?": "fabricore-question-mark", "#": "fabricore-number-sign"}
+    filesystem, path = url_to_fs(re.sub("[?#](?![^/]*@)", lambda match: masks[match[0]], url))
+    for character, mask in masks.items():
+        path = path.replace(mask, character)
+    return filesystem, path
 
 
 @contextlib.contextmanager

@@ -82,7 +82,7 @@ _PREDICTABLE = (
 )
 
 
-_LIST_ITERATORS = tuple(type(iter(sequence)) for sequence in ([], (), range(0)))
+_LIST_ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
 
 class _Iterable:
