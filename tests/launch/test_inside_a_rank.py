@@ -155,7 +155,7 @@ def test_without_a_local_rank_nccl_is_bound_to_the_device_of_the_fabric():
 
         with (
             mock.patch("torch.cuda.device_count", return_value=2),
-            mock.patch("torch.cuda.set_device") as set_device,
+            mock.patch("torch.accelerator.set_device_index") as set_device,
             mock.patch.object(TorchCollective, "init_group", staticmethod(init_group)),
             Fabric(accelerator="cuda") as inner,
         ):

@@ -203,7 +203,20 @@ def test_settings_of_the_compiler_and_of_torch_reach_the_ranks():
         torch._logging.set_logs(graph_breaks=True)
         stack.callback(torch._logging.set_logs)
         assert cpu_fabric(1).launch(look) == look() == (True, [7], "force_eager", True, True, True, True)
-    assert cpu_fabric(1).launch(look) == look()
+    with torch._dynamo.config.patch(suppress_errors=True):
+        assert cpu_fabric(1).launch(look) == look()
+
+
+def test_an_option_is_set_when_a_rank_first_imports_its_module():
+    from torch._inductor import config
+
+    def look(fabric):
+        from torch._inductor import config
+
+        return config.max_autotune
+
+    with config.patch(max_autotune=True):
+        assert cpu_fabric(1).launch(look) is True
 
 
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")

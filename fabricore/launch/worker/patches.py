@@ -32,6 +32,8 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _SITE_PACKAGES = tuple(folder + os.sep for folder in (*site.getsitepackages(), site.getusersitepackages()))
 # Their state describes one process, or is carried to the ranks in another way.
 _NOT_COMPARED = frozenset(("fabricore", "sys", "tempfile", "warnings", "__main__", "__mp_main__", "_pytest"))
+# What these put into other modules serves the caller's own session, and no rank misses it.
+_TOOLS = frozenset("fabricore _pytest _pydevd_bundle coverage debugpy IPython ipykernel matplotlib_inline".split())
 _MUTATORS = frozenset("add append clear discard extend insert pop remove setdefault update".split())
 _MAX_ITEMS = 1000  # A longer container is compared by its length alone, which keeps a launch quick.
 _MAX_DEPTH = 3  # Of nested containers. It also ends the walk in one that contains itself.
@@ -181,7 +183,7 @@ def _search(name: str, module: ModuleType) -> _Search:
     for owner, namespace in namespaces.items():
         for key, value in namespace.copy().items():
             origin = _origin_of(value)
-            if origin is None or origin == name or origin.partition(".")[0] in ("fabricore", "_pytest"):
+            if origin is None or origin == name or origin.partition(".")[0] in _TOOLS:
                 continue
             kind = _kind_of_module(origin)
             is_import = not owner and issubclass(type(value), FunctionType | type) and value.__name__ == key

@@ -17,6 +17,7 @@ from fabricore.launch.worker.logs import LoggingState
 from fabricore.launch.worker.patches import Suspect
 from fabricore.serialization.pickler import Packer, from_bytes
 
+_PLAIN = int | float | str | None
 _MOST_NAMED = 10  # One call of a library can replace dozens of functions, and the first few identify it.
 
 
@@ -27,6 +28,8 @@ class ScriptSetup:
     logging: LoggingState
     # The module and name of each option that is not at its default, with its pickled value or `None`.
     options: list[tuple[str, str, bytes | None]]
+    # The same for numbers and text. They are set only if the rank imports the module, which can take seconds.
+    plain_options: list[tuple[str, str, object]]
     safe_globals: list[bytes]
     torch_logs: torch_compat.LogSettings
 
@@ -38,9 +41,11 @@ class ScriptSetup:
             for entry in torch.serialization.get_safe_globals()
             if not str(getattr(entry, "__module__", "")).startswith("torch.")
         ]
+        options = torch_compat.changed_options()
         return cls(
             LoggingState.capture(),
-            [(module, name, _pickled(value)) for module, name, value in torch_compat.changed_options()],
+            [(module, name, _pickled(value)) for module, name, value in options if not isinstance(value, _PLAIN)],
+            [(module, name, value) for module, name, value in options if isinstance(value, _PLAIN)],
             [entry for entry in allowed if entry is not None],
             torch_compat.log_settings(),
         )
@@ -50,16 +55,22 @@ class ScriptSetup:
         if self.torch_logs != torch_compat.log_settings():
             torch_compat.set_log_settings(self.torch_logs)
         lost = self.logging.apply(watcher)
+        for module, name, plain in self.plain_options:
+            watcher.after_import(module, functools.partial(_set_option, module, name, plain))
         for module, name, value in self.options:
             if value is None:
                 lost.append(f"{module}.{name}")
             else:
-                setattr(importlib.import_module(module), name, from_bytes(value))
+                _set_option(module, name, from_bytes(value))
         for entry in self.safe_globals:
             # If one is missing, `torch.load` names it.
             with contextlib.suppress(Exception):
                 torch.serialization.add_safe_globals([from_bytes(entry)])
         return lost
+
+
+def _set_option(module: str, name: str, value: object) -> None:
+    setattr(importlib.import_module(module), name, value)
 
 
 def _pickled(value: object) -> bytes | None:
