@@ -14,6 +14,7 @@ nav:
   - testing.md
   - debugging.md
   - performance.md
+  - compat.md
   - porting.md
   - extending.md
   - architecture.md
