@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fabricore.collectives.c10d.backend import register_backend
     from fabricore.fabric import Fabric
     from fabricore.launch.forkserver.client import shutdown
     from fabricore.strategies import register_strategy
@@ -12,12 +13,13 @@ if TYPE_CHECKING:
     from fabricore.training.seed import seed_everything
 
 __version__ = "0.1.0"
-__all__ = ["Fabric", "PerRank", "is_wrapped", "register_strategy", "seed_everything", "shutdown"]
+__all__ = ["Fabric", "PerRank", "is_wrapped", "register_backend", "register_strategy", "seed_everything", "shutdown"]
 
 # Names load on first use, so that the pytest plugin can be imported without torch.
 _HOMES = {
     "Fabric": "fabric",
     "PerRank": "training.per_rank",
+    "register_backend": "collectives.c10d.backend",
     "register_strategy": "strategies",
     "shutdown": "launch.forkserver.client",
     "is_wrapped": "strategies.results",

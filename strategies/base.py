@@ -23,6 +23,7 @@ from fabricore.checkpoint import io as checkpoint
 from fabricore.checkpoint.state import Filter
 from fabricore.checkpoint.storage import StrPath
 from fabricore.collectives import Collective, SingleDeviceCollective, TorchCollective, groups, sync
+from fabricore.collectives.c10d import backend
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.groups import Group, resolve_communicator, resolve_group
 from fabricore.collectives.torch_collective import leave_world
@@ -212,6 +213,8 @@ class Strategy:
         if environment.local_rank is not None and not is_local:
             self._select_device(environment.local_rank)
         options: dict[str, Any] = {"backend": self._backend or accelerator.default_backend(device)}
+        if backend.NAME in options["backend"]:
+            backend.register_backend()
         if "nccl" in options["backend"] and device.type == "cuda":
             # NCCL then connects at once, which point-to-point calls between only some ranks rely on. If the launcher
             # has not told the local rank, the device is chosen once the ranks have met.

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from fabricore._utils import torch_compat
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
-from fabricore.collectives.c10d import CheckedProcessGroup
+from fabricore.collectives.c10d.ddp_group import CheckedProcessGroup
 from fabricore.strategies.base import Strategy
 from fabricore.training.ddp import Replicated, gradient_versions
 from fabricore.training.init import copy_from_first_rank

@@ -6,10 +6,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from fabricore._utils import torch_compat
+from fabricore._utils.timeouts import torch_timeout
+from fabricore.collectives import TorchCollective
+from fabricore.collectives.c10d import backend
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.strategies.base import Strategy
 from fabricore.training.ddp import share_statistics
@@ -27,6 +31,7 @@ class MeshStrategy(Strategy):
     """The base of FSDP and tensor parallelism. A subclass gives `_mesh_shape`, and shards in `setup_module`."""
 
     _mesh: "DeviceMesh | None" = None
+    _shared_groups: tuple[Any, ...] = ()
     _passes: PassChecks
     _finds_unused = False
     # The layers that keep running statistics, in an order that is the same on every rank. Not weak, since ranks
@@ -34,7 +39,7 @@ class MeshStrategy(Strategy):
     _norms: tuple[nn.Module, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_mesh": None, "_passes": None, "_norms": ()}
+        return {**super().__getstate__(), "_mesh": None, "_shared_groups": (), "_passes": None, "_norms": ()}
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
         """The size of each dimension, by name, outermost first."""
@@ -60,7 +65,7 @@ class MeshStrategy(Strategy):
 
         shape = self._mesh_shape(self.world_size)
         ranks = torch.arange(math.prod(shape.values()), dtype=torch.int, device="cpu").view(*shape.values())
-        groups = [self._group_among(ranks.movedim(dim, -1).reshape(-1, ranks.size(dim))) for dim in range(ranks.dim())]
+        groups = [self._group_along(ranks, dim, name) for dim, name in enumerate(shape)]
         self._mesh = DeviceMesh.from_group(
             groups if len(groups) > 1 else groups[0], self.root_device.type, ranks, mesh_dim_names=tuple(shape)
         )
@@ -68,19 +73,33 @@ class MeshStrategy(Strategy):
         for group in (self.collective, *groups):
             resolve_communicator(group).watch_for_stalls()
 
-    def _group_among(self, lines: torch.Tensor) -> Any:
-        """The process group of the row of `lines` that has this rank.
+    def _group_along(self, ranks: torch.Tensor, dim: int, name: str) -> Any:
+        """The process group of the ranks that differ from this one only along `dim`.
 
-        It comes from `new_group` and not from `DeviceMesh`, so that it has our timeout, stays on loopback, and is
-        destroyed with the world.
+        It is made here and not by `DeviceMesh`, so that it has our timeout, stays on loopback, and is destroyed with
+        the world. On the CPU it has our backend, which checks DTensor's calls.
         """
-        if len(lines) == 1:
+        lines = ranks.movedim(dim, -1).reshape(-1, ranks.size(dim)).tolist()
+        world, timeout = resolve_communicator(self.collective), self._settings.timeout
+        # FSDP sums over replicas once for each unit. Between hosts, a check before each would cost a round trip.
+        is_checked = self.root_device.type == "cpu" and (name != "replicate" or world.transport.name == "shm")
+        options: Any = {"backend": backend.NAME} if is_checked and self._backend in (None, backend.NAME) else {}
+        if options:
+            backend.register_backend()
+        if len(lines) > 1:
+            groups = [TorchCollective(timeout).create_group(ranks=line, **options) for line in lines]
+            self._subgroups += tuple(groups)
+            return next(group.group for group in groups if group.rank >= 0)
+        if not options or self._backend == backend.NAME:
             return self.collective.group
-        groups = [self.new_group(line) for line in lines.tolist()]
-        return next(group.group for group in groups if group.rank >= 0)
+        # With the world's own communicator, a call on the mesh and one of `Fabric` are checked against each other.
+        self._shared_groups += (dist.new_group(lines[0], torch_timeout(timeout), pg_options=world, **options),)
+        return self._shared_groups[-1]
 
     def teardown(self) -> None:
-        self._mesh, self._norms = None, ()
+        groups, self._mesh, self._norms, self._shared_groups = self._shared_groups, None, (), ()
+        for group in groups:
+            TorchCollective.destroy_group(group)
         super().teardown()
 
     @contextlib.contextmanager

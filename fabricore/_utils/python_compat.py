@@ -95,7 +95,7 @@ def _multiprocessing_settings() -> dict[str, object]:
 def raise_in_main_thread(error: BaseException) -> None:
     """Raise `error` at the main thread's next bytecode. Unlike a signal, this needs no handler to be installed."""
     # The interpreter takes only a class, and calls it to get the exception.
-    kind = type(type(error).__name__, (type(error),), {"__new__": lambda _: error})
+    kind = type(type(error).__name__, (type(error),), {"__new__": lambda *_: error})
     ctypes.pythonapi.PyThreadState_SetAsyncExc(
         ctypes.c_ulong(threading.main_thread().ident or 0), ctypes.py_object(kind)
     )

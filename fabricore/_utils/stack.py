@@ -53,6 +53,12 @@ def call_site(thread: int | None = None) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
+def site_of(error: BaseException) -> str:
+    """`call_site` for where an exception was raised."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARIES)]
+    return f"{os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else "(inside torch)"
+
+
 def _users_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back

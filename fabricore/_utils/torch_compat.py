@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import pickle
 import sys
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from datetime import timedelta
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -39,6 +41,84 @@ def process_groups() -> list[dist.ProcessGroup]:
 def default_store() -> dist.Store:
     """The default group's store. The public `get_group_store` is missing in torch 2.6."""
     return dist.distributed_c10d._get_default_store()
+
+
+# The methods of a process group that torch 2.13 renamed, with their earlier names.
+RENAMED_GROUP_METHODS = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+}
+
+
+def group_method(group: dist.ProcessGroup, name: str) -> Any:
+    """By its name in torch 2.13."""
+    return getattr(group, name, None) or getattr(group, RENAMED_GROUP_METHODS[name])
+
+
+def make_backend(name: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """An accelerator's backend on its own. torch makes one only as part of a new group."""
+    store = dist.PrefixStore(name, store)
+    if (plugin := dist.Backend._plugins.get(name.upper())) is None:
+        kind = getattr(dist, f"ProcessGroup{name.upper()}")
+        options = kind.Options()
+        options._timeout = timeout
+        return kind(store, rank, size, options)
+    if not plugin.extended_api:
+        return plugin.creator_fn(store, rank, size, timeout)
+    options = torch._C._distributed_c10d._DistributedBackendOptions()
+    options.store, options.group_rank, options.group_size, options.timeout = store, rank, size, timeout
+    return plugin.creator_fn(options, None)
+
+
+def set_backends(group: dist.ProcessGroup, backends: dict[str, Any]) -> None:
+    """Give a bare group a gloo backend for `"cpu"`, and others by their type of device."""
+    types = dist.ProcessGroup.BackendType
+    group._set_default_backend(types.GLOO)
+    for kind, backend in backends.items():
+        backend_type = {"cpu": types.GLOO, "cuda": types.NCCL}.get(kind, types.CUSTOM)
+        group._register_backend(torch.device(kind), backend_type, backend)
+
+
+class Recorded(NamedTuple):
+    """A collective on gloo, as torch's flight recorder has it. `number` counts the collectives of its group."""
+
+    group: str
+    number: int
+    op: str
+    inputs: str
+    is_over: bool
+
+
+def recorded_collectives() -> list[Recorded]:
+    """The latest ones, oldest first. Older versions of torch record none. Stacks would take seconds to read."""
+    if (dump := getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)) is None:
+        return []
+    return [
+        Recorded(
+            entry["process_group"][0],
+            entry["collective_seq_id"],
+            entry["profiling_name"].removeprefix("gloo:"),
+            ", ".join(
+                f"{dtype} {tuple(shape)}"
+                for dtype, shape in zip(entry["input_dtypes"], entry["input_sizes"], strict=True)
+            ),
+            entry["retired"],
+        )
+        for entry in pickle.loads(dump(True, False, False)).get("entries", ())
+        if entry["profiling_name"].startswith("gloo:")
+    ]
+
+
+def cpu_backend(group: dist.ProcessGroup) -> Any:
+    return group._get_backend(torch.device("cpu"))
+
+
+def calls_so_far(group: dist.ProcessGroup) -> int:
+    """How many collectives, sends and receives this rank has started on the group's gloo backend."""
+    return int(cpu_backend(group)._get_sequence_number_for_group())
 
 
 def work_from_future(future: "torch.futures.Future[Any]") -> dist.Work:

@@ -3,7 +3,7 @@
 import functools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +13,9 @@ from typing_extensions import Self
 from fabricore._utils.text import name_tensor, spec_of
 from fabricore._utils.timeouts import Timeout, to_seconds
 from fabricore._utils.torch_compat import no_compile
+from fabricore._utils.tree import find_leaves
 from fabricore.collectives.communicator import Communicator
+from fabricore.collectives.queue import Handle
 from fabricore.control.fingerprint import SAME_ARGUMENTS, UNEVEN_GATHER, Call
 from fabricore.serialization.buffers import tensor_error
 from fabricore.transport.reduce import resolve_op
@@ -27,6 +29,9 @@ class Collective(ABC):
 
     Every call fills and returns its output. `src` and `dst` are global ranks and default to the first member. Lists
     follow ascending global rank. All members must make the same calls in the same order, which is checked.
+
+    With `async_op=True`, a call on tensors returns at once, with a handle that has `wait()` and `is_completed()`. Calls
+    still run in the order in which they were made, blocking ones included. `wait()` returns the output.
 
     Any call can raise these errors from `fabricore.errors`, after which the group is unusable:
 
@@ -149,8 +154,15 @@ class Collective(ABC):
             )
         return communicator
 
+    def _start(self, method: Callable[..., Any], *args: Any) -> Handle:
+        if all(tensor.is_cpu for tensor in find_leaves(args, Tensor)):
+            return self._communicator().submit(lambda: method(self, *args))
+        # An accelerator works in the background anyway, and must get its work from the thread whose stream it is on.
+        result = method(self, *args)
+        return self._communicator().submit(lambda: result)
+
     @no_compile
-    def broadcast(self, tensor: Tensor, src: int | None = None) -> Tensor:
+    def broadcast(self, tensor: Tensor, src: int | None = None, *, async_op: bool = False) -> Any:
         """Fill `tensor` with that of `src`, and return it.
 
         Args:
@@ -162,6 +174,8 @@ class Collective(ABC):
             collective.broadcast(model.weight, src=0)
             ```
         """
+        if async_op:
+            return self._start(Collective.broadcast, tensor, src)
         communicator = self._communicator()
         root = communicator.group_rank_of(src, "src")
         call = _tensor_call(communicator, "broadcast", tensor, f"src={communicator.ranks[root]}")
@@ -169,7 +183,7 @@ class Collective(ABC):
         return tensor
 
     @no_compile
-    def all_reduce(self, tensor: Tensor, op: Any = "sum") -> Tensor:
+    def all_reduce(self, tensor: Tensor, op: Any = "sum", *, async_op: bool = False) -> Any:
         """Reduce `tensor` over the members, and return it. Every member gets the same bits.
 
         Args:
@@ -184,6 +198,8 @@ class Collective(ABC):
             collective.all_reduce(parameter.grad, op="mean")
             ```
         """
+        if async_op:
+            return self._start(Collective.all_reduce, tensor, op)
         communicator, op = self._communicator(), resolve_op(op)
         call = _tensor_call(communicator, "all_reduce", tensor, op)
         communicator.check_op(call, op, tensor.dtype)
@@ -191,7 +207,7 @@ class Collective(ABC):
         return tensor
 
     @no_compile
-    def reduce(self, tensor: Tensor, dst: int | None = None, op: Any = "sum") -> Tensor:
+    def reduce(self, tensor: Tensor, dst: int | None = None, op: Any = "sum", *, async_op: bool = False) -> Any:
         """Reduce into `tensor` on `dst`, and return it. The other members' tensors stay as they were.
 
         Args:
@@ -199,6 +215,8 @@ class Collective(ABC):
             dst: The global rank that gets the result.
             op: As for `all_reduce`.
         """
+        if async_op:
+            return self._start(Collective.reduce, tensor, dst, op)
         communicator, op = self._communicator(), resolve_op(op)
         root = communicator.group_rank_of(dst, "dst")
         call = _tensor_call(communicator, "reduce", tensor, f"{op}, dst={communicator.ranks[root]}")
@@ -209,7 +227,7 @@ class Collective(ABC):
         return tensor
 
     @no_compile
-    def all_gather(self, tensor_list: list[Tensor], tensor: Tensor) -> list[Tensor]:
+    def all_gather(self, tensor_list: list[Tensor], tensor: Tensor, *, async_op: bool = False) -> Any:
         """Fill `tensor_list` with every member's `tensor`, and return it.
 
         Args:
@@ -221,6 +239,8 @@ class Collective(ABC):
             parts = collective.all_gather([torch.empty_like(x) for _ in collective.ranks], x)
             ```
         """
+        if async_op:
+            return self._start(Collective.all_gather, tensor_list, tensor)
         communicator = self._communicator()
         call = _tensor_call(communicator, "all_gather", tensor, hint=UNEVEN_GATHER)
         communicator.check_tensor_list(call, "tensor_list", tensor_list, tensor)
@@ -228,7 +248,9 @@ class Collective(ABC):
         return tensor_list
 
     @no_compile
-    def gather(self, tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int | None = None) -> list[Tensor]:
+    def gather(
+        self, tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int | None = None, *, async_op: bool = False
+    ) -> Any:
         """Fill `gather_list` on `dst` with every member's `tensor`, and return it.
 
         Args:
@@ -236,6 +258,8 @@ class Collective(ABC):
             gather_list: On `dst`, one tensor like `tensor` for each member. Elsewhere it is not needed or touched.
             dst: The global rank that receives.
         """
+        if async_op:
+            return self._start(Collective.gather, tensor, gather_list, dst)
         communicator = self._communicator()
         root = communicator.group_rank_of(dst, "dst")
         call = _tensor_call(communicator, "gather", tensor, f"dst={communicator.ranks[root]}", UNEVEN_GATHER)
@@ -247,7 +271,14 @@ class Collective(ABC):
         return [] if gather_list is None else gather_list
 
     @no_compile
-    def scatter(self, tensor: Tensor, scatter_list: list[Tensor] | None = None, src: int | None = None) -> Tensor:
+    def scatter(
+        self,
+        tensor: Tensor,
+        scatter_list: list[Tensor] | None = None,
+        src: int | None = None,
+        *,
+        async_op: bool = False,
+    ) -> Any:
         """Fill `tensor` with this member's item of the `scatter_list` of `src`, and return it.
 
         Args:
@@ -255,6 +286,8 @@ class Collective(ABC):
             scatter_list: On `src`, one tensor like `tensor` for each member. Elsewhere it is not needed.
             src: The global rank that sends.
         """
+        if async_op:
+            return self._start(Collective.scatter, tensor, scatter_list, src)
         communicator = self._communicator()
         root = communicator.group_rank_of(src, "src")
         call = _tensor_call(communicator, "scatter", tensor, f"src={communicator.ranks[root]}")
@@ -266,7 +299,9 @@ class Collective(ABC):
         return tensor
 
     @no_compile
-    def reduce_scatter(self, output: Tensor, input_list: list[Tensor], op: Any = "sum") -> Tensor:
+    def reduce_scatter(
+        self, output: Tensor, input_list: list[Tensor], op: Any = "sum", *, async_op: bool = False
+    ) -> Any:
         """Fill `output` with the reduction of every member's item for this one, and return it.
 
         Args:
@@ -279,6 +314,8 @@ class Collective(ABC):
             mine = collective.reduce_scatter(torch.empty(4), list(torch.ones(collective.world_size, 4)))
             ```
         """
+        if async_op:
+            return self._start(Collective.reduce_scatter, output, input_list, op)
         communicator, op = self._communicator(), resolve_op(op)
         communicator.check_tensor("reduce_scatter", output)
         communicator.check_tensor_list("reduce_scatter", "input_list", input_list)
@@ -291,13 +328,17 @@ class Collective(ABC):
         return output
 
     @no_compile
-    def all_to_all(self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]) -> list[Tensor]:
+    def all_to_all(
+        self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor], *, async_op: bool = False
+    ) -> Any:
         """Send the i-th input to the i-th member, fill the i-th output from it, and return the outputs.
 
         Args:
             output_tensor_list: For each member, a tensor like the one that it sends to this member.
             input_tensor_list: One tensor for each member. They may differ in shape, and may also be the outputs.
         """
+        if async_op:
+            return self._start(Collective.all_to_all, output_tensor_list, input_tensor_list)
         communicator, call = self._communicator(), Call("all_to_all")
         communicator.check_tensor_list(call, "output_tensor_list", output_tensor_list)
         communicator.check_tensor_list(call, "input_tensor_list", input_tensor_list)
@@ -305,7 +346,7 @@ class Collective(ABC):
         return output_tensor_list
 
     @no_compile
-    def send(self, tensor: Tensor, dst: int, tag: int = 0) -> None:
+    def send(self, tensor: Tensor, dst: int, tag: int = 0, *, async_op: bool = False) -> Any:
         """Send `tensor` to `dst`, and wait until that rank has called `recv`.
 
         Args:
@@ -318,10 +359,13 @@ class Collective(ABC):
             collective.send(x, dst=1) if collective.rank == 0 else collective.recv(x, src=0)
             ```
         """
+        if async_op:
+            return self._start(Collective.send, tensor, dst, tag)
         self._exchange("send", {dst: tensor}, {}, tag)
+        return None
 
     @no_compile
-    def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0) -> Tensor:
+    def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0, *, async_op: bool = False) -> Any:
         """Fill `tensor` from another member's `send`, and return it.
 
         Args:
@@ -329,6 +373,8 @@ class Collective(ABC):
             src: The sender's global rank. By default, whichever member sends with this tag.
             tag: Must equal that of the `send`.
         """
+        if async_op:
+            return self._start(Collective.recv, tensor, src, tag)
         if src is not None:
             self._exchange("recv", {}, {src: tensor}, tag)
             return tensor
@@ -342,7 +388,7 @@ class Collective(ABC):
         return tensor
 
     @no_compile
-    def exchange(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor]) -> Mapping[int, Tensor]:
+    def exchange(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], *, async_op: bool = False) -> Any:
         """Send and receive at once, and return `recvs`. Only the ranks that are named need to take part.
 
         Args:
@@ -354,6 +400,8 @@ class Collective(ABC):
             collective.exchange({right: outgoing}, {left: incoming})  # One step around a ring.
             ```
         """
+        if async_op:
+            return self._start(Collective.exchange, sends, recvs)
         self._exchange("exchange", sends, recvs, 0)
         return recvs
 
@@ -458,14 +506,17 @@ class Collective(ABC):
         return scatter_object_output_list
 
     @no_compile
-    def barrier(self, device_ids: list[int] | None = None) -> None:
+    def barrier(self, device_ids: list[int] | None = None, *, async_op: bool = False) -> Any:
         """Wait for every member. Outside the group this does nothing.
 
         Args:
             device_ids: Not needed, since the barrier runs on the host and does not wait for any device.
         """
+        if async_op and self.rank >= 0:
+            return self._start(Collective.barrier, device_ids)
         if (communicator := self._communicator_if_member()) is not None:
             communicator.barrier(_BARRIER)
+        return None
 
     @no_compile
     def monitored_barrier(self, timeout: Timeout | None = None, wait_all_ranks: bool = False) -> None:

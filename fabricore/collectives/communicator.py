@@ -5,7 +5,7 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from fabricore._utils.text import name_error, name_ranks, spec_of
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout, to_seconds
 from fabricore._utils.torch_compat import is_profiling
 from fabricore.collectives import objects, p2p, tensors
+from fabricore.collectives.queue import Handle, WorkQueue
 from fabricore.collectives.tracing import Recorder, TracingTransport
 from fabricore.collectives.work import AgreedError, Group, Work
 from fabricore.control.deferred import History, StallCheck
@@ -92,6 +93,8 @@ class Communicator:
         self._aborts = monitor.aborts if monitor else {}
         self._lock = threading.Lock()
         self._running: Work | None = None
+        # Made by the first asynchronous call.
+        self._queue: WorkQueue | None = None
         transport.make_watchdog = self._make_watchdog
         if monitor is not None:
             monitor.sequence_numbers[id] = self._group.sequence_numbers
@@ -178,6 +181,12 @@ class Communicator:
     def is_busy(self) -> bool:
         """Whether some thread is in a call."""
         return self._lock.locked()
+
+    @property
+    def is_running_here(self) -> bool:
+        """Whether this thread is in a call."""
+        work = self._running
+        return work is not None and work.thread == threading.get_ident()
 
     def group_rank_of(self, global_rank: Any, argument: str) -> int:
         """Convert a user's root or peer, which errors call `argument`. `None` is the first member."""
@@ -304,7 +313,7 @@ class Communicator:
         work, deferred = self._running, self._group.deferred.reports.copy()
         waiting: dict[int, CallReport] = {}
         if work is not None and work.is_collective:
-            site, host = call_site(threading.main_thread().ident), self.processes[self.global_rank].host
+            site, host = work.site or call_site(threading.main_thread().ident), self.processes[self.global_rank].host
             waiting[work.sequence_number] = CallReport(work.call, site, host)
         return History({**waiting, **deferred}, bool(deferred))
 
@@ -341,6 +350,50 @@ class Communicator:
         except Exception as cause:
             error = objects.pickling_error(obj, cause)
         self.fail(call, error)
+
+    # Asynchronous calls
+
+    def submit(self, function: Callable[[], Any]) -> Handle:
+        """Run a function that makes calls on this communicator after all earlier calls, and before all later ones."""
+        if self._queue is None:
+            self.check_usable()
+            self._queue = WorkQueue()
+        return self._queue.submit(function, call_site())
+
+    def drain(self) -> None:
+        """Wait for the asynchronous calls so far. Their errors stay with their handles."""
+        if self._queue is not None:
+            self._queue.drain()
+
+    def watch_peers(
+        self, call: Call, site: str, key: Hashable, required: Mapping[int, int], timeout: float | None
+    ) -> Watchdog:
+        """For a wait outside this communicator's transport, until one peer's sequence number under `key` is reached."""
+        assert self._monitor is not None
+        op = PendingOp(
+            communicator_id=self.id,
+            rank=self.global_rank,
+            processes=self.processes,
+            call=call,
+            site=site,
+            timeout=timeout or self.timeout,
+            sequence_number=self.sequence_numbers[COLLECTIVES],
+            peer_sequence_numbers={self.ranks[peer]: number for peer, number in required.items()},
+            peer_key=key,
+            is_any_source=len(required) > 1,
+        )
+        return Watchdog(self._monitor, op)
+
+    def abort(self, error: FabricoreError) -> NoReturn:
+        """Raise `error` here, and on every member in its current or next call."""
+        assert self._monitor is not None
+        self._monitor.post(AbortEvent(self.id, error))
+        raise error
+
+    def check_usable(self) -> None:
+        """Raise if the communicator has been aborted or closed."""
+        if self.error is not None or self.id in self._aborts:
+            self._raise_aborted()
 
     # Bad arguments. Raising on one rank alone would leave the others waiting, so these raise on every member.
 
@@ -391,6 +444,8 @@ class Communicator:
         is_traced: bool = True,
     ) -> T:
         """Run `algorithm(work, *buffers)`. That of a collective must begin by checking the fingerprint."""
+        if (queue := self._queue) is not None:
+            queue.drain()
         if not self._lock.acquire(False):
             raise self._reentry_error(call)
         try:
@@ -399,6 +454,8 @@ class Communicator:
             numbers = self._group.sequence_numbers
             number = numbers[COLLECTIVES] = numbers[COLLECTIVES] + is_collective
             work = self._running = Work(self._group, call, number, is_collective, timeout or self.timeout, buffers)
+            if queue is not None:
+                work.site = queue.site
             try:
                 if (self._recorder is None and not is_profiling()) or not is_traced:
                     return algorithm(work, *buffers)
@@ -478,6 +535,9 @@ class Communicator:
         if self.is_closed:
             return
         self._disable("This group has been torn down.")
+        if self._queue is not None:
+            self._queue.close()
+            self._queue = None
         if self._monitor is not None:
             self._monitor.stall_checks.pop(self.id, None)
         if self._owns_monitor and self._monitor is not None:
@@ -511,7 +571,7 @@ def _disable_in_child() -> None:
     """A forked child shares the rank's segment and sockets, so a call from it would corrupt the rank's own."""
     for communicator in _open_communicators():
         # The thread that held the lock does not exist in the child.
-        communicator._lock = threading.Lock()
+        communicator._lock, communicator._queue = threading.Lock(), None
         communicator._disable(
             f"This process is a fork of rank {communicator.global_rank}, such as a DataLoader worker, and cannot use "
             "that rank's collectives. Make the call in the rank itself."

@@ -28,7 +28,7 @@ def exchange(work: Work, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor
     group = work.group
     peers = sorted({*sends, *recvs} - {group.group_rank})
     numbers = {group.ranks[peer]: group.sequence_numbers.get(group.ranks[peer], 0) + 1 for peer in peers}
-    group.sequence_numbers.update(numbers)
+    group.sequence_numbers.update(numbers.items())
     work.peer_sequence_numbers, work.is_any_source = numbers, False
 
     fingerprints = {peer: (_fingerprint(sends.get(peer)), _fingerprint(recvs.get(peer))) for peer in peers}

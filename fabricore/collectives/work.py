@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Mapping
+from threading import get_ident
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -76,6 +77,7 @@ class Work:
         is_collective: Whether all members take part, as opposed to a point-to-point call.
         timeout: Seconds that each wait of this call may last.
         buffers: The arguments of the algorithm, which must stay alive until the call is over.
+        thread: The identifier of the thread that runs it.
         site: The user's line, for a call that will not run on the caller's stack. Otherwise it is looked up on demand.
         peer_sequence_numbers: For a point-to-point call, its number among the calls with each peer, by global rank.
         is_any_source: Whether the call waits for only one of those peers.
@@ -100,6 +102,7 @@ class Work:
         self.is_collective = is_collective
         self.timeout = timeout
         self.buffers = buffers
+        self.thread = get_ident()
 
     def call_site(self) -> str:
         return self.site or call_site()

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from fabricore._utils.env import read_integer, read_variable, variables_set
 from fabricore._utils.poll import poll
 from fabricore._utils.python_compat import uncaught_exception
 from fabricore._utils.timeouts import torch_timeout
+from fabricore.collectives.c10d.stalls import PlainStallCheck, plain_mismatch, recent_plain_calls
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.tracing import Recorder, start_recording
 from fabricore.control.events import RankExit, rank_exit_of
@@ -69,7 +70,13 @@ class World:
         # By the name of the torch group. Names are used again after a destroy, so the group itself is kept too.
         self._communicators: dict[str, Communicator] = {}
         self._groups: dict[str, weakref.ref[dist.ProcessGroup]] = {}
+        # The groups of the backend whose ranks and devices torch could not yet tell when they were attached.
+        self._unfinished: set[str] = set()
         self._default_group: weakref.ref[dist.ProcessGroup] | None = None
+        # A default group on our backend, from when the backend has made it until torch has registered it.
+        self._new_default_group: weakref.ref[dist.ProcessGroup] | None = None
+        # While torch makes the default group: the ranks that have just met, for our backend to use.
+        self._default_topology: Topology | None = None
         self._recorder: Recorder | None = None
         self._ranks_on_host = 0
         self._raises_root_causes = False
@@ -81,6 +88,8 @@ class World:
         self.monitor = Monitor(connection, rank, size, self._on_poll)
         self._stack_dump = StackDump()
         self.process = this_process(self._stack_dump.descriptor)
+        if size > 1:
+            self.monitor.stall_checks["plain"] = PlainStallCheck(self.monitor, self.process.host)
         World._current = self
         atexit.register(self._at_exit)
 
@@ -102,20 +111,31 @@ class World:
             world._default_group = weakref.ref(group)
         return world
 
+    @classmethod
+    def for_new_default_group(cls, store: dist.Store, rank: int, size: int, timeout: float) -> "World":
+        """For the backend, inside `init_process_group`: the world that has called that, or else a new one."""
+        world = cls.current()
+        if world is not None and world._new_default_group is not None:
+            # Its group has been destroyed already.
+            world.close()
+        return cls.current() or cls(adopt(store, timeout), rank, size, timeout)
+
     def make_default_group(self, init_group: Callable[[dist.Store], None]) -> Communicator:
         """Our rendezvous comes before torch's, whose wait cannot say who is missing and cannot be interrupted."""
         timeout = max(self.timeout, SHORTEST_JOIN_SECONDS) if self.connection.supervised else self.timeout
         rendezvous = Rendezvous(self.connection, self.monitor, range(self.size), self.rank, timeout)
         topology = Topology(rendezvous, self.process)
-        self.interfaces = topology.interfaces
+        self.interfaces, self._default_topology = topology.interfaces, topology
         self.local_rank = sum(topology.processes[rank].network == self.process.network for rank in range(self.rank))
         with variables_set(self.interfaces):
             # torch's group names start again after a destroy, so each set-up needs its own prefix.
             init_group(dist.PrefixStore(f"{topology.group_id}/torch", self.connection.store))
-        group = dist.group.WORLD
+        group, self._default_topology = dist.group.WORLD, None
         assert group is not None
         self.owns_default_group, self._default_group = True, weakref.ref(group)
-        return self._open(group, topology, self.timeout)
+        if group.group_name in self._communicators:
+            return self.communicator_for(group, self.timeout)
+        return self._open(group.group_name, topology, self.timeout, group)
 
     def communicator_for(self, group: dist.ProcessGroup, timeout: float) -> Communicator:
         """The group's one communicator. Opening it is a collective call of the group."""
@@ -125,13 +145,34 @@ class World:
                 raise FabricoreError(
                     "A fork of a rank cannot use that rank's groups. Make the call in the rank itself."
                 )
-            self.leave(communicator)
-            ranks = dist.get_process_group_ranks(group)
-            rendezvous = Rendezvous(self.connection, self.monitor, ranks, self.rank, timeout)
-            communicator = self._open(group, Topology(rendezvous, self.process), timeout)
+            communicator = self.open(group.group_name, dist.get_process_group_ranks(group), timeout, group)
+        elif group.group_name in self._unfinished:
+            self._unfinished.remove(group.group_name)
+            self._use_devices_of(group, communicator)
         return communicator
 
-    def _open(self, group: dist.ProcessGroup, topology: Topology, timeout: float) -> Communicator:
+    def open(
+        self, name: str, ranks: Sequence[int], timeout: float, group: dist.ProcessGroup | None = None
+    ) -> Communicator:
+        """A new communicator for the torch group `name`. The backend has no group yet, and calls `attach` later."""
+        self.leave(self._communicators.get(name))
+        met, self._default_topology = self._default_topology, None
+        topology = met or Topology(Rendezvous(self.connection, self.monitor, ranks, self.rank, timeout), self.process)
+        self.interfaces = self.interfaces or (topology.interfaces if len(ranks) == self.size else {})
+        return self._open(name, topology, timeout, group)
+
+    def attach(self, group: dist.ProcessGroup, name: str, communicator: Communicator, is_default: bool) -> None:
+        """Make `communicator` that of a group of the backend, so that plain calls and ours are checked together."""
+        self._communicators[name], self._groups[name] = communicator, weakref.ref(group)
+        self._unfinished.add(name)
+        if is_default:
+            self._new_default_group = weakref.ref(group)
+
+    def detach(self, name: str) -> None:
+        """Forget a group that has shared another's communicator."""
+        self._communicators = {other: each for other, each in self._communicators.items() if other != name}
+
+    def _open(self, name: str, topology: Topology, timeout: float, group: dist.ProcessGroup | None) -> Communicator:
         self._ranks_on_host = max(self._ranks_on_host, topology.ranks_on_this_host)
         self._recorder = self._recorder or start_recording(self.rank, self.process.host, topology.group_id)
         transport = topology.open_transport(self._ranks_on_host, warn_if_full=not self._has_warned_of_full_shm)
@@ -147,13 +188,18 @@ class World:
         )
         communicator.raises_root_causes = self._raises_root_causes
         communicator.device = self.device
+        self._communicators[name] = communicator
+        if group is not None:
+            self._groups[name] = weakref.ref(group)
+            self._use_devices_of(group, communicator)
+        return communicator
+
+    def _use_devices_of(self, group: dist.ProcessGroup, communicator: Communicator) -> None:
+        """Let the group's backend carry the communicator's accelerator tensors, if it has one for them."""
         communicator.device_group = device_group = device_group_of(group)
         accelerator = torch.accelerator.current_accelerator() if device_group else None
         if device_group and accelerator is not None and accelerator.type in device_group.device_types:
             communicator.device = torch.device(accelerator.type, torch.get_device_module(accelerator).current_device())
-        self._communicators[group.group_name] = communicator
-        self._groups[group.group_name] = weakref.ref(group)
-        return communicator
 
     def raise_root_causes(self) -> None:
         """From now on, raise another rank's exception here as its own type, and not as a `RemoteError`."""
@@ -174,7 +220,10 @@ class World:
         if self._has_posted_final_exit or not (final or any(communicator.size > 1 for communicator in chosen)):
             return
         if error is None or isinstance(error, SystemExit | GeneratorExit):
-            rank_exit = RankExit(self.rank, self.process.host, how)
+            # The others would otherwise be told that this rank never makes the calls that are still in its queues.
+            for communicator in chosen:
+                communicator.drain()
+            rank_exit = RankExit(self.rank, self.process.host, how, plain_calls=recent_plain_calls())
         elif (cause := rank_exit_of(error, self.monitor.exits[:])) is not None:
             rank_exit = cause
         else:
@@ -201,13 +250,19 @@ class World:
         self.monitor.post(replace(event, rank=self.rank, sequence_numbers=numbers, final=final, root_rank=root_rank))
         self._has_posted_final_exit = final
 
-    def recent_failure(self) -> FabricoreError | None:
-        """Why a plain torch call has lost its connection, if an event tells within a moment."""
+    def recent_failure(self, site: str) -> FabricoreError | None:
+        """Why the plain torch call at `site` has lost its connection, if an event tells within a moment."""
         ids = {communicator.id for communicator in self._communicators.values()}
+        mine = (recent_plain_calls(), site, self.process.host)
         for _ in poll(0.01, timeout=_FAILURE_EVENT_SECONDS):
             for event in self.monitor.exits[:]:
                 if event.is_failure and (event.final or ids & event.sequence_numbers.keys()):
                     return event.as_error()
+                # With different sizes, gloo may let one rank pass the call, and the other then waits until it has gone.
+                if mismatch := plain_mismatch(
+                    {self.rank: mine, event.rank: (event.plain_calls, "a line that it passed", event.host)}
+                ):
+                    return mismatch
             self.monitor.nudge()
         return None
 
@@ -292,6 +347,8 @@ class World:
 
     def _close_if_destroyed(self) -> None:
         """Users may call `destroy_process_group` themselves, and torch has no hook for it."""
+        if self._new_default_group is not None and self._new_default_group() is dist.group.WORLD:
+            self._default_group, self._new_default_group = self._new_default_group, None
         made = self._default_group
         if made is not None and (dist.group.WORLD is None or made() is not dist.group.WORLD):
             self.close()

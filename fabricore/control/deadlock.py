@@ -6,7 +6,7 @@ proves a deadlock: none of its ranks can leave its call before the next one has 
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from fabricore.control.events import SequenceNumbers
@@ -15,13 +15,16 @@ from fabricore.control.fingerprint import CallReport
 # Parts of the names of threads that are known to make no collective calls.
 _HARMLESS_THREADS = ("fabricore-", "QueueFeederThread", "_pin_memory_loop", "tqdm_monitor")
 
+# For threads that run or wait for asynchronous calls: whether it can make no call until one that runs has ended.
+blocked_threads: dict[threading.Thread, Callable[[], bool]] = {}
+
 
 class WaitForEdge(NamedTuple):
     """What one blocked rank waits for."""
 
     communicator_id: str
     # For each rank that must come: a key of that rank's sequence numbers, and the number that it must reach.
-    required: dict[int, tuple[int, int]]
+    required: dict[int, tuple[Hashable, int]]
     # The blocked rank's own, on all its communicators. They cannot advance while it is blocked.
     sequence_numbers: dict[str, SequenceNumbers]
     report: CallReport
@@ -33,10 +36,13 @@ class WaitForEdge(NamedTuple):
         return reached is not None and reached.get(key, 0) < number
 
 
-def is_only_caller() -> bool:
-    """Whether this is the only thread that makes calls. Otherwise another one could still end a seeming deadlock."""
-    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    return all(any(name in thread.name for name in _HARMLESS_THREADS) for thread in others)
+def is_only_caller(caller: threading.Thread | None = None) -> bool:
+    """Whether no other thread than this one, or `caller`, can make calls, and so still end a seeming deadlock."""
+    others = [thread for thread in threading.enumerate() if thread is not (caller or threading.current_thread())]
+    return all(
+        any(name in thread.name for name in _HARMLESS_THREADS) or blocked_threads.get(thread, bool)()
+        for thread in others
+    )
 
 
 def cycle_through(start: int, edges: Mapping[int, WaitForEdge]) -> list[int]:

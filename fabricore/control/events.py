@@ -2,20 +2,24 @@
 
 import io
 import pickle
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch.distributed as dist
 
 from fabricore._utils.text import name_exit
+from fabricore.control.fingerprint import Call
 from fabricore.errors import FabricoreError, RankDiedError, mark_secondary, reported_exit
 from fabricore.serialization.exceptions import ExceptionInfo
 
 # How many calls a rank has entered on one communicator. Collectives are counted under `COLLECTIVES`, and
-# point-to-point calls under the global rank of the peer. Comparing them tells whether a rank has reached a call.
-SequenceNumbers = dict[int, int]
+# point-to-point calls under the global rank of the peer, or in the backend under a tuple that also has the tag.
+# Comparing them tells whether a rank has reached a call.
+SequenceNumbers = dict[Hashable, int]
 COLLECTIVES = -1
+# A rank's latest plain torch.distributed collectives, by the name of the group and their number in it.
+PlainCalls = dict[tuple[str, int], Call]
 
 LARGEST_EVENT = 2**20  # Bytes of a pickled exception. Every rank downloads the whole log, and the store has a limit.
 
@@ -43,6 +47,7 @@ class RankExit:
     failure: ExceptionInfo | None = None
     # Set if this is a secondary failure: the rank that failed first. The fields above then describe that rank's end.
     root_rank: int | None = None
+    plain_calls: PlainCalls = field(default_factory=dict)
 
     @property
     def is_failure(self) -> bool:

@@ -85,6 +85,8 @@ class Monitor:
         self.stall_checks: dict[str, Callable[[dist.Store], FabricoreError | None]] = {}
         # The rank that shows each warning, by the key of its claim.
         self.warning_owners: dict[str, int] = {}
+        # What this rank last published with `publish_edge`. It holds while the rank's sequence numbers are the same.
+        self.last_edge: WaitForEdge | None = None
         self.store_is_lost = False
         self._connection = connection
         self._on_poll = on_poll
@@ -112,9 +114,13 @@ class Monitor:
             self.nudge()
             done.wait(patience)
 
+    def publish(self, event: object) -> None:
+        """`post` for a stall check, which runs inside a poll."""
+        self._events.add(event)
+
     def publish_edge(self, edge: WaitForEdge) -> None:
         """Make the next poll tell the other ranks what this one is blocked on."""
-        self._edge_to_publish = edge
+        self._edge_to_publish = self.last_edge = edge
 
     def request_edges(self) -> None:
         """Make the next poll fill `edges`."""
@@ -164,6 +170,7 @@ class Monitor:
         finally:
             # A reference to the store would keep its connection, and perhaps its server, open.
             self._status_requests = {}
+            self.stall_checks.clear()
             del self._events, self._connection, self._on_poll
 
     def _poll(self) -> None:

@@ -3,7 +3,7 @@
 import logging
 import math
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -54,6 +54,8 @@ class PendingOp:
     sequence_number: int
     # For a point-to-point call: its number among this rank's calls with each peer. `None` for a collective.
     peer_sequence_numbers: Mapping[int, int] | None = None
+    # The key under which the peers count those calls, if it is not this rank's number.
+    peer_key: Hashable = None
     # Whether one of those peers is enough, as in a receive from any source.
     is_any_source: bool = False
     # The members that have not arrived, if the transport can see that without the store.
@@ -67,11 +69,11 @@ class PendingOp:
     def awaited(self) -> list[int]:
         return [rank for rank in self.peer_sequence_numbers or self.processes if rank != self.rank]
 
-    def required_of(self, rank: int) -> tuple[int, int]:
+    def required_of(self, rank: int) -> tuple[Hashable, int]:
         """A key of that rank's sequence numbers, and the number under it once the rank has entered this call."""
         if self.peer_sequence_numbers is None:
             return COLLECTIVES, self.sequence_number
-        return self.rank, self.peer_sequence_numbers.get(rank, 0)
+        return self.peer_key or self.rank, self.peer_sequence_numbers.get(rank, 0)
 
     def has_arrived(self, rank: int, theirs: Mapping[str, SequenceNumbers]) -> bool:
         key, number = self.required_of(rank)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from fabricore._utils.stack import site_of
 from fabricore.collectives.collective import Collective
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.collectives.world import World
@@ -92,5 +93,5 @@ def explain(error: BaseException) -> BaseException:
     """The failure on another rank that lies behind `error`, or else `error` itself."""
     world = World.current()
     if world is not None and is_connection_error(error):
-        error = world.recent_failure() or error
+        error = world.recent_failure(site_of(error)) or error
     return root_cause(error)

@@ -14,7 +14,7 @@ from fabricore._utils import torch_compat
 from fabricore._utils.text import spec_of
 from fabricore._utils.tree import find_leaves
 from fabricore.collectives import Collective
-from fabricore.collectives.c10d import CheckedProcessGroup, SumMode
+from fabricore.collectives.c10d.ddp_group import CheckedProcessGroup, SumMode
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
 from fabricore.errors import FabricoreError
@@ -115,7 +115,7 @@ class Replicated(DistributedDataParallel):
             return SumMode.SKIPPED
         # The first bucket is checked at once. gloo ends the process if it is given different sizes, as it would be by
         # ranks that are in different models.
-        return SumMode.CHECKED if self._buckets == 1 else SumMode.DEFERRED
+        return SumMode.FIRST if self._buckets == 1 else SumMode.DEFERRED
 
     @functools.cached_property
     def _has_sparse_gradients(self) -> bool:
@@ -137,6 +137,7 @@ class Replicated(DistributedDataParallel):
         """The reducer waits for its buckets without a watchdog, so first check that every rank has started them all."""
         buckets, self._buckets = self._buckets, None
         if buckets and self._group is not None:
+            self._group.wait_for_sums()
             is_deferred = self._group.sums_in_background(next(self.module.parameters()))
             if is_deferred or self._sums_after_regrouping:
                 self._group.check("backward", f"{buckets} buckets")

@@ -84,7 +84,7 @@ def _scatter(whole: Tensor, mesh: "DeviceMesh", placements: Sequence[Any], colle
 def _part_of_first_rank(whole: Tensor, like: Tensor, collective: Collective, home: torch.device) -> Tensor:
     """What this rank keeps of rank 0's `whole`, if it is sharded as `like` is."""
     if not is_sharded(like):
-        return collective.broadcast(whole)
+        return collective.broadcast(whole)  # type: ignore[no-any-return]
     from torch.distributed.tensor import Replicate, Shard
 
     mesh = like.device_mesh

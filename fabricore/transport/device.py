@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fabricore._utils import torch_compat
+from fabricore._utils.accelerator import default_backend
 from fabricore.serialization.buffers import overwrite
 from fabricore.transport.reduce import accumulator_of, reduce_local
 
@@ -100,7 +101,9 @@ def device_group_of(group: dist.ProcessGroup) -> DeviceGroup | None:
     """The group as a `DeviceGroup`, if it has an accelerator backend. gloo does not count: it lacks most calls."""
     # Unlike `get_backend`, which says "undefined" if none was named, this gives text such as "cpu:gloo,cuda:nccl".
     backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    device_types = [kind for kind, backend in backends.items() if kind != "cpu" and backend != "gloo"]
+    # Our own backend hands each kind of tensor to the default backend for it.
+    backends |= {kind: default_backend(torch.device(kind)) for kind, name in backends.items() if name == "fabricore"}
+    device_types = [kind for kind, name in backends.items() if kind != "cpu" and name not in ("gloo", "fabricore")]
     return DeviceGroup(group, device_types) if device_types else None
 
 

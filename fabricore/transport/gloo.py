@@ -23,8 +23,8 @@ from fabricore.transport.reduce import partial_results, reduce_local
 _FRAME_LENGTH = struct.Struct("<I")
 _CHECK_INTERVAL = timedelta(seconds=CHECK_INTERVAL_SECONDS)
 _DATA_TAG = 0
-_UNUSED_TAG = 1  # Nothing is ever sent with it, so a receive with it always times out.
-_FIRST_FREE_TAG = 2
+_UNUSED_TAG = 2**31 - 1  # Nothing is ever sent with it, so a receive with it always times out.
+_FIRST_FREE_TAG = 1
 _COALESCE_BELOW_BYTES = 2**16  # For a smaller buffer, a message of its own costs more than a copy.
 _MESSAGE_BYTES = 2**20  # About the size of a message of coalesced buffers.
 _MESSAGES_IN_FLIGHT = 4  # For each peer. Coalesced messages are copies, so this bounds the extra memory.
@@ -225,16 +225,19 @@ class GlooTransport(Transport):
         return works
 
     def abort(self) -> None:
-        # gloo's `abort` does nothing, but a receive that times out closes every connection and fails all work.
-        for peer in self.peers:
-            with contextlib.suppress(RuntimeError):
-                nothing = buffer_of(bytearray(1)).as_tensor()
-                self._group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        close_connections(self._group)
 
     def close(self) -> None:
         if self._waiter is not None:
             self._waiter.join(_THREAD_EXIT_SECONDS)
         del self._group
+
+
+def close_connections(gloo: Any) -> None:
+    """Fail all work on a gloo backend. Its `abort` does nothing, but a receive that times out closes everything."""
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
+        with contextlib.suppress(RuntimeError):
+            gloo.recv([buffer_of(bytearray(1)).as_tensor()], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _bruck_steps(size: int) -> list[tuple[int, int]]:

@@ -25,12 +25,12 @@ from fabricore._utils import python_compat
 from fabricore._utils.text import name_error
 from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
-from fabricore.errors import SerializationError
+from fabricore.errors import DesyncError, SerializationError
 from fabricore.launch import signals
-from fabricore.launch.failures import failure_of
+from fabricore.launch.failures import failure_of, is_connection_error
 from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.forkserver.reaper import use_scratch_folder
-from fabricore.launch.job import Job
+from fabricore.launch.job import Job, explain
 from fabricore.launch.output import flush_standard_streams, reopen_standard_streams
 from fabricore.launch.worker.imports import ImportWatcher
 from fabricore.launch.worker.inheritance import GlobalState, blas_libraries, use_threads
@@ -163,6 +163,9 @@ def _run_job(control: socket.socket, spec: WorkerSpec, job: Job) -> None:
 
 def _report_failure(control: socket.socket, error: BaseException, rank: int, ambient: BaseException | None) -> None:
     """Tell the caller first and then the other ranks, so that the cause reaches the caller before its effects."""
+    # The caller finds the root cause of a lost connection, but only this rank can compare its plain calls with others'.
+    if is_connection_error(error) and isinstance(cause := explain(error), DesyncError):
+        cause.__cause__, error = error, cause
     failure = failure_of(error, rank, ambient)
     world = World.current()
     flush_standard_streams()

@@ -13,11 +13,15 @@ from torch import Tensor
 
 from fabricore._utils import torch_compat
 from fabricore._utils.text import spec_of
+from fabricore.collectives.c10d.backend import future_of
 from fabricore.collectives.collective import Collective
+from fabricore.collectives.queue import Handle
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
+from fabricore.control.peers import usable_cores
 from fabricore.transport.reduce import resolve_op
 
 _SUM = dist.ReduceOp.SUM
+_SMALLEST_OVERLAPPED_BYTES = 2**18  # A smaller sum is over before another thread has woken up.
 _MISMATCH_HINT = f"{UNEVEN_DATA} Otherwise, check that the model is the same on every rank."
 
 
@@ -26,6 +30,8 @@ class SumMode(Enum):
 
     # Check that all ranks make this call, and then sum.
     CHECKED = auto()
+    # The same for a backward pass's first bucket, which may run beside that pass.
+    FIRST = auto()
     # Where a check is slow, leave it to the caller's next checked call.
     DEFERRED = auto()
     # Return the tensor as it is. The caller sums it later.
@@ -41,8 +47,8 @@ def _completed(result: Any) -> dist.Work:
 class CheckedProcessGroup(dist.ProcessGroup):
     """Has the methods that DDP calls. Errors name its calls with `label` in front, as in `DDP all_reduce`.
 
-    CPU tensors on one host go through the communicator. Other sums run on the real group, in the background, so that
-    buckets overlap the backward pass.
+    CPU tensors on one host go through the communicator, on another thread if each rank has a core to spare. Other sums
+    run on the real group, in the background. Either way, buckets overlap the backward pass.
 
     Attributes:
         sum_mode: Asked before each sum.
@@ -56,6 +62,8 @@ class CheckedProcessGroup(dist.ProcessGroup):
         self._communicator = communicator
         self._label = label
         self._has_cpu_backend = "cpu:" in dist.get_backend_config(collective.group)
+        self._has_spare_core = usable_cores() >= 2 * communicator.size
+        self._started: list[Handle] = []
         communicator.watch_for_stalls()
         # `Join` and comm hooks ask torch for this rank's place in DDP's group.
         torch_compat.register_ranks(self, like=collective.group)
@@ -72,6 +80,12 @@ class CheckedProcessGroup(dist.ProcessGroup):
     def sums_in_background(self, tensor: Tensor) -> bool:
         """Whether the real group sums tensors like this one."""
         return self._communicator.defers_checks_for(tensor) and (self._has_cpu_backend or not tensor.is_cpu)
+
+    def wait_for_sums(self) -> None:
+        """Raise the error of a sum that ran on the other thread. The reducer would make it a `RuntimeError`."""
+        started, self._started = self._started, []
+        for handle in started:
+            handle.wait()
 
     def check(self, op: str, arguments: str = "") -> None:
         """A barrier, which also checks the sums that were deferred."""
@@ -91,13 +105,19 @@ class CheckedProcessGroup(dist.ProcessGroup):
         call = self._call("all_reduce", tensor, f", sparse {op}" if tensor.is_sparse else f", {op}")
         in_background = op == "sum" and self.sums_in_background(tensor)
         if not in_background and not tensor.is_sparse:
+            if mode is not SumMode.CHECKED and self._has_spare_core and tensor.nbytes >= _SMALLEST_OVERLAPPED_BYTES:
+                handle = self._communicator.submit(lambda: self._communicator.all_reduce(call, tensor, op))
+                self._started.append(handle)
+                return torch_compat.work_from_future(future_of(handle, tensor_list))
             self._communicator.all_reduce(call, tensor, op)
             return _completed(tensor_list)
         if in_background and mode is SumMode.DEFERRED:
             self._communicator.defer(call)
         else:
             self._communicator.barrier(call)
-        return self._collective.group.allreduce(tensor_list, options)  # type: ignore[no-any-return]
+        group = self._collective.group
+        # A group of our own backend would check the call again.
+        return getattr(group, "unchecked", group).allreduce(tensor_list, options)  # type: ignore[no-any-return]
 
     def broadcast(self, tensor_list: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
         (tensor,) = tensor_list
