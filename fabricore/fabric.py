@@ -864,7 +864,8 @@ class Fabric:
     ) -> None:
         """Load a file that holds nothing but the `state_dict` of the module or optimizer `obj`.
 
-        It is not a collective. The other arguments and the errors are those of `load`.
+        For a module, `path` may also be a `.safetensors` file, or a Hugging Face folder of them. Each rank then reads
+        only its own shards. It is not a collective. The other arguments and the errors are those of `load`.
 
         Example:
             ```python
@@ -876,6 +877,27 @@ class Fabric:
                 f"load_raw needs a module or an optimizer, not {type(obj).__name__}. For a dict use `load`."
             )
         self._strategy.load_checkpoint(path, obj, strict, weights_only is not False)
+
+    def save_raw(self, path: StrPath, module: nn.Module) -> None:
+        """Write a module's whole weights as one file that needs no fabricore. Every rank calls this.
+
+        Shards are gathered one tensor at a time, so the model need not fit on any rank.
+
+        Args:
+            path: A path or URL. A name that ends in `.safetensors` gives that format, and any other that of
+                `torch.save`.
+            module: Before or after `setup`.
+
+        Raises:
+            TypeError: If `module` is none, or safetensors cannot hold an entry of its `state_dict`.
+            OSError: On every rank, if the file cannot be written. An earlier file is then left as it was.
+
+        Example:
+            ```python
+            fabric.save_raw("tuned/model.safetensors", model)
+            ```
+        """
+        self._strategy._save_raw(path, module)
 
     # Output, loggers and callbacks
 

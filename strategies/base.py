@@ -20,8 +20,10 @@ from fabricore._utils.timeouts import Timeout, to_seconds
 from fabricore._utils.torch_compat import no_compile
 from fabricore._utils.tree import Stateful
 from fabricore.checkpoint import io as checkpoint
+from fabricore.checkpoint import raw
 from fabricore.checkpoint.state import Filter
-from fabricore.checkpoint.storage import StrPath
+from fabricore.checkpoint.storage import StrPath, storage_path
+from fabricore.checkpoint.weight_files import holds_safetensors
 from fabricore.collectives import Collective, SingleDeviceCollective, TorchCollective, groups, sync
 from fabricore.collectives.c10d import backend
 from fabricore.collectives.communicator import Communicator
@@ -344,8 +346,13 @@ class Strategy:
 
     def load_checkpoint(self, path: StrPath, state: Any = None, strict: bool = True, weights_only: bool = True) -> Any:
         """Every rank calls this with a dict or `None`. One module or optimizer is loaded without the other ranks."""
+        if isinstance(state, Stateful) and holds_safetensors(location := storage_path(path)):
+            return raw.load_safetensors(location, state, strict, self.global_rank)
         communicator = Communicator.solo() if isinstance(state, Stateful) else self._communicator_or_solo()
         return checkpoint.load(communicator, path, state, strict, weights_only)
+
+    def _save_raw(self, path: StrPath, module: nn.Module) -> None:
+        raw.save(self._communicator_or_solo(), path, module)
 
     # Collectives
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -306,6 +306,15 @@ def without_view_tracking() -> Any:
     """In this context, slices of one buffer come out as unrelated tensors. Tracked, they would share a version counter
     and refuse in-place changes. The public way is to copy each, which takes three times as long."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def fake_tensors_like(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """CPU tensors without memory, for `torch.serialization.skip_data`. It documents them under this private name."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    specs = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+    with FakeTensorMode():
+        return [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in specs]
 
 
 def pin_memory(batch: Any) -> Any:

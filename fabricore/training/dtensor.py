@@ -21,6 +21,11 @@ def is_sharded(value: Any) -> TypeGuard["DTensor"]:
 Sharded = duck_type("Sharded", is_sharded)
 
 
+def is_fsdp_unit(module: nn.Module) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return kind is not None and isinstance(module, kind)
+
+
 def local_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 

@@ -2,13 +2,14 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.text import spec_of
 from fabricore._utils.tree import map_leaves
 from fabricore.collectives import Collective
@@ -16,6 +17,7 @@ from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import Call
 from fabricore.serialization.buffers import buffer_of, readable
 from fabricore.training.dtensor import Sharded, gather_whole, is_sharded, shard_like
+from fabricore.training.hugging_face import model_initializers
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -112,7 +114,9 @@ def _initializer(module: nn.Module) -> Callable[[], object] | None:
 
 def without_initializer(module: nn.Module) -> list[str]:
     """The types of the layers that `materialize` cannot give values."""
-    return sorted({type(m).__name__ for m in module.modules() if _meta_tensors(m) and _initializer(m) is None})
+    covered = model_initializers(module)
+    lacking = (m for m in module.modules() if _meta_tensors(m) and _initializer(m) is None and m not in covered)
+    return sorted({type(layer).__name__ for layer in lacking})
 
 
 def materialize(module: nn.Module, collective: Collective, device: torch.device, home: torch.device) -> None:
@@ -121,29 +125,87 @@ def materialize(module: nn.Module, collective: Collective, device: torch.device,
     Layers come in the order in which constructors finish, so a seed usually gives the weights that it gives without
     sharding. They are computed on `device`, and sharded parameters stay on `home`.
     """
-    layers = [(layer, names) for layer in children_first(module) if (names := _meta_tensors(layer).keys())]
-    for layer, names in layers:
+    _materialize_pretrained(module, collective, device, home)
+    for layer in [layer for layer in children_first(module) if _meta_tensors(layer)]:
         own = _own_tensors(layer)
-        # The layer's own code works on whole tensors. Of those that have values already it only gets stand-ins.
-        for name, tensor in own.items():
-            filling = math.nan if tensor.is_floating_point() else 0
-            whole = torch.full(tensor.shape, filling, dtype=tensor.dtype, device=device)
-            setattr(
-                layer, name, nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else whole
-            )
+        _assign(layer, {name: _stand_in(tensor, device) for name, tensor in own.items()})
         if (initialize := _initializer(layer)) is not None:
             with torch.no_grad(), _AsIfWhole(collective):
                 initialize()
-        for name, tensor in own.items():
-            # A tied weight has been filled for its first owner.
-            if name in names and tensor.is_meta:
-                whole = getattr(layer, name).detach().to(device, tensor.dtype)
-                value = _part_of_first_rank(whole, tensor, collective, home)
-                value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-                vars(value).update(vars(tensor))
-                # In place, since ties and FSDP hold on to the object.
-                torch.utils.swap_tensors(tensor, value)
-            setattr(layer, name, tensor)
+        _keep_parts(layer, own, collective, device, home)
+        _assign(layer, own)
+
+
+@torch.no_grad()
+def _materialize_pretrained(
+    module: nn.Module, collective: Collective, device: torch.device, home: torch.device
+) -> None:
+    """For Hugging Face's models, where the code for one layer may also fill those inside it.
+
+    So the code of every layer around a layer runs for it, while all other tensors are replaced by meta ones.
+    """
+    calls = model_initializers(module)
+    originals = {layer: _own_tensors(layer) for layer in children_first(module) if layer in calls}
+    if not any(map(_meta_tensors, originals)):
+        return
+    blanks = {layer: {name: _stand_in(t, "meta") for name, t in own.items()} for layer, own in originals.items()}
+    unfilled = set()
+    for layer in originals:
+        _assign(layer, blanks[layer])
+    try:
+        for layer, own in originals.items():
+            if not any(tensor.is_meta for tensor in own.values()):
+                continue
+            _assign(layer, {name: _stand_in(tensor, device) for name, tensor in own.items()})
+            calls[layer]()
+            # The model leaves some layers as their constructors filled them.
+            if _has_nan(layer) and (reset := _initializer(layer)) is not None:
+                reset()
+                calls[layer]()
+            if _has_nan(layer):
+                unfilled.add(type(layer).__name__)
+            _keep_parts(layer, own, collective, device, home)
+            _assign(layer, blanks[layer])
+    finally:
+        for layer, own in originals.items():
+            _assign(layer, own)
+    if unfilled:
+        warn_once_for_job(
+            collective.rank,
+            f"The model's `_init_weights` does not fill these layers: {', '.join(sorted(unfilled))}. Their parameters "
+            "are NaN until you load them, and buffers that checkpoints leave out until you assign them.",
+        )
+
+
+def _stand_in(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """A layer's own code works on whole tensors, also in place of those that have values already."""
+    filling = math.nan if tensor.is_floating_point() else 0
+    whole = torch.full(tensor.shape, filling, dtype=tensor.dtype, device=device)
+    return nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else whole
+
+
+def _assign(layer: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        setattr(layer, name, tensor)
+
+
+def _has_nan(layer: nn.Module) -> bool:
+    return any(tensor.isnan().any() for tensor in _own_tensors(layer).values())
+
+
+def _keep_parts(
+    layer: nn.Module, own: Mapping[str, Tensor], collective: Collective, device: torch.device, home: torch.device
+) -> None:
+    """Fill those of `own` that are on the meta device from the layer's stand-ins, as rank 0 has them."""
+    for name, tensor in own.items():
+        # A tied weight has been filled for its first owner.
+        if tensor.is_meta:
+            whole = getattr(layer, name).detach().to(device, tensor.dtype)
+            value = _part_of_first_rank(whole, tensor, collective, home)
+            value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+            vars(value).update(vars(tensor))
+            # In place, since ties and FSDP hold on to the object.
+            torch.utils.swap_tensors(tensor, value)
 
 
 def children_first(module: nn.Module) -> list[nn.Module]:

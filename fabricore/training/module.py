@@ -16,6 +16,7 @@ from fabricore._utils import torch_compat
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.tree import cast_floats, find_leaves
 from fabricore.errors import UsageError
+from fabricore.training.dtensor import is_fsdp_unit, is_sharded
 from fabricore.training.fsdp.whole import accept_shards
 from fabricore.training.precision import Precision
 
@@ -167,6 +168,10 @@ class FabricModule(nn.Module):
                 return functools.wraps(value)(functools.partial(self._call_as_forward, value))
             if torch_compat.uncompiled(self._runner) is not plain:
                 return functools.wraps(value)(functools.partial(self._call_unmarked, value))
+            if name == "save_pretrained" and any(map(is_sharded, plain.parameters())):
+                return functools.wraps(value)(functools.partial(_save_pretrained, value))
+            if is_fsdp_unit(plain):
+                return functools.wraps(value)(functools.partial(_call_unmarked_on_shards, value))
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -211,6 +216,32 @@ class FabricModule(nn.Module):
         """A copy talks to no other rank. It is wrapped only where it needs that to take the same inputs."""
         twin = copy.deepcopy(self._plain, memo) if self._gather is None else accept_shards(self._gather(memo))
         return twin if self._precision.dtype is None else LocalCopy(twin, twin, self._precision)
+
+
+def _call_unmarked_on_shards(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """FSDP gathers a module's own parameters only when the module itself is called."""
+    name = method.__name__
+    advice = f"Call `model.mark_forward_method({name!r})` after `fabric.setup`."
+    try:
+        result = method(*args, **kwargs)
+    except RuntimeError as error:
+        if "DTensor" not in str(error):
+            raise
+        raise UsageError(f"`{name}` uses parameters that FSDP has not gathered. {advice} ({error})") from error
+    if name == "generate":
+        warn_once_for_job(
+            0, f"`generate` ran outside the strategy and the precision, which not every model can. {advice}"
+        )
+    return result
+
+
+def _save_pretrained(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("state_dict") is None:
+        raise UsageError(
+            "`save_pretrained` cannot write a sharded model. Call `fabric.save_raw(f'{folder}/model.safetensors', "
+            "model)` on every rank, and `model.config.save_pretrained(folder)` on rank 0."
+        )
+    return method(*args, **kwargs)
 
 
 class LocalCopy(FabricModule):
