@@ -9,6 +9,7 @@ nav:
   - data.md
   - sharding.md
   - checkpoints.md
+  - hugging-face.md
   - spatial.md
   - clusters.md
   - testing.md

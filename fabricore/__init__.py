@@ -25,7 +25,7 @@ _HOMES = {
     "is_wrapped": "strategies.results",
     "seed_everything": "training.seed",
 }
-_SUBMODULES = ("collectives", "compat", "errors", "loggers", "ops", "spatial", "strategies", "testing")
+_SUBMODULES = ("collectives", "compat", "errors", "loggers", "ops", "spatial", "strategies", "testing", "utilities")
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,7 @@
 """Data parallelism with parameters, gradients and optimizer state sharded over the ranks."""
 
 import math
+import operator
 from typing import Any, Literal
 
 import torch
@@ -108,9 +109,11 @@ class FSDPStrategy(MeshStrategy):
         self._finds_unused = find_unused_parameters
 
     def check_settings(self) -> None:
+        from lightning_utilities.core.imports import compare_version
+
         super().check_settings()
         # The real check imports FSDP, which is slow, so the caller makes it only on a version that may fail it.
-        if torch.__version__ < "2.9":
+        if compare_version("torch", operator.lt, "2.9"):
             require_fsdp()
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:

@@ -7,8 +7,8 @@ import importlib
 import inspect
 
 MODULES = (
-    "cli collectives compat errors launch loggers ops spatial strategies testing training training.sharded".split()
-)
+    "cli collectives compat errors launch loggers ops spatial strategies testing training training.sharded utilities"
+).split()
 
 
 def parameters_of(function):

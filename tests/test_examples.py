@@ -162,3 +162,15 @@ def test_fine_tuning_validates_exactly_and_resumes_after_a_kill(strategy, tmp_pa
         run(killed_at_step_3, "broken")
     resumed_loss, resumed_log = run(train, "broken")
     assert resumed_log.splitlines() == ["resumed at step 2", *log.splitlines()[-2:]] and resumed_loss == loss
+
+
+def test_a_real_model_is_tuned_in_shards_and_exported(tmp_path, capsys):
+    sharded = example("sharded_model")
+    folder = downloaded(sharded["MODEL"])
+    import transformers
+
+    sharded["main"]([str(tmp_path), "--model", str(folder)])
+    assert capsys.readouterr().out.endswith(f"{sharded['PROMPT']}{sharded['ANSWER']}\n")
+    prompt = transformers.AutoTokenizer.from_pretrained(tmp_path)(sharded["PROMPT"] + sharded["ANSWER"]).input_ids
+    logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([prompt])).logits
+    assert logits[0, -3:-1].argmax(1).tolist() == prompt[-2:]

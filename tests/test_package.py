@@ -26,7 +26,7 @@ LAYERS = [
     {"spatial", "loggers"},
     {"strategies"},
     {"fabric"},
-    {"cli", "testing", "compat"},
+    {"cli", "testing", "compat", "utilities"},
     {"__main__"},
 ]
 # This module only keeps a released import path working.

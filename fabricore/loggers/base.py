@@ -173,26 +173,51 @@ def agree_on_versions(communicator: Communicator, loggers: Sequence[object]) -> 
             logger._version = version
 
 
-def is_writer() -> bool:
-    """Whether this process is global rank 0, or no rank at all."""
+def global_rank() -> int:
+    """This process's global rank, or 0 if it is no rank at all."""
     if dist.is_initialized():
-        return dist.get_rank() == 0
+        return dist.get_rank()
     environment = cluster.detect()
-    return environment is None or environment.rank == 0
+    return 0 if environment is None else environment.rank
+
+
+def is_writer() -> bool:
+    return global_rank() == 0
+
+
+class NullExperiment:
+    """Stands in for a logger's `experiment` on other ranks than 0. Whatever is done with it does nothing."""
+
+    def __getattr__(self, name: str) -> "NullExperiment":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
 
 
 def flatten(values: Mapping[str, Any] | Namespace) -> dict[str, Any]:
-    """Turn nested mappings, namespaces and dataclasses into one dict, whose names are joined with slashes.
+    """Turn nested mappings, namespaces and dataclasses into one dict, whose names are joined with slashes."""
+    return {"/".join(path): value for path, value in settings_by_path(values).items()}
+
+
+def settings_by_path(values: Mapping[str, Any] | Namespace) -> dict[tuple[str, ...], Any]:
+    """The values in nested mappings, namespaces and dataclasses, each under the names that lead to it.
 
     A list or tuple stays one value. A NumPy scalar becomes a Python number, which TensorBoard would not take it for.
     """
-    flat: dict[str, Any] = {}
+    flat: dict[tuple[str, ...], Any] = {}
 
     def visit(node: Any, path: tuple[str, ...], ancestors: tuple[int, ...]) -> None:
         children = children_of(vars(node) if isinstance(node, Namespace) else node)
         # A configuration that refers back to its parent would otherwise be followed for ever.
         if children is None or isinstance(node, list | tuple) or id(node) in ancestors:
-            flat["/".join(path)] = node.item() if isinstance(node, np.number | np.bool_) else node
+            is_scalar = isinstance(node, np.number | np.bool_) or (isinstance(node, np.ndarray) and node.ndim == 0)
+            flat[path] = node.item() if is_scalar else node
             return
         for name, child in zip(*children, strict=True):
             visit(child, (*path, f"{name}"), (*ancestors, id(node)))

@@ -51,6 +51,11 @@ class CSVLogger(FolderLogger):
         """A copy starts without buffered rows, which would otherwise be written twice."""
         return {**vars(self), "_rows": []}
 
+    @property
+    def experiment(self) -> "_Experiment":
+        """What Lightning's logger has here: `log_dir`, `metrics_file_path`, `log_metrics` and `save`."""
+        return _Experiment(self)
+
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Add one row. On other ranks than 0, this does nothing.
 
@@ -94,6 +99,25 @@ class CSVLogger(FolderLogger):
         if self._rows:
             _add_rows(storage_path(self._rows_folder) / "metrics.csv", self._rows)
             self._rows = []
+
+
+class _Experiment:
+    NAME_METRICS_FILE = "metrics.csv"
+
+    def __init__(self, logger: CSVLogger) -> None:
+        self._logger, self.save, self.log_dir = logger, logger.save, logger.log_dir
+        self.metrics_file_path = os.path.join(self.log_dir, self.NAME_METRICS_FILE)
+        if is_writer():
+            # Programs ask for the experiment in order to have its folder.
+            storage_path(self.log_dir).make_folder()
+
+    @property
+    def metrics(self) -> list[dict[str, str]]:
+        """The rows that have not been written yet."""
+        return self._logger._rows
+
+    def log_metrics(self, metrics_dict: Mapping[str, Any], step: int | None = None) -> None:
+        self._logger.log_metrics(metrics_dict, step)
 
 
 def _cell(value: Any) -> str:

@@ -1,24 +1,16 @@
 """Metrics as TensorBoard event files."""
 
-import importlib.util
 import numbers
 import os
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from fabricore.checkpoint.storage import StrPath
-from fabricore.loggers.base import FolderLogger, absolute, flatten, is_writer
+from fabricore.loggers.base import FolderLogger, NullExperiment, absolute, flatten, is_writer
 from fabricore.training.module import plain_module
-
-
-class _NullWriter:
-    """Stands in for the `SummaryWriter` on other ranks than 0. Every method does nothing."""
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *args, **kwargs: None
 
 
 class TensorBoardLogger(FolderLogger):
@@ -53,7 +45,9 @@ class TensorBoardLogger(FolderLogger):
         sub_dir: StrPath | None = None,
         **kwargs: Any,
     ) -> None:
-        if importlib.util.find_spec("tensorboard") is None:
+        from lightning_utilities.core.imports import package_available
+
+        if not package_available("tensorboard"):
             raise ModuleNotFoundError("TensorBoardLogger needs TensorBoard: pip install 'fabricore[tensorboard]'.")
         super().__init__(root_dir, name, version, prefix)
         self.sub_dir = None if sub_dir is None else os.fspath(sub_dir)
@@ -74,7 +68,7 @@ class TensorBoardLogger(FolderLogger):
     def experiment(self) -> Any:
         """The `SummaryWriter`. On other ranks than 0, an object whose methods do nothing."""
         if not is_writer():
-            return _NullWriter()
+            return NullExperiment()
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 

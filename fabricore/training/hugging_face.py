@@ -21,7 +21,7 @@ def model_initializers(root: nn.Module) -> dict[nn.Module, Callable[[], object]]
     A call runs that method for the layer and then for each layer around it, as the model does. GPT-2, for example,
     scales an output projection in the code for its attention block.
     """
-    configs = next((vars(m)["peft_config"] for m in root.modules() if "peft_config" in vars(m)), {})
+    configs: dict[str, Any] = next((vars(m)["peft_config"] for m in root.modules() if "peft_config" in vars(m)), {})
 
     def visit(layer: nn.Module, owner: Any, steps: _Steps) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
         owner = layer if is_pretrained_model(layer) else owner

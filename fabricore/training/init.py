@@ -1,5 +1,6 @@
 """Making modules without paying for their initial values, and giving them those later."""
 
+import ctypes
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _SAME_MODEL = "Every rank must set up the same model."
+_TRIM_BYTES = 2**20  # Smaller tensors leave gaps that are not worth a system call.
 
 
 class SkipInitialization(TorchFunctionMode):
@@ -206,6 +208,14 @@ def _keep_parts(
             vars(value).update(vars(tensor))
             # In place, since ties and FSDP hold on to the object.
             torch.utils.swap_tensors(tensor, value)
+            if whole.is_cpu and whole.nbytes >= _TRIM_BYTES:
+                _return_free_memory()
+
+
+def _return_free_memory() -> None:
+    """glibc keeps the freed whole tensors that lie between the shards, which can double a rank's memory."""
+    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)
 
 
 def children_first(module: nn.Module) -> list[nn.Module]:

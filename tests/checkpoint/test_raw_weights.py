@@ -82,7 +82,7 @@ def test_tensor_parallel_shards(tmp_path):
 @pytest.mark.parametrize("name", ["w.safetensors", "w.pt"])
 def test_urls_and_compiled_modules(name):
     fabric, url, other = cpu_fabric(1, "auto"), f"memory://raw[1]/{name}", make_net(1)
-    fabric.save_raw(url, torch.compile(make_net(0)))
+    fabric.save_raw(url, torch.compile(make_net(0), backend="eager"))
     fabric.load_raw(url, other)
     fsspec.filesystem("memory").rm_file(url)
     assert_same_bits(weights(other), weights(make_net(0)))
@@ -101,7 +101,7 @@ def test_files_that_do_not_fit_change_nothing(tmp_path):
             fabric.load_raw(path, model)
     with pytest.warns(UserWarning, match="Nothing was loaded"):
         fabric.load_raw(path, nn.Sequential(model), strict=False)
-    with pytest.raises(UsageError, match="meta device.*fabric.setup"):
+    with pytest.raises(UsageError, match=r"meta device.*fabric\.setup"):
         fabric.load_raw(path, nn.Linear(2, 2, device="meta"))
     with pytest.raises(TypeError, match="SGD"):
         fabric.load_raw(path, torch.optim.SGD(model.parameters()))
@@ -187,6 +187,8 @@ def test_a_model_is_loaded_trained_and_exported_in_shards(tmp_path, family):
     spreads = {name: parameter.std().item() for name, parameter in whole.named_parameters()}
 
     def run(fabric):
+        # T5's blocks return their position bias, which nothing changes in place.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         with fabric.init_module(empty_init=True):
             model = auto_class(family).from_config(transformers.AutoConfig.from_pretrained(tmp_path / "in"))
         model = fabric.setup(model)

@@ -128,3 +128,12 @@ def test_any_logger_gets_plain_numbers():
     assert repr(seen) == "[({'a': 1.0, 'b': {'c': 2}}, 3)]"
     with pytest.raises(ValueError, match=r"'a' has the shape \(2,\)"):
         fabric.log("a", torch.ones(2))
+
+
+def test_the_experiment_of_a_csv_logger(tmp_path):
+    logger = CSVLogger(tmp_path)
+    experiment = logger.experiment
+    assert os.path.isdir(experiment.log_dir)
+    experiment.log_metrics({"loss": 0.5}, step=3)
+    experiment.save()
+    assert Path(experiment.metrics_file_path).read_text().split() == ["loss,step", "0.5,3"]
