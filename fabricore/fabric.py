@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, overload
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import Self
@@ -30,6 +31,7 @@ from fabricore.launch.cluster import ClusterEnvironment
 from fabricore.launch.job import Job
 from fabricore.launch.script import session
 from fabricore.loggers.base import agree_on_versions
+from fabricore.ops.discarded import is_newly_discarded, warn_of_discard
 from fabricore.strategies import DDPStrategy, Strategy
 from fabricore.strategies.config import Devices, find_outer_world, is_local_to_rank, resolve_settings
 from fabricore.strategies.registry import make_strategy
@@ -417,6 +419,8 @@ class Fabric:
     def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean", sync_grads: bool = False) -> Any:
         """Reduce over the ranks, and return new tensors in the same nesting. `data` is left as it is.
 
+        A line that discards the result gives one warning.
+
         Args:
             data: Tensors, numbers and arrays in any nesting. Entries of dicts are matched by key.
             group: As for `barrier`.
@@ -433,7 +437,10 @@ class Fabric:
             totals = fabric.all_reduce({"loss": loss_sum, "count": len(batch)}, reduce_op="sum")
             ```
         """
-        return self._strategy.all_reduce(data, group, reduce_op, sync_grads)
+        result = self._strategy.all_reduce(data, group, reduce_op, sync_grads)
+        if not is_compiling() and is_newly_discarded():
+            warn_of_discard(self.global_rank)
+        return result
 
     def all_gather(self, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
         """Stack each leaf of `data` to `(world_size, ...)`. The arguments and errors are those of `all_reduce`.

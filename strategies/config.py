@@ -152,6 +152,18 @@ def _choose_devices(kind: str, wanted: int | list[int] | None, in_outer_world: b
     return tuple(torch.device(kind, index) for index in indices)
 
 
+def check_device(device: torch.device, default: torch.device) -> torch.device:
+    """A device that the user has named, with its index. `default` is the one that would have been chosen."""
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.index is None:
+        device = default if default.type == device.type else torch.device(device.type, 0)
+    available = device_count(device.type) if device.type == accelerator_type() else 0
+    if device.index >= available:
+        raise ValueError(f"There is no device {device}: {available} of its type can be used here. Name another.")
+    return device
+
+
 def _check_against(outer: ClusterEnvironment, wanted: int | list[int] | None, num_nodes: int) -> None:
     """`num_nodes=1` is the default, so it only contradicts the launcher together with `devices`."""
     count = len(wanted) if isinstance(wanted, list) else wanted

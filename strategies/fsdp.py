@@ -1,7 +1,6 @@
 """Data parallelism with parameters, gradients and optimizer state sharded over the ranks."""
 
 import math
-import operator
 from typing import Any, Literal
 
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
+from fabricore._utils.torch_compat import torch_is_at_least
 from fabricore.strategies.base import StartMethod
 from fabricore.strategies.mesh import MeshStrategy
 from fabricore.training.fsdp import policies
@@ -17,10 +17,12 @@ from fabricore.training.fsdp.policies import Policy
 from fabricore.training.init import copy_from_first_rank, materialize, scatter_rows_from_first_rank, without_initializer
 
 _SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")
+# Arguments of `FullyShardedDataParallel` that tune it, or ask for what `fully_shard` and `setup` do anyway.
+_NEEDLESS = "backward_prefetch device_id forward_prefetch limit_all_gathers sync_module_states use_orig_params".split()
+# Lightning's other arguments. They are accepted with their default, which is `None`.
+_UNSET = "checkpoint_io cluster_environment ignored_modules ignored_states process_group".split()
 _INSTEAD = {
     "activation_checkpointing": "Pass activation_checkpointing_policy={Block}.",
-    "use_orig_params": "Leave it out: parameters always keep their names and shapes.",
-    "sync_module_states": "Leave it out: ranks always start from the weights of rank 0.",
     "param_init_fn": "Give each layer a `reset_parameters` method.",
     "precision": "Pass it to `Fabric`.",
     "accelerator": "Pass it to `Fabric`.",
@@ -51,9 +53,11 @@ class FSDPStrategy(MeshStrategy):
         mixed_precision: torch's `MixedPrecisionPolicy`, in place of the one that a mixed `precision` brings.
         find_unused_parameters: Let ranks use different parameters of a unit. Unused ones get gradients of zero.
         start_method: As for `DDPStrategy`.
+        **unsupported: Of the arguments of the older `FullyShardedDataParallel`, those that are needless here have no
+            effect: `limit_all_gathers`, `use_orig_params`, `sync_module_states`, `device_id` and the two prefetches.
 
     Raises:
-        TypeError: For an argument of the older `FullyShardedDataParallel`. The message says what to use instead.
+        TypeError: For another of those arguments, unless it is `None`. The message says what to use instead.
         ValueError: If `device_mesh` does not fit the number of ranks, or torch is older than 2.9.
 
     Example:
@@ -79,7 +83,9 @@ class FSDPStrategy(MeshStrategy):
         **unsupported: Any,
     ) -> None:
         super().__init__(process_group_backend, timeout, start_method=start_method)
-        for name in unsupported:
+        for name, value in unsupported.items():
+            if name in _NEEDLESS or (value is None and name in (*_UNSET, *_INSTEAD)):
+                continue
             instead = _INSTEAD.get(name, "Use ModelParallelStrategy, and call `fully_shard` yourself.")
             raise TypeError(f"FSDPStrategy is built on torch's `fully_shard` and does not take {name}. {instead}")
         policies.check_policy("auto_wrap_policy", auto_wrap_policy)
@@ -109,11 +115,9 @@ class FSDPStrategy(MeshStrategy):
         self._finds_unused = find_unused_parameters
 
     def check_settings(self) -> None:
-        from lightning_utilities.core.imports import compare_version
-
         super().check_settings()
         # The real check imports FSDP, which is slow, so the caller makes it only on a version that may fail it.
-        if compare_version("torch", operator.lt, "2.9"):
+        if not torch_is_at_least("2.9"):
             require_fsdp()
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:

@@ -3,13 +3,15 @@
 import torch
 import torch.distributed as dist
 
+from fabricore._utils.torch_compat import torch_is_at_least
+
 
 def accelerator_type() -> str | None:
     """Such as `"cuda"`, `"xpu"` or the name of an out-of-tree backend. `None` unless it has a device."""
     # CUDA's count goes through NVML. Older versions of `current_accelerator` start the driver.
     if torch.cuda.device_count():
         return "cuda"
-    device = torch.accelerator.current_accelerator() if torch.__version__ >= "2.7" else None
+    device = torch.accelerator.current_accelerator() if torch_is_at_least("2.7") else None
     kind = "mps" if device is None else device.type
     return kind if device_count(kind) else None
 
@@ -21,8 +23,8 @@ def device_count(kind: str) -> int:
 
 
 def set_current_device(device: torch.device) -> None:
-    """Does nothing for the CPU."""
-    if device.type != "cpu" and device_count(device.type) > 1:
+    """Does nothing for the CPU and the meta device."""
+    if device.type not in ("cpu", "meta") and device_count(device.type) > 1:
         torch.accelerator.set_device_index(device)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,14 @@ T = TypeVar("T")
 
 # Whether a profiler is on. Opening a `record_function` regardless would cost more than a whole barrier.
 is_profiling = torch._C._autograd._profiler_enabled
+
+
+def torch_is_at_least(version: str) -> bool:
+    """A nightly or a vendor's build counts as the release that it leads to."""
+    # This takes 20 ms to import, and most ranks never ask.
+    from lightning_utilities.core.imports import compare_version
+
+    return compare_version("torch", operator.ge, version, use_base_version=True)
 
 
 def no_compile(function: Callable[P, T]) -> Callable[P, T]:

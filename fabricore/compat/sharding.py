@@ -16,9 +16,6 @@ from fabricore import strategies
 from fabricore.checkpoint.storage import storage_path
 from fabricore.compat.strategies import OnRanks, convert
 
-# Arguments of `FullyShardedDataParallel` that tune it, or ask for what `fully_shard` does anyway.
-_NEEDLESS = "backward_prefetch device_id forward_prefetch limit_all_gathers sync_module_states use_orig_params".split()
-
 
 class _Sharded(OnRanks):
     def setup_environment(self) -> None:
@@ -80,8 +77,7 @@ class FSDPStrategy(_Sharded, lightning.FSDPStrategy):
         return self.precision.precision
 
     def _core_strategy(self, **common: Any) -> strategies.Strategy:
-        options = {name: value for name, value in self._fsdp_kwargs.items() if name not in _NEEDLESS}
-        options = {name: value for name, value in options.items() if value is not None}
+        options = {name: value for name, value in self._fsdp_kwargs.items() if value is not None}
         recompute = self._activation_checkpointing_kwargs
         mode, nodes, per_node = self.sharding_strategy.name, self.num_nodes, self.num_processes
         # fabricore has no names for these two, which are layouts of the others.

@@ -8,12 +8,12 @@ import time
 from dataclasses import dataclass
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
 from fabricore._utils.env import read_variable
 from fabricore._utils.poll import poll
 from fabricore._utils.timeouts import torch_timeout
+from fabricore._utils.torch_compat import torch_is_at_least
 from fabricore.errors import CollectiveTimeoutError, FabricoreError
 
 # `port:prefix` of the store that fabricore's launcher serves to its ranks.
@@ -92,9 +92,8 @@ def serve(listener: socket.socket, address: str, timeout: float) -> dist.TCPStor
 
 def _uses_libuv(address: str) -> bool:
     """Whether to use the libuv server. It scales to thousands of ranks, but leaves two descriptors open for good."""
-    version = tuple(map(int, torch.__version__.split(".")[:2]))
     # In old versions it cannot take over a socket, and in new ones there is no other server.
-    return version >= ((2, 16) if is_loopback(address) else (2, 8))
+    return torch_is_at_least("2.16" if is_loopback(address) else "2.8")
 
 
 def connect(address: str, port: int, rank: int, timeout: float) -> StoreConnection:

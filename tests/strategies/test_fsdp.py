@@ -269,8 +269,9 @@ def test_find_unused_parameters():
     ("options", "advice"),
     [
         ({"sharding_strategy": "NO_SHARD"}, "ddp"),
-        ({"use_orig_params": True}, "Leave it out"),
-        ({"backward_prefetch": 1}, "ModelParallelStrategy"),
+        ({"param_init_fn": print}, "reset_parameters"),
+        ({"ignored_modules": []}, "ModelParallelStrategy"),
+        ({"limit_all_gather": None}, "does not take limit_all_gather"),
         ({"auto_wrap_policy": "Block"}, "set of module classes"),
         ({"state_dict_type": "local"}, "sharded"),
         ({"device_mesh": (3, 2)}, "needs 6 ranks"),

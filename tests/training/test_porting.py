@@ -3,11 +3,14 @@
 import os
 import runpy
 import sys
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 
+from fabricore import Fabric
+from fabricore.strategies import FSDPStrategy, SingleDeviceStrategy
 from recipes import adam, assert_same_bits, make_net, my_batch, reference, set_up, split_blocks, train, weights
 from support import cpu_fabric, run_python, write_script
 
@@ -108,3 +111,49 @@ def test_a_sharded_checkpoint_of_lightning_resumes(folder, devices, strategy):
         return weights(model)
 
     torch.testing.assert_close(cpu_fabric(devices, strategy).launch(resume), weights(reference(2)[1]))
+
+
+def test_a_line_that_discards_a_reduction_warns_once_for_the_job():
+    def run(fabric):
+        x, first = torch.ones(1), sys._getframe().f_lineno
+        compiled = torch.compile(lambda x: fabric.all_reduce(x + 1) + 1, backend="eager")
+        assert compiled(x) == 3
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(3):
+                fabric.all_reduce(x)
+                fabric.all_reduce(*[{"x": x}], reduce_op="sum") if fabric.world_size else None
+                x = fabric.all_reduce(x)
+                fabric.all_reduce(x).add_(1)
+                _ = fabric.all_reduce(x)
+                assert fabric.all_reduce(x) or [fabric.all_reduce(x)]
+        assert all("x = fabric.all_reduce(x)" in str(w.message) and w.filename == __file__ for w in caught)
+        return [warning.lineno - first for warning in caught]
+
+    assert cpu_fabric().launch_all(run) == [[6, 7], []]
+
+
+def test_a_single_device_strategy_uses_its_device():
+    for strategy in (SingleDeviceStrategy("meta"), SingleDeviceStrategy(device=torch.device("meta"), precision=None)):
+        fabric = Fabric(accelerator="cpu", strategy=strategy)
+        model = fabric.launch(lambda fabric: fabric.setup(torch.nn.Linear(1, 1)))
+        assert fabric.device.type == model.weight.device.type == fabric.to_device(torch.ones(1)).device.type == "meta"
+    for first in ("cpu:0", "gloo", "cpu:gloo,cuda:nccl", None):
+        assert cpu_fabric(1, SingleDeviceStrategy(first, 30)).device == torch.device("cpu")
+    for device, devices, error in (
+        ("gpu", 1, "names no device"),
+        ("cuda:99", 1, "no device cuda:99"),
+        ("cpu", 2, "ddp"),
+    ):
+        with pytest.raises(ValueError, match=error):
+            cpu_fabric(devices, SingleDeviceStrategy(device))
+    with pytest.raises(TypeError, match="`precision` to `Fabric`"):
+        SingleDeviceStrategy("cpu", precision="bf16-true")
+
+
+def test_the_needless_arguments_of_fsdp_change_nothing():
+    needless = {"limit_all_gathers": True, "use_orig_params": False, "sync_module_states": True, "device_id": 0}
+    unset = {"param_init_fn": None, "ignored_modules": None, "precision": None}
+    assert vars(FSDPStrategy(**needless, **unset, forward_prefetch=True, backward_prefetch=None)) == vars(
+        FSDPStrategy()
+    )
