@@ -17,7 +17,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fabricore._utils import accelerator, torch_compat
 from fabricore._utils.stack import warning_arbiters
 from fabricore._utils.timeouts import Timeout, to_seconds
-from fabricore._utils.torch_compat import no_compile
 from fabricore._utils.tree import Stateful
 from fabricore.checkpoint import io as checkpoint
 from fabricore.checkpoint import raw
@@ -28,6 +27,7 @@ from fabricore.collectives import Collective, SingleDeviceCollective, TorchColle
 from fabricore.collectives.c10d import backend
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.groups import Group, resolve_communicator, resolve_group
+from fabricore.collectives.guard import guarded
 from fabricore.collectives.torch_collective import leave_world
 from fabricore.collectives.world import World
 from fabricore.control.fingerprint import Call
@@ -56,6 +56,7 @@ from fabricore.training.precision import Precision
 T = TypeVar("T")
 StartMethod = Literal["spawn", "fork", "popen"]
 
+_guarded = guarded(lambda self, group=None, **_: self._communicator(group))
 _BARRIER = Call("barrier")
 _ALL_GATHER_OBJECT = Call("all_gather_object")
 
@@ -103,9 +104,11 @@ class Strategy:
     _has_set_up = False
     # Whether the ranks turned out to be on their nodes in runs of one length, as a mesh over nodes assumes.
     _nodes_are_equal_blocks = True
-    # These three are set between `setup_environment` and `teardown`.
+    # These four are set between `setup_environment` and `teardown`.
     _joined: ClusterEnvironment | None = None
     _made_the_world = False
+    # That of `collective`. Looking it up there would take a tenth of the time of a barrier.
+    _world_communicator: Communicator | None = None
     _subgroups: tuple[Collective, ...] = ()
 
     def __init__(
@@ -124,7 +127,8 @@ class Strategy:
     def __getstate__(self) -> dict[str, Any]:
         """A copy has not joined any world."""
         state = {**vars(self), "_joined": None, "_made_the_world": False, "_subgroups": ()}
-        state.pop("_replaced_parameters", None)
+        for name in ("_replaced_parameters", "_world_communicator"):
+            state.pop(name, None)
         return state
 
     # Devices and ranks
@@ -138,7 +142,7 @@ class Strategy:
 
     @collective.setter
     def collective(self, collective: Collective) -> None:
-        self._collective = collective
+        self._collective, self._world_communicator = collective, None
 
     @property
     def precision(self) -> Precision:
@@ -229,7 +233,7 @@ class Strategy:
         self._made_the_world = is_new
         if is_new:
             os.environ[RANK_PROCESS] = str(os.getpid())
-        communicator = resolve_communicator(self.collective)
+        communicator = self._world_communicator = resolve_communicator(self.collective)
         self._joined = self._with_node_layout(environment, communicator)
         if environment.local_rank is None:
             device = self._select_device(self.local_rank)
@@ -247,7 +251,7 @@ class Strategy:
         self.precision.reset()
         self._loaders.reset()
         made_the_world, self._made_the_world, self._joined = self._made_the_world, False, None
-        subgroups, self._subgroups = self._subgroups, ()
+        subgroups, self._subgroups, self._world_communicator = self._subgroups, (), None
         with contextlib.suppress(ValueError):
             groups.running.remove(self.collective)
         with contextlib.suppress(ValueError):
@@ -363,14 +367,15 @@ class Strategy:
         self._subgroups += (group.create_group(ranks=None if ranks is None else list(ranks)),)
         return group
 
-    @no_compile
+    @_guarded
     def barrier(self, name: str | None = None, group: Group = None) -> None:
         """Wait for every rank. Ranks must agree on `name`."""
         # As in torch, a barrier does nothing on a rank outside the group.
-        if (communicator := self._collective_for(group)._communicator_if_member()) is not None:
+        communicator = self._communicator() if group is None else resolve_group(group)._communicator_if_member()
+        if communicator is not None:
             communicator.barrier(_BARRIER if name is None else Call("barrier", repr(name)))
 
-    @no_compile
+    @_guarded
     def monitored_barrier(self, timeout: Timeout | None = None, name: str | None = None, group: Group = None) -> None:
         """A barrier with its own deadline. Every waiting rank learns the full list of absent ranks."""
         call = Call("monitored_barrier", "" if name is None else repr(name))
@@ -378,19 +383,19 @@ class Strategy:
         if (communicator := self._collective_for(group)._communicator_if_member()) is not None:
             communicator.monitored_barrier(call, seconds)
 
-    @no_compile
+    @_guarded
     def all_gather_object(self, obj: T, group: Group = None) -> list[T]:
         """Every rank's object, by rank."""
         return self._communicator(group).all_gather_object(_ALL_GATHER_OBJECT, obj)
 
-    @no_compile
+    @_guarded
     def gather_object(self, obj: T, dst: int | None = None, group: Group = None) -> list[T] | None:
         """Every rank's object on `dst`, and `None` elsewhere."""
         communicator = self._communicator(group)
         root = communicator.group_rank_of(dst, "dst")
         return communicator.gather_object(Call("gather_object", f"dst={communicator.ranks[root]}"), obj, root)
 
-    @no_compile
+    @_guarded
     def broadcast(self, obj: T, src: int | None = None, group: Group = None) -> T:
         """A copy of the object of `src`."""
         communicator = self._communicator(group)
@@ -398,7 +403,7 @@ class Strategy:
         received: T = communicator.broadcast_object(Call("broadcast", f"src={communicator.ranks[root]}"), obj, root)
         return received
 
-    @no_compile
+    @_guarded
     def scatter_object(self, objs: Sequence[T] | None, src: int | None = None, group: Group = None) -> T:
         """This rank's item of the list that `src` passes."""
         communicator = self._communicator(group)
@@ -406,12 +411,12 @@ class Strategy:
         item: T = communicator.scatter_object(Call("scatter_object", f"src={communicator.ranks[root]}"), objs, root)
         return item
 
-    @no_compile
+    @_guarded
     def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean", sync_grads: bool = False) -> Any:
         """Reduce tensors, numbers and arrays in any nesting, matched by key."""
         return nested.all_reduce(self._communicator(group), data, reduce_op, sync_grads)
 
-    @no_compile
+    @_guarded
     def all_gather(self, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
         """Stack each tensor, number or array in `data` to `(world_size, ...)`."""
         return nested.all_gather(self._communicator(group), data, sync_grads)
@@ -420,6 +425,7 @@ class Strategy:
         """Every rank's tensor, by rank. Any dimension may differ or be 0."""
         return uneven.gather_copies(self._collective_for(group), tensor, sync_grads)
 
+    @_guarded
     def gather_for_metrics(self, data: Any, loader: Any = None) -> Any:
         """This step's rows from all ranks, in the loader's order and without padding."""
         return metrics.gather_for_metrics(self._communicator(), self._loaders.loops, data, loader)
@@ -601,7 +607,9 @@ class Strategy:
         return self._joined_collective() if group is None else resolve_group(group)
 
     def _communicator(self, group: Group = None) -> Communicator:
-        return (self._joined_collective() if group is None else resolve_group(group))._communicator()
+        if group is None and (world := self._world_communicator) is not None and not world.is_closed:
+            return world
+        return self._collective_for(group)._communicator()
 
     def _collective_or_solo(self) -> Collective:
         """The caller of `launch` has no ranks, and may read and write checkpoints all the same."""

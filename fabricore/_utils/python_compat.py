@@ -94,6 +94,8 @@ def _multiprocessing_settings() -> dict[str, object]:
 
 def raise_in_main_thread(error: BaseException) -> None:
     """Raise `error` at the main thread's next bytecode. Unlike a signal, this needs no handler to be installed."""
+    # It may land in the handler of an error that only follows from it, such as a lost connection.
+    error.__suppress_context__ = True
     # The interpreter takes only a class, and calls it to get the exception.
     kind = type(type(error).__name__, (type(error),), {"__new__": lambda *_: error})
     ctypes.pythonapi.PyThreadState_SetAsyncExc(

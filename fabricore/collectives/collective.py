@@ -12,14 +12,15 @@ from typing_extensions import Self
 
 from fabricore._utils.text import name_tensor, spec_of
 from fabricore._utils.timeouts import Timeout, to_seconds
-from fabricore._utils.torch_compat import no_compile
 from fabricore._utils.tree import find_leaves
 from fabricore.collectives.communicator import Communicator
+from fabricore.collectives.guard import guarded
 from fabricore.collectives.queue import Handle
 from fabricore.control.fingerprint import SAME_ARGUMENTS, UNEVEN_GATHER, Call
-from fabricore.serialization.buffers import tensor_error
-from fabricore.transport.reduce import resolve_op
+from fabricore.serialization.buffers import is_plain_raw, tensor_error
+from fabricore.transport.reduce import op_error, resolve_op
 
+_guarded = guarded(lambda self, **_: self._communicator())
 _BARRIER = Call("barrier")
 _ALL_GATHER_OBJECT = Call("all_gather_object")
 
@@ -161,7 +162,7 @@ class Collective(ABC):
         result = method(self, *args)
         return self._communicator().submit(lambda: result)
 
-    @no_compile
+    @_guarded
     def broadcast(self, tensor: Tensor, src: int | None = None, *, async_op: bool = False) -> Any:
         """Fill `tensor` with that of `src`, and return it.
 
@@ -182,7 +183,7 @@ class Collective(ABC):
         communicator.broadcast(call, tensor, root)
         return tensor
 
-    @no_compile
+    @_guarded
     def all_reduce(self, tensor: Tensor, op: Any = "sum", *, async_op: bool = False) -> Any:
         """Reduce `tensor` over the members, and return it. Every member gets the same bits.
 
@@ -200,13 +201,17 @@ class Collective(ABC):
         """
         if async_op:
             return self._start(Collective.all_reduce, tensor, op)
-        communicator, op = self._communicator(), resolve_op(op)
+        communicator = self._communicator()
+        if type(op) is str and is_plain_raw(tensor) and (known := _valid_reduction(op, tensor.dtype, tensor.shape)):
+            communicator.all_reduce_raw(known[0], tensor, known[1])
+            return tensor
+        op = resolve_op(op)
         call = _tensor_call(communicator, "all_reduce", tensor, op)
         communicator.check_op(call, op, tensor.dtype)
         communicator.all_reduce(call, tensor, op)
         return tensor
 
-    @no_compile
+    @_guarded
     def reduce(self, tensor: Tensor, dst: int | None = None, op: Any = "sum", *, async_op: bool = False) -> Any:
         """Reduce into `tensor` on `dst`, and return it. The other members' tensors stay as they were.
 
@@ -226,7 +231,7 @@ class Collective(ABC):
         communicator.all_reduce(call, tensor, op, out=out)
         return tensor
 
-    @no_compile
+    @_guarded
     def all_gather(self, tensor_list: list[Tensor], tensor: Tensor, *, async_op: bool = False) -> Any:
         """Fill `tensor_list` with every member's `tensor`, and return it.
 
@@ -247,7 +252,7 @@ class Collective(ABC):
         communicator.all_gather(call, tensor_list, tensor)
         return tensor_list
 
-    @no_compile
+    @_guarded
     def gather(
         self, tensor: Tensor, gather_list: list[Tensor] | None = None, dst: int | None = None, *, async_op: bool = False
     ) -> Any:
@@ -270,7 +275,7 @@ class Collective(ABC):
         communicator.all_to_all_v(call, {root: tensor}, recvs)
         return [] if gather_list is None else gather_list
 
-    @no_compile
+    @_guarded
     def scatter(
         self,
         tensor: Tensor,
@@ -298,7 +303,7 @@ class Collective(ABC):
         communicator.all_to_all_v(call, sends, {root: tensor})
         return tensor
 
-    @no_compile
+    @_guarded
     def reduce_scatter(
         self, output: Tensor, input_list: list[Tensor], op: Any = "sum", *, async_op: bool = False
     ) -> Any:
@@ -327,7 +332,7 @@ class Collective(ABC):
         communicator.reduce_scatter(call, dict(enumerate(input_list)), op, out=output)
         return output
 
-    @no_compile
+    @_guarded
     def all_to_all(
         self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor], *, async_op: bool = False
     ) -> Any:
@@ -345,7 +350,7 @@ class Collective(ABC):
         communicator.all_to_all(call, output_tensor_list, input_tensor_list)
         return output_tensor_list
 
-    @no_compile
+    @_guarded
     def send(self, tensor: Tensor, dst: int, tag: int = 0, *, async_op: bool = False) -> Any:
         """Send `tensor` to `dst`, and wait until that rank has called `recv`.
 
@@ -364,7 +369,7 @@ class Collective(ABC):
         self._exchange("send", {dst: tensor}, {}, tag)
         return None
 
-    @no_compile
+    @_guarded
     def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0, *, async_op: bool = False) -> Any:
         """Fill `tensor` from another member's `send`, and return it.
 
@@ -387,7 +392,7 @@ class Collective(ABC):
         communicator.receive_from_any(call, tensor, operator.index(tag))
         return tensor
 
-    @no_compile
+    @_guarded
     def exchange(self, sends: Mapping[int, Tensor], recvs: Mapping[int, Tensor], *, async_op: bool = False) -> Any:
         """Send and receive at once, and return `recvs`. Only the ranks that are named need to take part.
 
@@ -424,7 +429,7 @@ class Collective(ABC):
         parts = [f"{word} {sorted(ranks)}" for word, ranks in (("to", sends), ("from", recvs)) if ranks]
         communicator.exchange(Call(op, ", ".join(parts)), outgoing, incoming, operator.index(tag))
 
-    @no_compile
+    @_guarded
     def all_gather_object(self, object_list: list[Any], obj: Any) -> list[Any]:
         """Fill `object_list` with a copy of every member's `obj`, and return it.
 
@@ -445,7 +450,7 @@ class Collective(ABC):
         object_list[:] = communicator.all_gather_object(_ALL_GATHER_OBJECT, obj)
         return object_list
 
-    @no_compile
+    @_guarded
     def broadcast_object_list(
         self, object_list: list[Any], src: int | None = None, device: torch.device | None = None
     ) -> list[Any]:
@@ -464,7 +469,7 @@ class Collective(ABC):
             object_list[:] = received
         return object_list
 
-    @no_compile
+    @_guarded
     def gather_object(self, obj: Any, object_gather_list: list[Any] | None = None, dst: int | None = None) -> list[Any]:
         """Fill `object_gather_list` on `dst` with every member's `obj`. Errors are as for `all_gather_object`.
 
@@ -483,7 +488,7 @@ class Collective(ABC):
             object_gather_list[:] = gathered
         return [] if object_gather_list is None else object_gather_list
 
-    @no_compile
+    @_guarded
     def scatter_object_list(
         self,
         scatter_object_output_list: list[Any],
@@ -505,7 +510,7 @@ class Collective(ABC):
         scatter_object_output_list[0] = communicator.scatter_object(call, scatter_object_input_list, root)
         return scatter_object_output_list
 
-    @no_compile
+    @_guarded
     def barrier(self, device_ids: list[int] | None = None, *, async_op: bool = False) -> Any:
         """Wait for every member. Outside the group this does nothing.
 
@@ -518,7 +523,7 @@ class Collective(ABC):
             communicator.barrier(_BARRIER)
         return None
 
-    @no_compile
+    @_guarded
     def monitored_barrier(self, timeout: Timeout | None = None, wait_all_ranks: bool = False) -> None:
         """A barrier with its own deadline. Outside the group this does nothing.
 
@@ -538,6 +543,13 @@ def _tensor_call(
     if (error := tensor_error(tensor)) is not None:
         communicator.fail(op, error)
     return _cached_call(op, tensor.dtype, tensor.shape, "cpu" if tensor.is_cpu else tensor.device.type, options, hint)
+
+
+@functools.lru_cache(maxsize=1024)
+def _valid_reduction(op: str, dtype: torch.dtype, shape: torch.Size) -> tuple[Call, str] | None:
+    """The call and the op's plain name for a CPU tensor. The checks cost as much as a small sum, so they are cached."""
+    op = resolve_op(op)
+    return None if op_error(op, dtype) else (_cached_call("all_reduce", dtype, shape, "cpu", op, SAME_ARGUMENTS), op)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -30,9 +30,9 @@ from fabricore.control.peers import Process, this_process
 from fabricore.control.rendezvous import Rendezvous
 from fabricore.control.store import DEFAULT_PREFIX, StoreConnection
 from fabricore.control.watchdog import PendingOp, Watchdog
-from fabricore.errors import FabricoreError, copy_error, mark_secondary
+from fabricore.errors import FabricoreError, SerializationError, copy_error, mark_secondary
 from fabricore.serialization.buffers import is_raw, tensor_error
-from fabricore.serialization.pickler import Packed, Packer
+from fabricore.serialization.pickler import Packed, pack
 from fabricore.transport.base import SoloTransport, Transport
 from fabricore.transport.device import DeviceGroup
 from fabricore.transport.reduce import op_error
@@ -91,7 +91,7 @@ class Communicator:
         self._monitor = monitor
         self._owns_monitor = False
         self._aborts = monitor.aborts if monitor else {}
-        self._lock = threading.Lock()
+        # The call that is under way. It is what keeps a second thread out: an interrupt could leave a lock held.
         self._running: Work | None = None
         # Made by the first asynchronous call.
         self._queue: WorkQueue | None = None
@@ -180,7 +180,7 @@ class Communicator:
     @property
     def is_busy(self) -> bool:
         """Whether some thread is in a call."""
-        return self._lock.locked()
+        return self._running is not None
 
     @property
     def is_running_here(self) -> bool:
@@ -222,9 +222,13 @@ class Communicator:
     ) -> bool:
         """Reduce `tensor` over the members, into `out` or else in place."""
         if out is None and flag is None and is_raw(tensor):
-            self._run(call, tensors.all_reduce_raw, (tensor, op))
+            self.all_reduce_raw(call, tensor, op)
             return False
         return self._run(call, tensors.all_reduce, ([(tensor, tensor if out is None else out, op)], flag))
+
+    def all_reduce_raw(self, call: Call, tensor: Tensor, op: str) -> None:
+        """`all_reduce` in place, of a tensor that is known to pass `is_raw`."""
+        self._run(call, tensors.all_reduce_raw, (tensor, op))
 
     def all_reduce_coalesced(self, call: Call, reductions: Sequence[tensors.Reduction]) -> None:
         """Reduce each `(source, target, op)`, all under one check. Small ones take one round together."""
@@ -320,16 +324,18 @@ class Communicator:
     # Objects. Every result is a copy, this member's own object included.
 
     def all_gather_object(self, call: Call, obj: Any) -> list[Any]:
-        return objects.unpickle(self._group, self._run(call, objects.gather, (self._pack(call, obj), None)))
+        return self._unpickle(call, self._run(call, objects.gather, (self._pack(call, obj), None)))
 
     def gather_object(self, call: Call, obj: Any, root: int) -> list[Any] | None:
         """Every member's object on `root`, and `None` elsewhere."""
-        parts = self._run(call, objects.gather, (self._pack(call, obj), root))
-        return objects.unpickle(self._group, parts) if self.group_rank == root else None
+        parts, may_fail = self._run(call, objects.gather, (self._pack(call, obj), root))
+        gathered = self._unpickle(call, (parts if self.group_rank == root else [], may_fail))
+        return gathered if self.group_rank == root else None
 
     def broadcast_object(self, call: Call, obj: Any, root: int) -> Any:
         packed = self._pack(call, obj) if self.group_rank == root else None
-        return objects.unpickle(self._group, [self._run(call, objects.gather, (packed, None))[root]])[0]
+        parts, may_fail = self._run(call, objects.gather, (packed, None))
+        return self._unpickle(call, ([parts[root]], may_fail))[0]
 
     def scatter_object(self, call: Call, objs: Sequence[Any] | None, root: int) -> Any:
         """This member's item of the list that `root` passes."""
@@ -342,13 +348,27 @@ class Communicator:
                 problem = f"the source must pass one object for each of the {self.size} ranks, not {len(objs)}."
                 self.fail(call, ValueError(problem))
             packed = [self._pack(call, obj) for obj in objs]
-        return objects.unpickle(self._group, [self._run(call, objects.scatter, (packed, root))])[0]
+        return self._unpickle(call, self._run(call, objects.scatter, (packed, root)))[0]
 
     def _pack(self, call: Call, obj: Any) -> Packed:
         try:
-            return Packer().pack(obj)
+            return pack(obj)
         except Exception as cause:
             error = objects.pickling_error(obj, cause)
+        self.fail(call, error)
+
+    def _unpickle(self, call: Call, arrived: objects.Arrived) -> list[Any]:
+        """This runs the user's code, so it comes after the call. If it may fail, one more round tells all members."""
+        parts, may_fail = arrived
+        if not may_fail:
+            return objects.unpickle(self._group, parts)
+        try:
+            unpickled = objects.unpickle(self._group, parts)
+        except SerializationError as cause:
+            error = cause
+        else:
+            self._run(call, Work.check_and_gather, (), is_traced=False)
+            return unpickled
         self.fail(call, error)
 
     # Asynchronous calls
@@ -389,6 +409,11 @@ class Communicator:
         assert self._monitor is not None
         self._monitor.post(AbortEvent(self.id, error))
         raise error
+
+    def interrupt(self, op: str, error: BaseException) -> None:
+        """Abort, because `error` has made this rank leave the function `op`, perhaps without making its call."""
+        if self.error is None and self.size > 1:
+            self._abort(Call(op), error)
 
     def check_usable(self) -> None:
         """Raise if the communicator has been aborted or closed."""
@@ -446,31 +471,32 @@ class Communicator:
         """Run `algorithm(work, *buffers)`. That of a collective must begin by checking the fingerprint."""
         if (queue := self._queue) is not None:
             queue.drain()
-        if not self._lock.acquire(False):
+        if self.error is not None or self.id in self._aborts:
+            self._raise_aborted()
+        numbers = self._group.sequence_numbers
+        work = Work(self._group, call, is_collective, timeout or self.timeout, buffers)
+        if queue is not None:
+            work.site = queue.site
+        # Python switches threads and runs signal handlers only at calls and loops. There is none between this test
+        # and the assignments, nor in the `finally` block.
+        if self._running is not None:
             raise self._reentry_error(call)
         try:
-            if self.error is not None or self.id in self._aborts:
-                self._raise_aborted()
-            numbers = self._group.sequence_numbers
-            number = numbers[COLLECTIVES] = numbers[COLLECTIVES] + is_collective
-            work = self._running = Work(self._group, call, number, is_collective, timeout or self.timeout, buffers)
-            if queue is not None:
-                work.site = queue.site
-            try:
-                if (self._recorder is None and not is_profiling()) or not is_traced:
-                    return algorithm(work, *buffers)
-                return self._run_traced(work, algorithm)
-            except AgreedError as agreed:
-                error: BaseException = agreed.error
-            except BaseException as interruption:
-                self._abort(call, interruption)
-                if not self.raises_root_causes or (error := root_cause(interruption)) is interruption:
-                    raise
-            # Raising outside the `except` blocks keeps our own exception out of the user's traceback.
-            raise error
+            self._running = work
+            work.sequence_number = numbers[COLLECTIVES] = numbers[COLLECTIVES] + is_collective
+            if (self._recorder is None and not is_profiling()) or not is_traced:
+                return algorithm(work, *buffers)
+            return self._run_traced(work, algorithm)
+        except AgreedError as agreed:
+            error: BaseException = agreed.error
+        except BaseException as interruption:
+            self._abort(call, interruption)
+            if not self.raises_root_causes or (error := root_cause(interruption)) is interruption:
+                raise
         finally:
             self._running = None
-            self._lock.release()
+        # Raising outside the `except` blocks keeps our own exception out of the user's traceback.
+        raise error
 
     def _run_traced(self, work: Work, algorithm: Callable[..., T]) -> T:
         transport = self._group.transport
@@ -548,6 +574,7 @@ class Communicator:
             # Another thread is in a call and still uses the transport. Its watchdog finds this error and raises it.
             self._aborts[self.id] = FabricoreError("This group was torn down during the call.")
             return
+        self._group.scratch.clear()
         self.transport.close()
         # This breaks a reference cycle, so that the memory is freed now and not by the garbage collector.
         del self.transport.make_watchdog
@@ -570,8 +597,8 @@ def any_communicator_aborted() -> bool:
 def _disable_in_child() -> None:
     """A forked child shares the rank's segment and sockets, so a call from it would corrupt the rank's own."""
     for communicator in _open_communicators():
-        # The thread that held the lock does not exist in the child.
-        communicator._lock, communicator._queue = threading.Lock(), None
+        # A thread that was in a call does not exist in the child.
+        communicator._running = communicator._queue = None
         communicator._disable(
             f"This process is a fork of rank {communicator.global_rank}, such as a DataLoader worker, and cannot use "
             "that rank's collectives. Make the call in the rank itself."

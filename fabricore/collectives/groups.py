@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fabricore.collectives.collective import Collective
 from fabricore.collectives.communicator import Communicator
+from fabricore.collectives.guard import guarded
 from fabricore.collectives.single_device import SingleDeviceCollective
 from fabricore.collectives.torch_collective import TorchCollective, wrap_process_group
 
@@ -41,6 +42,10 @@ def resolve_group(group: Group) -> Collective:
 def resolve_communicator(group: Group) -> Communicator:
     """The communicator of a `group` argument. Raises `ValueError` on a rank outside the group."""
     return resolve_group(group)._communicator()
+
+
+# For a function whose argument `group` or `collective` says where it communicates.
+guarded_by_group = guarded(lambda group=None, collective=None, **_: resolve_communicator(collective or group))
 
 
 def checked_communicator(op: str, group: Group, *tensors: Tensor) -> Communicator:

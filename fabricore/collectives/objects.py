@@ -23,10 +23,13 @@ from fabricore.transport.base import BuffersByPeer
 _PLAIN_PICKLE = 0x80  # A small object without tensors. Every pickle starts with this byte, so it needs no prefix.
 _WHOLE = b"w"  # A small object with its tensors.
 _LARGE = b"l"  # The sizes of a large object.
+_MAY_FAIL = b"?"  # In front of any of those: some member may be unable to unpickle the object.
 _SIZES = struct.Struct("<cQQQ")
 
 # An object that has arrived but is not unpickled yet: its inline payload, or a function that unpickles it.
 Received = bytes | Callable[[], Any]
+# The objects of a call, and whether unpickling may fail on any member. All members have the same answer to that.
+Arrived = tuple[list[Received], bool]
 
 
 class _Sizes(NamedTuple):
@@ -75,7 +78,7 @@ def pickling_error(obj: Any, cause: Exception) -> SerializationError:
 
 
 def unpickle(group: Group, parts: Sequence[Received]) -> list[Any]:
-    """This runs the user's code, which may fail on one member only. So it is done after the call is over."""
+    """This runs the user's code, which may fail on one member only."""
     objects = []
     try:
         for part in parts:
@@ -120,20 +123,23 @@ def _keep(work: Work, packed: Packed) -> Received:
     return packed.local_copy
 
 
-def gather(work: Work, packed: Packed | None, root: int | None) -> list[Received]:
+def gather(work: Work, packed: Packed | None, root: int | None) -> Arrived:
     """Give the object of each member that has one to `root` or, if that is `None`, to every member."""
     group = work.group
     if group.size == 1 and packed is not None:
-        return [_keep(work, packed)]
-    payload = b"" if packed is None else _inline_payload(packed, group.inline_limit)
+        return [_keep(work, packed)], False
+    payload = b"" if packed is None else _inline_payload(packed, group.inline_limit - 1)
     outgoing = None
     if payload is None:
         assert packed is not None
         outgoing = _Outgoing(packed)
         payload = outgoing.sizes
-    parts: list[Any] = work.check_and_gather(payload)
-    large, total = {}, 0
+    parts: list[Any] = work.check_and_gather(_MAY_FAIL + payload if packed and packed.may_fail else payload)
+    large, total, may_fail = {}, 0, False
     for member, part in enumerate(parts):
+        if part.startswith(_MAY_FAIL):
+            part, may_fail = part[1:], True
+            parts[member] = part
         if part.startswith(_LARGE):
             large[member] = _Sizes(*_SIZES.unpack(part)[1:])
             total += sum(large[member])
@@ -144,7 +150,7 @@ def gather(work: Work, packed: Packed | None, root: int | None) -> list[Received
     if large:
         for member, received in _gather_large(group, outgoing, large, root).items():
             parts[member] = received
-    return parts
+    return parts, may_fail
 
 
 def _gather_large(
@@ -176,13 +182,16 @@ def _gather_large(
     return results | {member: theirs.received(group) for member, theirs in incoming.items()}
 
 
-def scatter(work: Work, packed: list[Packed], root: int) -> Received:
+def scatter(work: Work, packed: list[Packed], root: int) -> Arrived:
     """`packed` has an object for each member on `root`, and is empty elsewhere."""
     group, transport = work.group, work.group.transport
     if group.size == 1:
-        return _keep(work, packed[0])
+        return [_keep(work, packed[0])], False
     own_total = sum(len(item.stream) + item.body_size for item in packed)
-    if (total := int(work.check_and_gather(b"%d" % own_total)[root])) > group.object_limit:
+    total, may_fail = map(
+        int, work.check_and_gather(b"%d %d" % (own_total, any(p.may_fail for p in packed)))[root].split()
+    )
+    if total > group.object_limit:
         raise _too_large(work, total)
     if group.group_rank == root:
         outgoing = {peer: _Outgoing(packed[peer]) for peer in transport.peers}
@@ -191,10 +200,11 @@ def scatter(work: Work, packed: list[Packed], root: int) -> Received:
         for peer, item in outgoing.items():
             # Tensors with gaps are copied before they are sent. One peer at a time bounds the memory for that.
             transport.send_recv({peer: item.packed.buffers()}, {})
-        return _unpack_later(group, packed[root].stream, packed[root].specs, packed[root].copy_leaves())
+        own = packed[root]
+        return [_unpack_later(group, own.stream, own.specs, own.copy_leaves())], bool(may_fail)
     sizes = bytearray(_SIZES.size)
     transport.send_recv({}, {root: [buffer_of(sizes)]})
     incoming = _Incoming(_Sizes(*_SIZES.unpack(sizes)[1:]))
     transport.send_recv({}, {root: incoming.head})
     transport.send_recv({}, {root: incoming.allocate_body()})
-    return incoming.received(group)
+    return [incoming.received(group)], bool(may_fail)

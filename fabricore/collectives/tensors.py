@@ -63,7 +63,10 @@ def all_reduce_raw(work: Work, tensor: Tensor, op: str) -> None:
     if 0 < size <= group.inline_limit and (group.device_group is None or not _device_group_for(group, tensor)):
         scratch = group.scratch.get((tensor.dtype, size, op)) or _make_scratch(group, tensor.dtype, size, op)
         address = tensor.data_ptr()
-        scratch.reduce(work.check_and_gather(ctypes.string_at(address, size)), address)
+        if group.deferred.reports:
+            scratch.reduce(work.check_and_gather(ctypes.string_at(address, size)), address)
+        elif not group.transport.reduce_checked(work.call.fingerprint, address, scratch):
+            work.raise_mismatch(work.call)
     else:
         all_reduce(work, [(tensor, tensor, op)])
 

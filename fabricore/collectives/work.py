@@ -83,22 +83,14 @@ class Work:
         is_any_source: Whether the call waits for only one of those peers.
     """
 
+    sequence_number = 0
     site: str | None = None
     peer_sequence_numbers: dict[int, int] | None = None
     is_any_source = False
 
-    def __init__(
-        self,
-        group: Group,
-        call: Call,
-        sequence_number: int,
-        is_collective: bool,
-        timeout: float,
-        buffers: tuple[Any, ...],
-    ) -> None:
+    def __init__(self, group: Group, call: Call, is_collective: bool, timeout: float, buffers: tuple[Any, ...]) -> None:
         self.group = group
         self.call = call
-        self.sequence_number = sequence_number
         self.is_collective = is_collective
         self.timeout = timeout
         self.buffers = buffers
@@ -120,11 +112,9 @@ class Work:
         fingerprint, deferred = self.call.fingerprint, self.group.deferred
         if deferred.reports:
             fingerprint = deferred.followed_by(fingerprint)
-        payloads = []
-        for frame in self.group.transport.all_gather_inline(fingerprint + payload):
-            if not frame.startswith(fingerprint):
-                self.raise_mismatch(self.call)
-            payloads.append(frame[FINGERPRINT_SIZE:])
+        payloads = self.group.transport.all_gather_checked(fingerprint, payload)
+        if payloads is None:
+            self.raise_mismatch(self.call)
         if deferred.reports:
             deferred.confirm()
         return payloads

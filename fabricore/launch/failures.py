@@ -54,7 +54,7 @@ def is_connection_error(error: BaseException) -> bool:
 def failure_of(error: BaseException, rank: int, ambient: BaseException | None) -> RankFailure:
     """Describe the exception that ended this rank. `ambient` was being handled before the rank's work began."""
     # If a `finally` block made a collective call on the way out, the first exception is why the ranks diverged.
-    context = error.__context__
+    context = None if error.__suppress_context__ else error.__context__
     if isinstance(error, DesyncError) and context not in (None, ambient) and not isinstance(context, FabricoreError):
         assert context is not None
         info = ExceptionInfo.capture(context, rank, ambient)

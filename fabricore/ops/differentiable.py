@@ -10,14 +10,13 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from fabricore._utils.torch_compat import no_compile
 from fabricore.collectives.communicator import Communicator
-from fabricore.collectives.groups import Group, checked_communicator
+from fabricore.collectives.groups import Group, checked_communicator, guarded_by_group
 from fabricore.ops import linear
 from fabricore.ops.autograd import Origin
 
 
-@no_compile
+@guarded_by_group
 def differentiable_all_reduce(input: Tensor, group: Group = None) -> Tensor:
     """The sum over ranks. The backward pass sums the incoming gradients over ranks."""
     origin = Origin("differentiable_all_reduce")
@@ -25,7 +24,7 @@ def differentiable_all_reduce(input: Tensor, group: Group = None) -> Tensor:
     return input if communicator.size == 1 else linear.all_reduce(communicator, origin, [input])[0]
 
 
-@no_compile
+@guarded_by_group
 def differentiable_all_gather(input: Tensor, group: Group = None) -> list[Tensor]:
     """Every rank's tensor, by rank. Shapes may differ.
 
@@ -36,7 +35,7 @@ def differentiable_all_gather(input: Tensor, group: Group = None) -> list[Tensor
     return [input] if communicator.size == 1 else linear.all_gather(communicator, origin, [input])
 
 
-@no_compile
+@guarded_by_group
 def differentiable_broadcast(input: Tensor, src: int | None = None, group: Group = None) -> Tensor:
     """A copy of the `input` of `src`, a global rank that defaults to the group's first member.
 
@@ -49,7 +48,7 @@ def differentiable_broadcast(input: Tensor, src: int | None = None, group: Group
     return input if communicator.size == 1 else linear.broadcast(communicator, origin, [input], root)[0]
 
 
-@no_compile
+@guarded_by_group
 def differentiable_reduce_scatter(input: Tensor | Sequence[Tensor], group: Group = None) -> Tensor:
     """The sum over ranks of the pieces for this rank. The backward pass is a gather.
 
@@ -71,7 +70,7 @@ def differentiable_all_to_all(input: Tensor, group: Group = None) -> Tensor: ...
 def differentiable_all_to_all(input: Sequence[Tensor], group: Group = None) -> list[Tensor]: ...
 
 
-@no_compile
+@guarded_by_group
 def differentiable_all_to_all(input: Tensor | Sequence[Tensor], group: Group = None) -> Tensor | list[Tensor]:
     """Send the i-th piece to the i-th rank, and return what the ranks sent to this one. Gradients go back the same way.
 

@@ -1,31 +1,45 @@
 """`all_reduce` and `all_gather` of nested data, in one exchange."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fabricore._utils.text import spec_of
+from fabricore._utils.text import name_tensor, spec_of
 from fabricore._utils.treespec import unflatten
 from fabricore.collectives.communicator import Communicator
-from fabricore.control.fingerprint import UNEVEN_GATHER
+from fabricore.control.fingerprint import UNEVEN_GATHER, Call
 from fabricore.ops import integers
 from fabricore.ops.autograd import Origin, Transpose, connect, needs_grad
 from fabricore.ops.buckets import Spec, make_buckets
 from fabricore.ops.plan import Plan, flatten_and_plan
-from fabricore.serialization.buffers import allocate_on
-from fabricore.transport.reduce import accumulator_of, resolve_op
+from fabricore.serialization.buffers import allocate_on, is_plain_raw
+from fabricore.transport.reduce import accumulator_of, op_error, resolve_op
 
 _ALL_REDUCE, _ALL_GATHER = Origin("all_reduce"), Origin("all_gather")
+_SMALL_BYTES = 2**15  # Above this, reducing into a new tensor is faster than copying first.
 # A source, a target and an op.
 _Reduction = tuple[Tensor, Tensor, str]
 
 
 def all_reduce(communicator: Communicator, data: Any, reduce_op: Any, sync_grads: bool) -> Any:
+    is_bare = not sync_grads and type(reduce_op) is str and is_plain_raw(data)
+    if is_bare and (known := _bare_float_reduction(reduce_op, data.dtype, data.shape)):
+        result = data.detach().clone() if data.requires_grad else data.clone()
+        communicator.all_reduce_raw(known[0], result, known[1])
+        return result
     return reduce(communicator, _ALL_REDUCE, data, resolve_op(reduce_op), sync_grads)
+
+
+@lru_cache(maxsize=1024)
+def _bare_float_reduction(op: str, dtype: torch.dtype, shape: torch.Size) -> tuple[Call, str] | None:
+    """For one small CPU tensor of floats, which needs no plan: the call that `reduce` would make, and the op."""
+    op = resolve_op(op)
+    is_simple = dtype.is_floating_point and not op_error(op, dtype) and shape.numel() * dtype.itemsize <= _SMALL_BYTES
+    return (_ALL_REDUCE.call(f"{name_tensor(dtype, shape, 'cpu')}, {op}"), op) if is_simple else None
 
 
 def all_gather(communicator: Communicator, data: Any, sync_grads: bool) -> Any:

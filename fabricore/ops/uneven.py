@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from fabricore._utils.torch_compat import no_compile
 from fabricore.collectives.collective import Collective
-from fabricore.collectives.groups import Group, checked_communicator
+from fabricore.collectives.groups import Group, checked_communicator, guarded_by_group
 from fabricore.control.fingerprint import Call
 from fabricore.ops import linear
 from fabricore.ops.autograd import Origin
@@ -12,7 +11,7 @@ from fabricore.ops.autograd import Origin
 _OP = "gather_all_tensors"
 
 
-@no_compile
+@guarded_by_group
 def gather_all_tensors(result: Tensor, group: Group = None) -> list[Tensor]:
     """Every rank's tensor, by rank. Any dimension may differ or be 0, and so may the number of dimensions.
 
@@ -24,7 +23,7 @@ def gather_all_tensors(result: Tensor, group: Group = None) -> list[Tensor]:
     return _with_empties_converted(communicator.all_gather_v(call, result)[0])
 
 
-@no_compile
+@guarded_by_group
 def gather_copies(collective: Collective, tensor: Tensor, sync_grads: bool) -> list[Tensor]:
     """For `fabric.gather_all_tensors`, whose results are all new."""
     if sync_grads:

@@ -17,6 +17,8 @@ _HUGE_PAGE = 2**21  # Bytes, on x86-64 and on ARM with 4 KiB pages.
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
+_STRIDED = torch.strided
+
 
 class Buffer(NamedTuple):
     """`size` bytes at `address`, which stay valid while `owner` lives."""
@@ -134,6 +136,17 @@ def tensor_error(tensor: Any) -> TypeError | None:
 def is_raw(tensor: Tensor) -> bool:
     """Whether the tensor's memory holds exactly its values, in row-major order, on the CPU."""
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def is_plain_raw(value: Any) -> bool:
+    """Whether `value` is an ordinary tensor that passes `tensor_error` and `is_raw`. It is quicker than the two."""
+    return (
+        type(value) is Tensor
+        and value.is_cpu
+        and value.layout is _STRIDED
+        and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
+        and value.is_contiguous()
+    )
 
 
 def readable(tensor: Tensor) -> Tensor:

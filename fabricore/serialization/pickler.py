@@ -35,18 +35,25 @@ _LARGEST_DEFINITION = 2**16  # Bytes of a class that is sent along in case the r
 _LARGE_LEAF = 2**20  # Bytes. Below this `clone` is the quickest way to copy, and above it huge pages are.
 # Pickled classes, which are kept because an object collective may send the same class in every step.
 _definitions: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+_idle_packers: list["Packer"] = []
+# The packages that every rank has. What else an object needs, a receiver may fail to import or to rebuild.
+_ALWAYS_THERE = frozenset({"builtins", "collections", "_operator", "torch", "numpy", "fabricore"})
 
 
 class Packed:
     """A pickled object. Its leaves are still the caller's own, so packing copies no tensor."""
 
-    __slots__ = ("body_size", "leaves", "specs", "stream")
+    __slots__ = ("body_size", "leaves", "may_fail", "specs", "stream")
 
-    def __init__(self, stream: bytes, leaves: list[Leaf]) -> None:
+    def __init__(self, stream: bytes, leaves: list[Leaf], may_fail: bool) -> None:
         self.stream = stream
+        # Whether unpickling needs a class or function that another process may lack.
+        self.may_fail = may_fail
         self.leaves = leaves
         self.specs: list[Spec] = []
         self.body_size = 0
+        if not leaves:
+            return
         # Equal specs become one object, which is pickled once.
         known: dict[Spec, Spec] = {}
         for leaf in leaves:
@@ -78,7 +85,16 @@ class Packed:
 
 def pack(obj: Any) -> Packed:
     """Pickle `obj` for another rank of the same job."""
-    return Packer().pack(obj)
+    try:
+        # Making a pickler takes longer than pickling a small dict. Taking it from the list keeps other threads off it.
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = Packer()
+    packed = packer.pack(obj)
+    if not packed.may_fail and len(packed.stream) < _LARGEST_DEFINITION:
+        packer.reset()
+        _idle_packers.append(packer)
+    return packed
 
 
 def unpack(stream: Any, specs: Sequence[Spec], leaves: Sequence[Leaf], device: torch.device = CPU) -> Any:
@@ -195,11 +211,19 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._file = io.BytesIO()
         self._defining = defining
         self._leaves: list[Leaf] = []
+        self._may_fail = False
         super().__init__(self._file, 5, _stays_in_stream)
 
     def pack(self, obj: Any) -> Packed:
         self.dump(obj)
-        return Packed(self._file.getvalue(), self._leaves)
+        return Packed(self._file.getvalue(), self._leaves, self._may_fail)
+
+    def reset(self) -> None:
+        """Forget the last object, so that another can be packed."""
+        self.clear_memo()
+        self._file.seek(0)
+        self._file.truncate()
+        self._leaves = []
 
     def _take_out(self, leaf: Leaf) -> tuple[Any, ...]:
         self._leaves.append(leaf)
@@ -224,6 +248,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is CodeType:
             # cloudpickle drops the file name, which tracebacks and our own messages need.
             return marshal.loads, (marshal.dumps(obj),)
+        if not self._may_fail and (callable(obj) or cls is ModuleType):
+            # Whatever rebuilds an object is pickled too, and so comes by here.
+            self._may_fail = str(getattr(obj, "__module__", "")).partition(".")[0] not in _ALWAYS_THERE
         if cls is FunctionType:
             return self._reduce_function(obj)
         if issubclass(cls, type):

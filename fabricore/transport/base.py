@@ -1,5 +1,6 @@
 """What a transport must do: move bytes between the members of one group. All ranks here are group ranks."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from fabricore.control.watchdog import Watchdog
 from fabricore.serialization.buffers import Buffer, allocate, buffer_of
-from fabricore.transport.reduce import reduce_local
+from fabricore.transport.reduce import ReduceScratch, reduce_local
 
 BuffersByPeer = Mapping[int, Sequence[Buffer]]
 
@@ -37,6 +38,20 @@ class Transport(ABC):
     @abstractmethod
     def all_gather_inline(self, frame: bytes) -> list[bytes]:
         """Give every member's short frame to every member, in one round. Frames may differ in length."""
+
+    def all_gather_checked(self, fingerprint: bytes, payload: bytes) -> list[bytes] | None:
+        """`all_gather_inline` of the two together. Returns the payloads, or `None` if the fingerprints differ."""
+        frames = self.all_gather_inline(fingerprint + payload)
+        if all(frame.startswith(fingerprint) for frame in frames):
+            return [frame[len(fingerprint) :] for frame in frames]
+        return None
+
+    def reduce_checked(self, fingerprint: bytes, address: int, scratch: ReduceScratch) -> bool:
+        """`all_gather_checked` of the bytes at `address`, which are then replaced by the members' reduction."""
+        payloads = self.all_gather_checked(fingerprint, ctypes.string_at(address, scratch.size))
+        if payloads is not None:
+            scratch.reduce(payloads, address)
+        return payloads is not None
 
     @abstractmethod
     def send_recv(self, sends: BuffersByPeer, recvs: BuffersByPeer) -> None:

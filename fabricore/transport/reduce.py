@@ -22,6 +22,7 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
     "bxor": torch.bitwise_xor,
 }
 _NAMES = {**{name: name for name in _COMBINE}, "avg": "mean", "prod": "product"}
+_add = torch.add
 _BITWISE = frozenset({"band", "bor", "bxor"})
 
 _REDUCED_DIRECTLY = frozenset(
@@ -118,7 +119,7 @@ class ReduceScratch:
     It is kept from call to call, because making tensor views of the payloads takes longer than adding them.
     """
 
-    __slots__ = ("_address", "_is_one_addition", "_memory", "_op", "_parts", "_size", "result")
+    __slots__ = ("_address", "_is_one_addition", "_memory", "_op", "_parts", "result", "size", "views")
 
     def __init__(self, members: int, dtype: torch.dtype, size: int, op: str) -> None:
         # An inference tensor could not be written to by a later call outside inference mode.
@@ -128,16 +129,22 @@ class ReduceScratch:
             self.result = self._parts[0]
         self._memory = buffer_of(rows).as_array().data
         self._address = rows.data_ptr()
-        self._size = size
+        self.size = size
         self._op = op
+        # For a transport that has the payloads in memory of its own: tensors over that, by the parity of the round.
+        self.views: list[Sequence[Tensor] | None] = [None, None]
         self._is_one_addition = op == "sum" and members == 2 and dtype in (torch.float32, torch.float64, torch.int64)
 
     def reduce(self, payloads: list[bytes], address: int | None) -> None:
         """Reduce into `result`, and copy that to `address`. Going in rank order gives every member the same bits."""
         self._memory[:] = b"".join(payloads)
+        self.reduce_parts(self._parts, address)
+
+    def reduce_parts(self, parts: Sequence[Tensor], address: int | None) -> None:
+        """The same, for payloads that are tensors already."""
         if self._is_one_addition:
-            self.result.add_(self._parts[1])
+            _add(parts[0], parts[1], out=self.result)
         else:
-            reduce_local(self._parts, self._op, self.result)
+            reduce_local(parts, self._op, self.result)
         if address is not None:
-            ctypes.memmove(address, self._address, self._size)
+            ctypes.memmove(address, self._address, self.size)

@@ -14,6 +14,7 @@ import ctypes
 import mmap
 import os
 from collections.abc import Sequence
+from ctypes import memmove
 from time import perf_counter
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ from fabricore.control.watchdog import CHECK_INTERVAL_SECONDS
 from fabricore.serialization.buffers import Buffer, Cursor
 from fabricore.transport import segment as posix
 from fabricore.transport.base import BuffersByPeer, Transport
-from fabricore.transport.reduce import reduce_local
+from fabricore.transport.reduce import ReduceScratch, reduce_local
 from fabricore.transport.segment import NONCE_SIZE, SEMAPHORE_SIZE, Segment
 
 _ABORTED_OFFSET = NONCE_SIZE  # One byte, which any member sets to make the others leave their calls.
@@ -99,7 +100,7 @@ class SharedMemoryTransport(Transport):
         super().__init__(group_rank, size)
         layout = self._layout = Layout(size)
         self.frame_limit = layout.frame_limit
-        self._memory = segment.memory
+        self._memory, self._address = segment.memory, segment.address
         # The same memory as 64-bit words. A byte offset becomes an index by `>> 3`.
         self._words = memoryview(segment.memory).cast("q")
         self._views: dict[tuple[torch.dtype, int, int, int], list[Tensor]] = {}
@@ -177,6 +178,44 @@ class SharedMemoryTransport(Transport):
         self._round()
         return [memory[at + _FRAME_HEADER : at + _FRAME_HEADER + words[(at >> 3) + 1]] for at in headers]
 
+    def all_gather_checked(self, fingerprint: bytes, payload: bytes) -> list[bytes] | None:
+        # This is most of the time of a small call, so it avoids every copy and call that it can.
+        memory, words, me = self._memory, self._words, self.group_rank
+        headers, skip = self._frames[self._rounds & 1], _FRAME_HEADER + len(fingerprint)
+        frame, at = fingerprint + payload, headers[me] + _FRAME_HEADER
+        words[(at >> 3) - 1] = len(frame)
+        memory[at : at + len(frame)] = frame
+        self._round()
+        payloads = [payload] * self.size
+        for peer in self.peers:
+            at = headers[peer]
+            if memory[at + _FRAME_HEADER : at + skip] != fingerprint:
+                return None
+            payloads[peer] = memory[at + skip : at + _FRAME_HEADER + words[(at >> 3) + 1]]
+        return payloads
+
+    def reduce_checked(self, fingerprint: bytes, address: int, scratch: ReduceScratch) -> bool:
+        # The members' payloads are reduced where they lie.
+        memory, parity, size, length = self._memory, self._rounds & 1, scratch.size, len(fingerprint)
+        headers = self._frames[parity]
+        at = headers[self.group_rank] + _FRAME_HEADER
+        self._words[(at >> 3) - 1] = length + size
+        memory[at : at + length] = fingerprint
+        memmove(self._address + at + length, address, size)
+        self._round()
+        for peer in self.peers:
+            at = headers[peer] + _FRAME_HEADER
+            if memory[at : at + length] != fingerprint:
+                return False
+        if (parts := scratch.views[parity]) is None:
+            dtype, count = scratch.result.dtype, scratch.result.numel()
+            starts = [header + _FRAME_HEADER + length for header in headers]
+            parts = scratch.views[parity] = [
+                torch.frombuffer(memory, dtype=dtype, count=count, offset=s) for s in starts
+            ]
+        scratch.reduce_parts(parts, address)
+        return True
+
     def all_gather_v(self, mine: Sequence[Buffer], recvs: BuffersByPeer, longest: int) -> None:
         # Each member writes its bytes once, a slot in each round, and all the others copy them from there.
         slot_size = self._layout.slot_size
@@ -201,9 +240,9 @@ class SharedMemoryTransport(Transport):
             # Reduce-scatter: publish the slices that the others reduce, then reduce this member's own from their slots.
             slot, chunk = self._slots[self._rounds & 1][me], source_address + first * width
             if low:
-                ctypes.memmove(slot, chunk, low * width)
+                memmove(slot, chunk, low * width)
             if high < length:
-                ctypes.memmove(slot + high * width, chunk + high * width, (length - high) * width)
+                memmove(slot + high * width, chunk + high * width, (length - high) * width)
             parity = self._round()
 
             mine = target[first + low : first + high]
@@ -213,10 +252,10 @@ class SharedMemoryTransport(Transport):
 
             # All-gather: publish the reduced slice, and copy those of the others.
             slots, chunk = self._slots[1 - parity], target_address + first * width
-            ctypes.memmove(slots[me], chunk + low * width, (high - low) * width)
+            memmove(slots[me], chunk + low * width, (high - low) * width)
             self._round()
             for peer in self.peers:
-                ctypes.memmove(chunk + cuts[peer] * width, slots[peer], (cuts[peer + 1] - cuts[peer]) * width)
+                memmove(chunk + cuts[peer] * width, slots[peer], (cuts[peer + 1] - cuts[peer]) * width)
 
     def _peer_views(self, dtype: torch.dtype, parity: int, low: int, high: int) -> list[Tensor]:
         """Elements `low` to `high` of each peer's slot. They are cached, since making a view takes microseconds."""
@@ -257,7 +296,7 @@ class SharedMemoryTransport(Transport):
             self._drain_doorbell()
             for peer, inbox in self._inboxes.items():
                 if not posix.sem_trywait(inbox.full):
-                    ctypes.memmove(buffer.address, inbox.address, buffer.size)
+                    memmove(buffer.address, inbox.address, buffer.size)
                     posix.sem_post(inbox.free)
                     posix.sem_post(self._doorbells[peer])
                     return peer

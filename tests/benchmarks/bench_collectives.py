@@ -1,6 +1,7 @@
 """Collectives on one host. The ranks run under mpiexec, so that MPI takes its turns in the same processes."""
 
 import contextlib
+import functools
 import os
 import pickle
 import subprocess
@@ -22,12 +23,14 @@ def checked_sum(fabric, count, reducers):
     """Timed calls add up zeros, which cannot overflow. So first each reducer must get a real sum right."""
     tensor = torch.zeros(count)
     pattern = torch.arange(count) % 100
-    for reduce in reducers.values():
+    # mpi4py takes longer to convert a tensor than to reduce it, so it gets an array over the same memory.
+    calls = {name: functools.partial(f, tensor.numpy() if name == "MPI" else tensor) for name, f in reducers.items()}
+    for reduce in calls.values():
         tensor.copy_(pattern + fabric.global_rank)
-        reduce(tensor)
+        reduce()
         assert torch.equal(tensor, (pattern * fabric.world_size + sum(range(fabric.world_size))).float())
     tensor.zero_()
-    return {name: lambda reduce=reduce: reduce(tensor) for name, reduce in reducers.items()}
+    return calls
 
 
 def checked_gather(fabric, make, gatherers):
@@ -60,14 +63,14 @@ def beside_mpi(fabric):
 
     world = MPI.COMM_WORLD
     barriers = {"fabricore": fabric.barrier, "gloo": dist.barrier, "MPI": world.Barrier}
-    rows = rows_against("`barrier`", interleave(barriers), {"gloo": 40, "MPI": None})
+    rows = rows_against("`barrier`", interleave(barriers), {"gloo": 40, "MPI": 1})
 
     reducers = {
         "fabricore": fabric.strategy.collective.all_reduce,
         "gloo": dist.all_reduce,
-        "MPI": lambda tensor: world.Allreduce(MPI.IN_PLACE, tensor),
+        "MPI": functools.partial(world.Allreduce, MPI.IN_PLACE),
     }
-    listed = {4: ("4 B", 20, None), MIB: ("1 MiB", 8, 1.2), 64 * MIB: ("64 MiB", 3, 1.5)}
+    listed = {4: ("4 B", 20, 0.5), 2**14: ("16 KiB", None, 1), MIB: ("1 MiB", 8, 1.2), 64 * MIB: ("64 MiB", 3, 1.5)}
     for size in (4, 256, 2**12, 2**14, 2**16, 2**18, MIB, 8 * MIB, 64 * MIB):
         source, target = torch.zeros(2, size // 4)
         contenders = checked_sum(fabric, size // 4, reducers)
@@ -86,7 +89,9 @@ def beside_mpi(fabric):
         ("1,000 small tensors", many_tensors(1000), 15, 5),
     ]:
         samples = interleave(checked_gather(fabric, make, gatherers), rounds)
-        rows += rows_against(f"`all_gather_object`, {label}", samples, {"torch": target, "mpi4py": None})
+        rows += rows_against(
+            f"`all_gather_object`, {label}", samples, {"torch": target, "mpi4py": 1 if make is small_dict else None}
+        )
     return rows
 
 

@@ -28,6 +28,7 @@ from fabricore.errors import DesyncError, copy_error
 from fabricore.transport.gloo import close_connections
 
 _STALL_SECONDS = 2.0  # How long a rank stays in one place before it publishes, and between its looks at the others.
+_CLOSING_SECONDS = 1.0  # Time for every rank to learn of a deadlock, before a lost connection would tell it less.
 _IDLE_BYTES = 2**16  # A process that writes more than this in that time is sending data, and is not stalled.
 _RECENT_CALLS = 16  # A rank that has passed a mismatched call does not get far before it needs the other one.
 _HINT = "Every rank must make the same calls in the same order, with the same dtypes and shapes."
@@ -78,12 +79,17 @@ class PlainStallCheck:
         self._next_look = 0.0
         self._written: int | None = None
         self._count = 0
+        # Once a deadlock is found: the id of the main thread's group, and when to close its connections.
+        self._closing: tuple[str, float] | None = None
         self._stall: _Stall | None = None
         # The stalls that showed a deadlock at the last look. One of them may just have ended, so it takes two looks.
         self._suspects: dict[int, int] | None = None
 
     def __call__(self, store: dist.Store) -> None:
         monitor, now = self._monitor, self._monitor.clock.monotonic()
+        if self._closing is not None:
+            self._close_when_due(store, now)
+            return
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         # In a call of ours the main thread keeps moving, but its counts do not.
         edge = monitor.last_edge
@@ -96,7 +102,9 @@ class PlainStallCheck:
         if position is None:
             return
         if is_plain and self._stall is not None and (error := monitor.aborts.get(self._stall.edge.communicator_id)):
-            self._interrupt(self._stall.edge.communicator_id, copy_error(error))
+            # The exception is raised once the call returns, and then takes the place of that for the lost connection.
+            raise_in_main_thread(copy_error(error))
+            self._closing = self._stall.edge.communicator_id, now + _CLOSING_SECONDS
             return
         if now < self._next_look:
             return
@@ -129,6 +137,9 @@ class PlainStallCheck:
         for name, theirs in edge.sequence_numbers.items():
             numbers[name] = {**numbers.get(name, {}), **theirs}
         self._count += 1
+        if frame is not None:
+            # Names of groups repeat, so an abort from before this stall is that of an earlier group.
+            self._monitor.aborts.pop(edge.communicator_id, None)
         self._stall = _Stall(self._count, edge._replace(sequence_numbers=numbers), _describe(recorded[-_RECENT_CALLS:]))
         store.set(self._key(self._monitor.rank), pickle.dumps(self._stall))  # type: ignore[arg-type]
 
@@ -186,14 +197,15 @@ class PlainStallCheck:
             for communicator_id in {edges[rank].communicator_id for rank in involved}:
                 monitor.publish(AbortEvent(communicator_id, error))
 
-    def _interrupt(self, communicator_id: str, error: BaseException) -> None:
-        """The exception is set first, so that it takes the place of the one for the lost connection."""
-        self._position = self._stall = None
-        del self._monitor.aborts[communicator_id]
-        raise_in_main_thread(error)
-        for name, group in _gloo_groups().items():
-            if _id_of(name) == communicator_id:
-                close_connections(torch_compat.cpu_backend(group))
+    def _close_when_due(self, store: dist.Store, now: float) -> None:
+        assert self._closing is not None
+        communicator_id, due = self._closing
+        if now >= due:
+            self._closing = self._position = None
+            self._withdraw(store)
+            for name, group in _gloo_groups().items():
+                if _id_of(name) == communicator_id:
+                    close_connections(torch_compat.cpu_backend(group))
 
 
 def _id_of(group_name: str) -> str:
