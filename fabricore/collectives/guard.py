@@ -32,9 +32,10 @@ def guarded(find: Callable[..., Communicator]) -> Callable[[Callable[P, T]], Cal
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            # The compiler cannot break its graph inside a `try` block.
+            if is_compiling():
+                return torch.compiler.disable(call)(*args, **kwargs)  # type: ignore[no-any-return]
             try:
-                if is_compiling():
-                    return torch.compiler.disable(function)(*args, **kwargs)  # type: ignore[no-any-return]
                 return function(*args, **kwargs)
             except _OWN_ERRORS:
                 raise
