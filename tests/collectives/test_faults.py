@@ -131,7 +131,7 @@ def die_at_step(fabric, step):
 
         return call
 
-    for name in ("all_gather_inline", "send_recv", "all_gather_v", "reduce"):
+    for name in ("all_gather_inline", "all_gather_checked", "send_recv", "all_gather_v", "reduce", "reduce_checked"):
         setattr(transport, name, counted(getattr(transport, name)))
 
 

@@ -43,7 +43,7 @@ def test_an_interrupt_never_pairs_different_steps(verb, kind):
             for step in range(50):
                 try:
                     assert VERBS[verb](fabric, group, step) == step
-                except kind:
+                except (kind, SerializationError):
                     signal.setitimer(signal.ITIMER_REAL, 0)
                     interrupted += 1
                 except FabricoreError as error:

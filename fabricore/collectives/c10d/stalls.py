@@ -20,6 +20,7 @@ import torch.distributed as dist
 from fabricore._utils import torch_compat
 from fabricore._utils.python_compat import raise_in_main_thread
 from fabricore._utils.stack import call_site
+from fabricore._utils.text import name_ranks
 from fabricore.control.deadlock import WaitForEdge, cycle_through, is_only_caller
 from fabricore.control.events import COLLECTIVES, AbortEvent, PlainCalls, SequenceNumbers
 from fabricore.control.fingerprint import Call, CallReport, explain_mismatch
@@ -175,6 +176,8 @@ class PlainStallCheck:
         else:
             return None
         site = f"{call_site(threading.main_thread().ident)}, in plain torch.distributed"
+        if groups[name] is not dist.group.WORLD:
+            site += f" on group {name[:8]} of {name_ranks(dist.get_process_group_ranks(groups[name]))}"
         return WaitForEdge(_id_of(name), required, numbers, CallReport(call, site, self._host))
 
     def _look_at_others(self, store: dist.Store, mine: _Stall) -> None:
