@@ -3,6 +3,8 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from fabricore._utils import env as _env
+
 if TYPE_CHECKING:
     from fabricore.collectives.c10d.backend import register_backend
     from fabricore.fabric import Fabric
@@ -28,10 +30,20 @@ _HOMES = {
 _SUBMODULES = ("collectives", "compat", "errors", "loggers", "ops", "spatial", "strategies", "testing", "utilities")
 
 
+class _WindowsFabric:
+    """`Fabric` where its module cannot be imported. A program that only imports the name still runs."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        _env.check_platform()
+
+
 def __getattr__(name: str) -> object:
+    if name == "Fabric" and _env.is_windows():
+        return _WindowsFabric
     if name in _SUBMODULES:
         return _import_module(f"{__name__}.{name}")
     if name in _HOMES:
+        _env.check_platform()
         return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from typing_extensions import Self
 
 from fabricore._utils import torch_compat
+from fabricore._utils.env import check_platform
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout
 from fabricore._utils.tree import Stateful, map_leaves, move_to
 from fabricore.checkpoint.state import Filter
@@ -105,6 +106,7 @@ class Fabric:
         max_restarts: int = 0,
         plugins: None = None,
     ) -> None:
+        check_platform()
         session.leave_earlier_job()
         # The flags of `fabricore run` describe the world, and not a `Fabric` that is local to one of its ranks.
         takes_flags = flags.is_active() and not is_local_to_rank(find_outer_world(), devices, num_nodes)

@@ -6,6 +6,8 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 
+from fabricore.errors import UsageError
+
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
@@ -65,3 +67,12 @@ def variables_set(values: Mapping[str, str]) -> Iterator[None]:
 def where_unset(values: Mapping[str, str | None]) -> dict[str, str]:
     """The values for those variables that are unset or empty."""
     return {name: value for name, value in values.items() if value is not None and read_variable(name) is None}
+
+
+def is_windows() -> bool:
+    return sys.platform == "win32" or not hasattr(os, "register_at_fork")
+
+
+def check_platform() -> None:
+    if is_windows():
+        raise UsageError("fabricore does not support Windows: it needs `fork` and Unix sockets. Run it under WSL 2.")

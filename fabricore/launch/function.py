@@ -26,6 +26,7 @@ from fabricore.launch.script.hydra import HydraJob, current_job
 from fabricore.launch.signals import DeferredSignals
 from fabricore.launch.store import LaunchStore, check_variables, open_launch_store
 from fabricore.launch.supervisor import Supervisor
+from fabricore.launch.worker.coverage import Measurement
 from fabricore.launch.worker.inheritance import GlobalState, ProcessEnv, threads_per_rank, working_directory
 from fabricore.launch.worker.main import run_rank, spawned_main
 from fabricore.launch.worker.messages import WorkerSpec
@@ -207,6 +208,7 @@ class _Attempt:
             script_file=payload.script_file if payload else None,
             script_setup=ScriptSetup.capture() if payload else None,
             prepare=rank_preparation.get(),
+            coverage=Measurement.capture(),
         )
         for rank, device in zip(config.ranks, config.devices, strict=True):
             variables = store.variables(rank, restart_count)

@@ -10,8 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fabricore.launch.forkserver import client
-from fabricore.launch.forkserver.reaper import parents
+from fabricore._utils.env import is_windows
 
 # A variable of these that is left set would make a later `Fabric` join a world that no longer exists.
 _RENDEZVOUS_VARIABLES = (
@@ -60,6 +59,12 @@ def _inventory() -> dict[object, str]:
 
 def _processes() -> dict[object, str]:
     """The descendants of this process, except those that are meant to stay."""
+    if is_windows():
+        return {}
+    # Every pytest run imports this module, also on Windows, where the launcher cannot be imported.
+    from fabricore.launch.forkserver import client
+    from fabricore.launch.forkserver.reaper import parents
+
     family, parent_of = [os.getpid()], parents()
     for member in family:
         family += [pid for pid, parent in parent_of.items() if parent == member]
@@ -76,7 +81,7 @@ def _processes() -> dict[object, str]:
 def _groups() -> dict[object, str]:
     """The process groups of torch.distributed."""
     distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available():
+    if distributed is None or is_windows() or not distributed.is_available():
         return {}
     from fabricore._utils import torch_compat
     from fabricore.collectives.world import World

@@ -9,23 +9,15 @@ from typing import Any
 
 import pytest
 
+from fabricore._utils.env import check_platform
+from fabricore.testing.fixtures import RANK_FIXTURES, RankFixture, defer
+
 _MARKER_HELP = (
     "distributed(world_size=2, **fabric_kwargs): run the test on every rank of a fabricore launch, with a `fabric` "
-    "fixture. A list of world sizes runs it once for each."
+    "fixture. A list of world sizes, strategies or precisions runs it once for each."
 )
-# The hidden parameter through which a list of world sizes becomes several tests.
-_WORLD_SIZE = "_fabricore_world_size"
-
-
-class _FabricPlaceholder:
-    """The value of the `fabric` fixture in pytest's own process. On each rank, the real `Fabric` replaces it."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise AttributeError(
-            f"`fabric.{name}` was used in a fixture. Fixtures run once, outside the ranks: use `fabric` in the test."
-        )
+# By argument of the marker, the hidden parameter through which a list becomes several tests.
+_PARAMETERS = {name: f"_fabricore_{name}" for name in ("world_size", "strategy", "precision")}
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -55,11 +47,16 @@ def _world_sizes(options: dict[str, Any]) -> list[int]:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """Make one test for each of a list of world sizes."""
-    options = _options(metafunc.definition)
-    if options is not None and isinstance(options.get("world_size"), list | tuple | range):
-        metafunc.fixturenames.append(_WORLD_SIZE)
-        metafunc.parametrize(_WORLD_SIZE, _world_sizes(options), ids=lambda size: f"world_size={size}")
+    """Make one test for each combination of the marker's lists."""
+    options = _options(metafunc.definition) or {}
+    for name, parameter in _PARAMETERS.items():
+        if isinstance(options.get(name), list | tuple | range):
+            values = _world_sizes(options) if name == "world_size" else list(options[name])
+            if not values:
+                pytest.fail(f"The list of `distributed({name}=...)` is empty.", pytrace=False)
+            labels = [value if isinstance(value, str | int | None) else type(value).__name__ for value in values]
+            metafunc.fixturenames.append(parameter)
+            metafunc.parametrize(parameter, values, ids=[f"{name}={label}" for label in labels])
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -70,10 +67,17 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 @pytest.fixture
 def fabric(request: pytest.FixtureRequest) -> Any:
-    """This rank's launched `Fabric`, in a test marked `distributed`."""
+    """This rank's launched `Fabric`, in a test marked `distributed`. A fixture that uses it runs on each rank."""
     if _options(request.node) is None:
         pytest.fail("The `fabric` fixture needs `@pytest.mark.distributed(world_size=...)` on the test.", pytrace=False)
-    return _FabricPlaceholder()
+    request.node.stash[RANK_FIXTURES] = [placeholder := RankFixture("fabric")]
+    return placeholder
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest) -> RankFixture | None:
+    """Leave a fixture that uses `fabric` to the ranks. pytest has set up its arguments by now."""
+    return defer(fixturedef, request) if RANK_FIXTURES in request.node.stash else None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -85,15 +89,13 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         return None
     if inspect.iscoroutinefunction(pyfuncitem.obj):
         pytest.fail("`distributed` cannot run async tests. Call `asyncio.run` in a plain one.", pytrace=False)
+    check_platform()
     from fabricore.testing.runner import run_on_ranks
 
-    size = pyfuncitem.funcargs.get(_WORLD_SIZE) or _world_sizes(options)[0]
+    # `funcargs` lacks them, because pytest drops the names that no function has as an argument.
+    chosen = pyfuncitem.callspec.params if hasattr(pyfuncitem, "callspec") else {}
+    options |= {name: chosen[parameter] for name, parameter in _PARAMETERS.items() if parameter in chosen}
+    size = _world_sizes(options)[0]
     options.pop("world_size", None)
-    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    wants_fabric = isinstance(arguments.get("fabric"), _FabricPlaceholder)
-    if wants_fabric:
-        del arguments["fabric"]
-    run_on_ranks(
-        pyfuncitem, arguments, wants_fabric, {"accelerator": "cpu", "strategy": "ddp", "devices": size, **options}
-    )
+    run_on_ranks(pyfuncitem, {"accelerator": "cpu", "strategy": "ddp", "devices": size, **options})
     return True

@@ -114,6 +114,8 @@ def _set_up_process(control: socket.socket, spec: WorkerSpec, job: Job | None) -
     spec.process_env.apply()
     os.environ.update(spec.variables)
     use_threads(spec.threads)
+    if spec.coverage is not None:
+        spec.coverage.start()
     if load is not None:
         sys.meta_path.insert(0, ModuleFinder(spec.module_files))
         if spec.prepare is not None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from fabricore.launch.failures import RankFailure
+from fabricore.launch.worker.coverage import Measurement
 from fabricore.launch.worker.inheritance import GlobalState, ProcessEnv
 from fabricore.launch.worker.payload import ModuleFiles
 from fabricore.launch.worker.script_setup import ScriptSetup
@@ -35,6 +36,7 @@ class WorkerSpec:
     script_setup: ScriptSetup | None
     # Called before the job is unpickled, and so before the user's modules are imported.
     prepare: Callable[[], None] | None
+    coverage: Measurement | None
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,9 @@ _SITE_PACKAGES = tuple(folder + os.sep for folder in (*site.getsitepackages(), s
 # Their state describes one process, or is carried to the ranks in another way.
 _NOT_COMPARED = frozenset(("fabricore", "sys", "tempfile", "warnings", "__main__", "__mp_main__", "_pytest"))
 # What these put into other modules serves the caller's own session, and no rank misses it.
-_TOOLS = frozenset("fabricore _pytest _pydevd_bundle coverage debugpy IPython ipykernel matplotlib_inline".split())
+_TOOLS = frozenset(
+    "fabricore _pytest pytest_mock _pydevd_bundle coverage debugpy IPython ipykernel matplotlib_inline".split()
+)
 _MUTATORS = frozenset("add append clear discard extend insert pop remove setdefault update".split())
 _MAX_ITEMS = 1000  # A longer container is compared by its length alone, which keeps a launch quick.
 _MAX_DEPTH = 3  # Of nested containers. It also ends the walk in one that contains itself.

@@ -1,0 +1,100 @@
+"""Making the patches of a test's `monkeypatch` again on ranks that have imported their modules afresh."""
+
+import contextlib
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+from fabricore.serialization.pickler import Packer
+
+
+@dataclass(frozen=True)
+class _Patch:
+    # A module and the attributes that lead from it to the patched object, or else that object and no attributes.
+    root: Any
+    path: tuple[str, ...]
+    is_item: bool
+    key: Any
+    # Empty if the attribute or item was deleted.
+    value: tuple[Any, ...]
+
+    def apply(self, patcher: pytest.MonkeyPatch) -> None:
+        target = functools.reduce(getattr, self.path, self.root)
+        if self.is_item and self.value:
+            patcher.setitem(target, self.key, self.value[0])
+        elif self.is_item:
+            patcher.delitem(target, self.key, raising=False)
+        elif self.value:
+            patcher.setattr(target, self.key, self.value[0], raising=False)
+        else:
+            patcher.delattr(target, self.key, raising=False)
+
+
+@contextlib.contextmanager
+def replayed_when_unpickled(patcher: pytest.MonkeyPatch) -> Iterator[None]:
+    """A block in which `patcher` is pickled as a new one that has made the same patches."""
+    patches = []
+    for patch in _patches_of(patcher):
+        try:
+            Packer(defining=True).pack(patch)
+            patches.append(patch)
+        except Exception as error:
+            warnings.warn(
+                f"The ranks lack a fixture's patch of {patch.key!r}, which cannot be pickled ({error}). Give that "
+                "fixture the argument `fabric`, and it will run on each rank.",
+                stacklevel=1,
+            )
+    # The patches are the state, and not arguments, because a patched value may refer back to the patcher.
+    vars(patcher)["__reduce_ex__"] = lambda _: (pytest.MonkeyPatch, (), patches, None, None, _replay)
+    try:
+        yield
+    finally:
+        del vars(patcher)["__reduce_ex__"]
+
+
+def _replay(patcher: pytest.MonkeyPatch, patches: list[_Patch]) -> None:
+    for patch in patches:
+        patch.apply(patcher)
+
+
+def _patches_of(patcher: pytest.MonkeyPatch) -> Iterator[_Patch]:
+    """Ranks inherit the variables, the working directory and `sys.path` in any case."""
+    for target, name, _ in patcher._setattr:
+        # `getattr` would unwrap a class's static methods, and find those of its bases.
+        is_own = name in _attributes(target)
+        value = (_attributes(target)[name],) if is_own else (getattr(target, name),) if hasattr(target, name) else ()
+        yield _Patch(*_place_of(target), False, name, value)
+    for mapping, key, _ in patcher._setitem:
+        if mapping is not os.environ:
+            yield _Patch(*_place_of(mapping), True, key, (mapping[key],) if key in mapping else ())
+
+
+def _place_of(target: Any) -> tuple[Any, tuple[str, ...]]:
+    """Where a rank finds its own `target`. Modules and classes are pickled by name, but other objects are copied."""
+    if isinstance(target, ModuleType | type):
+        return target, ()
+    modules = [module for name, module in sys.modules.copy().items() if name != "__main__"]
+    places = [(module, (name,), value) for module in modules for name, value in _attributes(module).items()]
+    for module, path, value in places:
+        if value is target:
+            return module, path
+    for module, path, owner in places:
+        for name, value in _attributes(owner).items():
+            if value is target:
+                return module, (*path, name)
+    return target, ()
+
+
+def _attributes(owner: Any) -> dict[str, Any]:
+    """This runs none of the object's code, which in a lazy module would import."""
+    try:
+        return dict((type if issubclass(type(owner), type) else object).__getattribute__(owner, "__dict__"))
+    except (AttributeError, TypeError):
+        return {}
