@@ -89,7 +89,7 @@ def test_the_layers_above_the_core_use_only_the_communicator():
 
 
 def test_the_functions_that_tracebacks_are_cut_at_exist():
-    assert [f"def {name}(" in Path(path).read_text() for path, name in FUNCTION_CALLERS] == [True, True]
+    assert [f"def {name}(" in Path(path).read_text() for path, name in FUNCTION_CALLERS] == [True] * 3
 
 
 def test_private_torch_names_are_in_one_module():

@@ -17,7 +17,11 @@ LAUNCHER = f"{PACKAGE}launch{os.sep}"
 MAX_STACK_DEPTH = 20  # Frames of another rank that an error shows.
 
 # The file and name of each function that calls the user's function on a rank. A test checks that they exist.
-FUNCTION_CALLERS = ((f"{PACKAGE}fabric.py", "_call_on_rank"), (f"{PACKAGE}testing{os.sep}runner.py", "__call__"))
+FUNCTION_CALLERS = (
+    (f"{PACKAGE}fabric.py", "_call_on_rank"),
+    (f"{PACKAGE}testing{os.sep}runner.py", "run_test"),
+    (f"{PACKAGE}testing{os.sep}fixtures.py", "_finish"),
+)
 # The code that lies between the user's line and a collective call.
 _LIBRARIES: tuple[str, ...] = (
     PACKAGE,

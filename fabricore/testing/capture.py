@@ -1,7 +1,6 @@
 """Capturing on a rank: its own `capsys`, `caplog` and `recwarn`, and its warnings for pytest's summary."""
 
 import contextlib
-import functools
 import logging
 import pickle
 import warnings
@@ -15,6 +14,7 @@ from _pytest.capture import CaptureManager
 from _pytest.logging import LogCaptureHandler, caplog_handler_key, caplog_records_key, catching_logs
 
 from fabricore.serialization.classes import find_in
+from fabricore.testing.fixtures import pickled_as
 
 _KINDS = (pytest.CaptureFixture, pytest.LogCaptureFixture, pytest.WarningsRecorder)
 
@@ -29,13 +29,10 @@ class Captures:
     @contextlib.contextmanager
     def pickled_empty(self) -> Iterator[None]:
         """A block in which the fixtures are pickled without their state, which leads to all of pytest."""
-        for fixture, _ in self._fixtures:
-            vars(fixture)["__reduce_ex__"] = functools.partial(_reduce_to_empty, type(fixture))
-        try:
-            yield
-        finally:
+        with contextlib.ExitStack() as stack:
             for fixture, _ in self._fixtures:
-                del vars(fixture)["__reduce_ex__"]
+                stack.enter_context(pickled_as(fixture, object.__new__, (type(fixture),)))
+            yield
 
     def start(self, stack: contextlib.ExitStack) -> None:
         """On a rank: capture what this process does, until `stack` closes."""
@@ -48,10 +45,6 @@ class Captures:
                 pytest.WarningsRecorder.__init__(fixture, _ispytest=True)
                 stack.enter_context(fixture)
                 warnings.simplefilter("default")
-
-
-def _reduce_to_empty(kind: type, protocol: int) -> tuple[Any, ...]:
-    return object.__new__, (kind,)
 
 
 def _settings_of(fixture: Any) -> dict[str, Any]:

@@ -58,6 +58,16 @@ def copied_values(fixtures: list[RankFixture], arguments: dict[str, Any]) -> dic
     return {name: value for group in groups for name, value in group.items() if not isinstance(value, RankFixture)}
 
 
+@contextlib.contextmanager
+def pickled_as(value: Any, *reduction: Any) -> Iterator[None]:
+    """A block in which this one object is pickled as `reduction`, wherever it is referred to."""
+    vars(value)["__reduce_ex__"] = lambda protocol: reduction
+    try:
+        yield
+    finally:
+        del vars(value)["__reduce_ex__"]
+
+
 class _ByName:
     """A fixture's function, which a rank takes from its own import of the module.
 

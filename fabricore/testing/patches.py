@@ -1,18 +1,19 @@
 """Making the patches of a test's `monkeypatch` again on ranks that have imported their modules afresh."""
 
-import contextlib
 import functools
 import os
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import pytest
 
 from fabricore.serialization.pickler import Packer
+from fabricore.testing.fixtures import pickled_as
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,21 @@ class _Patch:
             patcher.delattr(target, self.key, raising=False)
 
 
-@contextlib.contextmanager
-def replayed_when_unpickled(patcher: pytest.MonkeyPatch) -> Iterator[None]:
-    """A block in which `patcher` is pickled as a new one that has made the same patches."""
+def is_patcher(value: Any) -> bool:
+    """Whether this is `monkeypatch`, or the `mocker` of pytest-mock."""
+    return isinstance(value, pytest.MonkeyPatch) or type(value).__module__ == "pytest_mock.plugin"
+
+
+def undo(patcher: Any) -> None:
+    (patcher.undo if isinstance(patcher, pytest.MonkeyPatch) else patcher.stopall)()
+
+
+def replayed_when_unpickled(patcher: Any) -> AbstractContextManager[None]:
+    """A block in which `patcher` is pickled as a new one. That of `monkeypatch` makes the same patches."""
+    if not isinstance(patcher, pytest.MonkeyPatch):
+        # Mocks cannot be pickled. All that `mocker` asks of its configuration is whether to use the package `mock`.
+        is_standalone = patcher.mock_module.__name__ == "mock"
+        return pickled_as(patcher, type(patcher), (SimpleNamespace(getini=lambda name: is_standalone),))
     patches = []
     for patch in _patches_of(patcher):
         try:
@@ -52,11 +65,7 @@ def replayed_when_unpickled(patcher: pytest.MonkeyPatch) -> Iterator[None]:
                 stacklevel=1,
             )
     # The patches are the state, and not arguments, because a patched value may refer back to the patcher.
-    vars(patcher)["__reduce_ex__"] = lambda _: (pytest.MonkeyPatch, (), patches, None, None, _replay)
-    try:
-        yield
-    finally:
-        del vars(patcher)["__reduce_ex__"]
+    return pickled_as(patcher, pytest.MonkeyPatch, (), patches, None, None, _replay)
 
 
 def _replay(patcher: pytest.MonkeyPatch, patches: list[_Patch]) -> None:

@@ -31,7 +31,7 @@ from fabricore.serialization.pickler import from_bytes, pack
 from fabricore.testing.capture import Captures, show_warnings, warnings_written_to
 from fabricore.testing.fixtures import RANK_FIXTURES, RankFixture, RankValues, copied_values, with_rank_requests
 from fabricore.testing.leaks import assert_no_leaks
-from fabricore.testing.patches import replayed_when_unpickled
+from fabricore.testing.patches import is_patcher, replayed_when_unpickled, undo
 
 # The names of pytest's functions that end a test, from the most severe to the least.
 _OUTCOMES = ("fail", "xfail", "skip")
@@ -53,7 +53,7 @@ def run_on_ranks(item: pytest.Function, options: dict[str, Any]) -> None:
     __tracebackhide__ = True
     fabric, captures = Fabric(**options), Captures(item.funcargs.values())
     arguments = with_rank_requests({name: item.funcargs[name] for name in item._fixtureinfo.argnames})
-    patchers = list({id(v): v for v in item.funcargs.values() if isinstance(v, pytest.MonkeyPatch)}.values())
+    patchers = list({id(value): value for value in item.funcargs.values() if is_patcher(value)}.values())
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fabricore-test-")))
         stack.enter_context(captures.pickled_empty())
@@ -139,7 +139,7 @@ class _Body:
     arguments: dict[str, Any]
     fixtures: list[RankFixture]
     captures: Captures
-    patchers: list[pytest.MonkeyPatch]
+    patchers: list[Any]
     # Where each rank saves its warnings, and the operator and operands of a failed comparison.
     folder: Path
     # That of pytest, in which a strategy such as "dp" runs the test.
@@ -155,7 +155,7 @@ class _Body:
                 stack.enter_context(warnings_written_to(self.folder / f"warnings-{fabric.global_rank}"))
                 self.captures.start(stack)
                 for patcher in self.patchers:
-                    stack.callback(patcher.undo)
+                    stack.callback(undo, patcher)
             self._run_with_fixtures(fabric)
 
     def _run_with_fixtures(self, fabric: Fabric) -> None:

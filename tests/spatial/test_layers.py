@@ -93,7 +93,8 @@ def test_drawn_layers_equal_the_unsharded(fabric, kind):
             tensors = [tensor.requires_grad_() for tensor in (image, *parameters)]
             label = f"{layer} of {tuple(image.shape)}, dim={dim}"
             (result,) = check(layer, tensors[:1], tensors[1:], dim, order=1 + (checked % 10 == 0), label=label)
-            assert isinstance(result, SpatialTensor) or kind is adaptive
+            # An axis of length 1 may be gathered.
+            assert isinstance(result, SpatialTensor) or kind is adaptive or sizes[dim] == 1
 
 
 @pytest.mark.distributed(world_size=3)

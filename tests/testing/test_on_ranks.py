@@ -99,6 +99,12 @@ def test_the_built_in_fixtures(fabric, calls, monkeypatch, capsys, caplog, recwa
 
 
 @both_starts
+def test_a_mocker_patches_its_rank(fabric, mocker):
+    mock = mocker.patch(f"{__name__}.answer", return_value=fabric.global_rank)
+    assert (answer(), mock.call_count) == (fabric.global_rank, 1)
+
+
+@both_starts
 def test_descriptors_are_captured(fabric, capfdbinary):
     os.write(1, b"%d" % fabric.global_rank)
     assert capfdbinary.readouterr().out == b"%d" % fabric.global_rank
