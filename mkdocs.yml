@@ -3,6 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - launching.md
+  - lasting-ranks.md
   - collectives.md
   - tensor-ops.md
   - training.md

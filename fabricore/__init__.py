@@ -24,6 +24,7 @@ _HOMES = {
     "register_backend": "collectives.c10d.backend",
     "register_strategy": "strategies",
     "shutdown": "launch.forkserver.client",
+    "load_ipython_extension": "notebook",
     "is_wrapped": "strategies.results",
     "seed_everything": "training.seed",
 }

@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from types import TracebackType
+from types import SimpleNamespace, TracebackType
 from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
@@ -30,6 +30,7 @@ from fabricore.errors import UsageError
 from fabricore.launch import flags
 from fabricore.launch.cluster import ClusterEnvironment
 from fabricore.launch.job import Job
+from fabricore.launch.lasting.ranks import LastingRanks
 from fabricore.launch.script import session
 from fabricore.loggers.base import agree_on_versions
 from fabricore.ops.discarded import is_newly_discarded, warn_of_discard
@@ -228,6 +229,51 @@ class Fabric:
             ```
         """
         return self._launch(function, args, kwargs, all_results=True)
+
+    def start(self) -> LastingRanks:
+        """Start ranks that stay up, so that a model stays on its rank from one function to the next.
+
+        Returns:
+            A context manager. Its `run(function, *args, **kwargs)` and `run_all` are like `launch` and `launch_all`,
+            and its `stop()` ends the ranks. After an exception or an interrupt in a run, the next one finds the state
+            as it was left. If a rank dies, `run` raises `RankDiedError`, and the state is gone.
+
+        Raises:
+            ValueError: With `num_nodes` above 1, unless an outer launcher or `start_method="popen"` starts the ranks.
+
+        Example:
+            ```python
+            with fabric.start() as ranks:
+                ranks.run(lambda fabric: setattr(fabric.local, "model", fabric.setup(Net())))
+                loss = ranks.run(lambda fabric, x: fabric.local.model(x).sum().item(), batch)
+            ```
+        """
+        self._tell_loggers("_before_launch")
+        compares_loggers = self._strategy._meets_other_callers() and self._may_compare_loggers()
+        around = functools.partial(Fabric._call_on_rank, self, chosen_seed(), False)
+        job = Job(self._strategy, print, (self,), {}, False, around)
+        ranks = LastingRanks(self._strategy._start_runner(job, self._stop_lasting), self._job_of_run)
+        if compares_loggers:
+            agree_on_versions(self._strategy._communicator(), self._loggers)
+        return ranks
+
+    @functools.cached_property
+    def local(self) -> SimpleNamespace:
+        """This rank's own attributes. On the ranks of `start` they last from one run to the next."""
+        return SimpleNamespace()
+
+    def _job_of_run(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], all_results: bool
+    ) -> Job:
+        return Job(self._strategy, function, (self, *args), kwargs, all_results, self._call_in_run)
+
+    def _call_in_run(self, function: Callable[[], Any]) -> Any:
+        # The rank's own seed, which an earlier run may have changed.
+        return self._call_on_rank(chosen_seed(), False, function)
+
+    def _stop_lasting(self) -> None:
+        vars(self).pop("local", None)
+        self.teardown()
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Override this in a subclass. Calling it then launches it, and returns the result of rank 0.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, TypeVar
@@ -41,6 +41,9 @@ from fabricore.launch.cluster import ClusterEnvironment
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.function import launch_function
 from fabricore.launch.job import Job, explain
+from fabricore.launch.lasting.in_place import InPlaceRunner
+from fabricore.launch.lasting.processes import ProcessRunner
+from fabricore.launch.lasting.ranks import Runner
 from fabricore.launch.script import session
 from fabricore.launch.store import RANK_PROCESS
 from fabricore.ops import nested, uneven
@@ -481,6 +484,28 @@ class Strategy:
             self._launch_script(for_function=True)
             return job.run_here(one_process=False)
         return launch_function(job, self._launch_config(), self._start_method == "fork")
+
+    def _start_runner(self, job: Job, on_stop: Callable[[], None]) -> Runner:
+        """Start lasting ranks, or join those that there are. `on_stop` tears down a world that this has joined."""
+        if self._joined is not None:
+            return InPlaceRunner(self, self.runs_in_one_process, leave=lambda: None)
+        chosen = self._backend
+        if chosen is None and not self.runs_in_one_process and self.root_device.type == "cpu":
+            # A rank cannot be interrupted in a call of gloo's, and a gloo group cannot be given new connections.
+            self._backend = backend.NAME
+        try:
+            if self.runs_in_one_process or find_outer_world() is not None or self._start_method == "popen":
+                self._launch_script(for_function=True)
+                return InPlaceRunner(self, self.runs_in_one_process, on_stop)
+            return ProcessRunner(job, self._launch_config(), self._start_method == "fork")
+        finally:
+            self._backend = chosen
+
+    def _recover(self) -> None:
+        """On every lasting rank, after a run has failed: get back in step, and keep all that has been set up."""
+        if (world := World.current()) is not None:
+            world.recover()
+        self.precision.abandon_step()
 
     def _meets_other_callers(self) -> bool:
         """Whether `_launch_job` will join processes that have each run the script, and so made their own objects."""

@@ -1,6 +1,7 @@
 """Data parallelism with one process for each device."""
 
 import contextlib
+import functools
 import inspect
 import weakref
 from contextlib import AbstractContextManager
@@ -14,10 +15,12 @@ from fabricore._utils import torch_compat
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
 from fabricore.collectives.c10d.ddp_group import CheckedProcessGroup
+from fabricore.collectives.groups import resolve_communicator
 from fabricore.strategies.base import Strategy
 from fabricore.training.ddp import Replicated, gradient_versions
 from fabricore.training.init import copy_from_first_rank
 from fabricore.training.module import FabricModule, Gather, plain_module
+from fabricore.training.recovery import Replicas
 
 
 class DDPStrategy(Strategy):
@@ -60,10 +63,13 @@ class DDPStrategy(Strategy):
         self._ddp_kwargs = ddp_kwargs
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_replicated": ()}
+        state = {**super().__getstate__(), "_replicated": ()}
+        state.pop("_replicas", None)
+        return state
 
     def teardown(self) -> None:
         self._replicated = ()
+        vars(self).pop("_replicas", None)
         super().teardown()
 
     def setup_module(self, module: nn.Module) -> nn.Module:
@@ -79,6 +85,8 @@ class DDPStrategy(Strategy):
         if self.root_device.type != "cpu" and {p.device for p in module.parameters()} == {self.root_device}:
             options.setdefault("device_ids", [self.root_device.index])
         replicated = Replicated(module, **options)
+        if "device_mesh" not in options:
+            self._replicas.add_model(replicated, resolve_communicator(collective))
         self._replicated = (*(ref for ref in self._replicated if ref() is not None), weakref.ref(replicated))
         return replicated
 
@@ -113,6 +121,21 @@ class DDPStrategy(Strategy):
 
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
         return module.no_sync() if enabled and isinstance(module, DistributedDataParallel) else contextlib.nullcontext()
+
+    def _prepare_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        prepared = super()._prepare_optimizer(optimizer)
+        self._replicas.optimizers.add(prepared)
+        return prepared
+
+    def _recover(self) -> None:
+        super()._recover()
+        for model in self._models:
+            model.abandon_pass()
+        self._replicas.realign(self._communicator())
+
+    @functools.cached_property
+    def _replicas(self) -> Replicas:
+        return Replicas()
 
     @property
     def _models(self) -> list[Replicated]:

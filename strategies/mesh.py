@@ -102,6 +102,10 @@ class MeshStrategy(Strategy):
             TorchCollective.destroy_group(group)
         super().teardown()
 
+    def _recover(self) -> None:
+        super()._recover()
+        self._passes.abandon_pass()
+
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         # Not on `root_device`, where the whole model may not fit.

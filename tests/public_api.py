@@ -43,7 +43,11 @@ def public_objects():
 
 
 def public_api():
-    return [name + (parameters_of(value) if inspect.isroutine(value) else "") for name, value in public_objects()]
+    # A cached property counts as a routine, but cannot be called.
+    return [
+        name + (parameters_of(value) if inspect.isroutine(value) and callable(value) else "")
+        for name, value in public_objects()
+    ]
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ LAYERS = [
     {"spatial", "loggers"},
     {"strategies"},
     {"fabric"},
-    {"cli", "testing", "compat", "utilities"},
+    {"cli", "testing", "compat", "notebook", "utilities"},
     {"__main__"},
 ]
 # This module only keeps a released import path working.

@@ -130,6 +130,27 @@ def calls_so_far(group: dist.ProcessGroup) -> int:
     return int(cpu_backend(group)._get_sequence_number_for_group())
 
 
+def nccl_calls_so_far(group: dist.ProcessGroup) -> int | None:
+    """How many collectives this rank has started on the group's NCCL backend. `None` if it has none."""
+    backend: Any = group._get_backend(torch.device("cuda")) if torch.device("cuda") in group._device_types else None
+    is_nccl = isinstance(backend, getattr(dist, "ProcessGroupNCCL", ()))
+    return int(backend._get_sequence_number_for_group()) if is_nccl else None
+
+
+def groups_made() -> int:
+    """The count by which torch names the next group. Ranks whose counts differ cannot make one together."""
+    return dist.distributed_c10d._world.group_count
+
+
+def set_groups_made(count: int) -> None:
+    dist.distributed_c10d._world.group_count = count
+
+
+def name_like(group: dist.ProcessGroup, other: dist.ProcessGroup) -> None:
+    """Give a bare group's backends the name of another group, as `new_group` does for its own."""
+    group._set_group_name(other.group_name)
+
+
 def work_from_future(future: "torch.futures.Future[Any]") -> dist.Work:
     """A finished `Work` for a Python process group. A Python subclass of `Work` costs a GIL round trip a call."""
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined,no-any-return]
@@ -251,6 +272,24 @@ def rebuild_buckets(ddp: Any) -> bool:
     if was_rebuilt := bool(ddp.reducer._rebuild_buckets()):
         ddp._has_rebuilt_buckets = True
     return was_rebuilt
+
+
+def renew_reducer(ddp: Any) -> None:
+    """A reducer that was left in the middle of a pass refuses the next one, and nothing public resets it."""
+    ddp.reducer._remove_autograd_hooks()
+    parameters, are_sparse = ddp._build_params_for_reducer()
+    ddp._ddp_init_helper(parameters, are_sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph)
+    ddp._has_rebuilt_buckets = ddp._static_graph_delay_allreduce_enqueued = False
+    if ddp.static_graph:
+        ddp.reducer._set_static_graph()
+    for hook, state in ddp._comm_hooks:
+        dist._register_comm_hook(ddp.reducer, state, hook)
+
+
+def abandon_fsdp_pass(unit: Any) -> None:
+    """`reset_iter_state` fails on any unit but a root that has run, which nothing public tells. Old torch lacks it."""
+    if unit._get_fsdp_state()._is_root and hasattr(unit, "reset_iter_state"):
+        unit.reset_iter_state()
 
 
 def empty_buckets(ddp: Any) -> list[dist.GradBucket]:

@@ -556,6 +556,27 @@ class Communicator:
         error = copy_error(self.error)
         raise root_cause(error) if self.raises_root_causes else error
 
+    def reopen(self, transport: Transport, id: str) -> None:
+        """Start afresh on a new transport, in whatever state the calls so far have left this member.
+
+        Modules and meshes hold the communicator, so it stays the same object. No call may be under way.
+        """
+        old, monitor = self._group, self._monitor
+        assert monitor is not None
+        old.transport.abort()
+        old.scratch.clear()
+        old.transport.close()
+        del old.transport.make_watchdog, monitor.sequence_numbers[self.id]
+        was_watched = monitor.stall_checks.pop(self.id, None) is not None
+        transport = transport if self._recorder is None else TracingTransport(transport)
+        transport.make_watchdog = self._make_watchdog
+        self._group = Group(transport, old.processes, old.object_limit)
+        self._group.device, self._group.device_group = old.device, old.device_group
+        self.id, self.error = id, None
+        monitor.sequence_numbers[id] = self._group.sequence_numbers
+        if was_watched:
+            self.watch_for_stalls()
+
     def close(self) -> None:
         """Release the transport. Later calls raise. May be repeated."""
         if self.is_closed:

@@ -18,6 +18,7 @@ from fabricore._utils.env import read_integer, read_variable, variables_set
 from fabricore._utils.poll import poll
 from fabricore._utils.python_compat import uncaught_exception
 from fabricore._utils.timeouts import torch_timeout
+from fabricore.collectives.c10d.census import GroupCensus, check_in_step
 from fabricore.collectives.c10d.stalls import PlainStallCheck, plain_mismatch, recent_plain_calls
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.tracing import Recorder, start_recording
@@ -82,6 +83,7 @@ class World:
         self._raises_root_causes = False
         self._has_warned_of_full_shm = False
         self._has_posted_final_exit = False
+        self._runs = 0
         self._closing = threading.Lock()
         self._pid = os.getpid()
         self._device_watch = DeviceWatch(time)
@@ -224,7 +226,7 @@ class World:
             for communicator in chosen:
                 communicator.drain()
             rank_exit = RankExit(self.rank, self.process.host, how, plain_calls=recent_plain_calls())
-        elif (cause := rank_exit_of(error, self.monitor.exits[:])) is not None:
+        elif (cause := rank_exit_of(error, self.monitor.exits)) is not None:
             rank_exit = cause
         else:
             failure = ExceptionInfo.capture(error, self.rank)
@@ -241,21 +243,77 @@ class World:
         self.announce("finished", communicators=others)
 
     def _post(self, rank_exit: RankExit, communicators: list[Communicator], final: bool) -> None:
+        self.monitor.post(self._event(rank_exit, communicators, final, None if final else self.monitor.run))
+        self._has_posted_final_exit = final
+
+    def _event(self, rank_exit: RankExit, communicators: list[Communicator], final: bool, run: int | None) -> RankExit:
         # If another rank's failure has ended this one, the event describes that root cause and names its rank.
         root_rank = rank_exit.root_rank
         if root_rank is None and rank_exit.rank != self.rank:
             root_rank = rank_exit.rank
         numbers = {communicator.id: communicator.sequence_numbers.copy() for communicator in communicators}
         event = rank_exit.for_the_event_log()
-        self.monitor.post(replace(event, rank=self.rank, sequence_numbers=numbers, final=final, root_rank=root_rank))
-        self._has_posted_final_exit = final
+        return replace(event, rank=self.rank, sequence_numbers=numbers, final=final, root_rank=root_rank, run=run)
+
+    def begin_run(self) -> None:
+        """On a lasting rank: from now on, the events of this run count. Every rank makes the same runs."""
+        self.monitor.run = self._runs = self._runs + 1
+
+    def end_run(self, failure: RankExit | None) -> RankExit:
+        """Return the event which tells the other ranks that this one has left the run. It is not yet published."""
+        self.monitor.run = None
+        rank_exit = failure or RankExit(self.rank, self.process.host, "finished")
+        return self._event(rank_exit, list(self._communicators.values()), self.connection.supervised, self._runs)
+
+    def drain(self) -> None:
+        """Wait for the asynchronous calls in all groups."""
+        for communicator in list(self._communicators.values()):
+            communicator.drain()
+
+    def refuse_calls(self, error: BaseException) -> None:
+        """Raise `error` in this rank's next call, in any group. A call that is under way goes on."""
+        for communicator in list(self._communicators.values()):
+            communicator.error = communicator.error or error  # type: ignore[assignment]
+
+    def recover(self) -> None:
+        """Make all groups usable again, wherever each rank has left its calls. Every rank calls this.
+
+        Raises:
+            FabricoreError: If the ranks are out of step on a backend of torch's, which cannot be given new connections.
+        """
+        for communicator in self._communicators.values():
+            self.monitor.aborts.setdefault(communicator.id, FabricoreError("The run that made this call has failed."))
+        self.drain()
+        timeout = max(self.timeout, SHORTEST_JOIN_SECONDS)
+        mine = GroupCensus.take({name: communicator.id for name, communicator in self._communicators.items()})
+        everyone = Rendezvous(self.connection, self.monitor, range(self.size), self.rank, timeout)
+        censuses: list[GroupCensus] = everyone.all_gather("census", mine)
+        check_in_step(censuses)
+        torch_compat.set_groups_made(max(census.groups_made for census in censuses))
+        # Every rank takes the groups in the same order.
+        reopened = set()
+        for name, communicator in sorted(self._communicators.items()):
+            if any(censuses[rank].communicators.get(name) != mine.communicators[name] for rank in communicator.ranks):
+                # The failure came while the group was being made or torn down, so only some members have it.
+                del self._communicators[name]
+                self.monitor.sequence_numbers.pop(communicator.id, None)
+                communicator.close()
+                continue
+            if communicator not in reopened:
+                reopened.add(communicator)
+                rendezvous = Rendezvous(self.connection, self.monitor, communicator.ranks, self.rank, timeout)
+                topology = Topology(rendezvous, self.process)
+                communicator.reopen(topology.open_transport(self._ranks_on_host, False), topology.group_id)
+            # A group of our backend also has connections of its own.
+            if (reopen := getattr(self._groups[name](), "reopen", None)) is not None:
+                reopen()
 
     def recent_failure(self, site: str) -> FabricoreError | None:
         """Why the plain torch call at `site` has lost its connection, if an event tells within a moment."""
         ids = {communicator.id for communicator in self._communicators.values()}
         mine = (recent_plain_calls(), site, self.process.host)
         for _ in poll(0.01, timeout=_FAILURE_EVENT_SECONDS):
-            for event in self.monitor.exits[:]:
+            for event in self.monitor.exits:
                 if event.is_failure and (event.final or ids & event.sequence_numbers.keys()):
                     return event.as_error()
                 # With different sizes, gloo may let one rank pass the call, and the other then waits until it has gone.
@@ -309,7 +367,7 @@ class World:
         """Keep the store up until the others have left, or have had time to read that this rank has."""
 
         def all_have_left(communicator: Communicator) -> bool:
-            left = {event.rank for event in self.monitor.exits[:] if communicator.id in event.sequence_numbers}
+            left = {event.rank for event in self.monitor.exits if communicator.id in event.sequence_numbers}
             return all(rank in left or process.state() == "gone" for rank, process in communicator.processes.items())
 
         for _ in poll(0.002, timeout=_STORE_LINGER_SECONDS):
@@ -336,7 +394,7 @@ class World:
         """Why the communicator's pending collectives may never finish, if an event tells."""
         if (error := self.monitor.aborts.get(communicator.id)) is not None:
             return copy_error(error)
-        for event in self.monitor.exits[:]:
+        for event in self.monitor.exits:
             if (
                 event.is_failure
                 and event.rank != self.rank

@@ -48,6 +48,8 @@ class RankExit:
     # Set if this is a secondary failure: the rank that failed first. The fields above then describe that rank's end.
     root_rank: int | None = None
     plain_calls: PlainCalls = field(default_factory=dict)
+    # For a lasting rank that has only left a run: the number of that run. The event counts in no other.
+    run: int | None = None
 
     @property
     def is_failure(self) -> bool:

@@ -73,8 +73,9 @@ class Monitor:
         self.world_size = world_size
         self.clock = clock
         self.poll_interval = world_size / _STORE_POLLS_PER_SECOND
-        # Every `RankExit` so far, in the order of the log.
-        self.exits: list[RankExit] = []
+        # The number of the run that this process is in, if it is a lasting rank.
+        self.run: int | None = None
+        self._exits: list[RankExit] = []
         # The error of each aborted communicator, by its id.
         self.aborts: dict[str, FabricoreError] = {}
         # The live counters of this rank's communicators, by id. Each communicator adds its own.
@@ -99,6 +100,11 @@ class Monitor:
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="fabricore-monitor", daemon=True)
         self._thread.start()
+
+    @property
+    def exits(self) -> list[RankExit]:
+        """Every `RankExit` so far, in the order of the log, apart from those of other runs."""
+        return [event for event in self._exits[:] if event.run is None or event.run == self.run]
 
     def nudge(self) -> None:
         """Make the thread poll now."""
@@ -216,7 +222,10 @@ class Monitor:
 
     def _handle(self, event: object) -> None:
         if isinstance(event, RankExit):
-            self.exits.append(event)
+            if event.run is not None:
+                # No rank is more than one run behind another, so older events would only pile up.
+                self._exits = [other for other in self._exits if other.run is None or other.run >= event.run - 1]
+            self._exits.append(event)
         elif isinstance(event, AbortEvent):
             self.aborts.setdefault(event.communicator_id, event.error)
         elif isinstance(event, WarningClaim):

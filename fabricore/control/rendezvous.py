@@ -82,10 +82,12 @@ class Rendezvous:
 
         for _ in self._wait(missing):
             # The others cannot set their keys before they have the id, so the first member replies while it waits.
-            if self.rank == self.ranks[0] and (reply_keys := self._requests.read()):
-                store.multi_set(reply_keys, [self.group_id] * len(reply_keys))  # type: ignore[attr-defined]
+            reply_keys = self._requests.read() if self.rank == self.ranks[0] else []
+            # Once all have set their keys, a request is for the members' next group, and must not get this id.
             if store.check(keys):
                 break
+            if reply_keys:
+                store.multi_set(reply_keys, [self.group_id] * len(reply_keys))  # type: ignore[attr-defined]
         return [pickle.loads(value) for value in store.multi_get(keys)]
 
     def _wait(self, missing: Callable[[], list[int]]) -> Iterator[None]:
@@ -96,7 +98,7 @@ class Rendezvous:
                 raise StoreClosedError("rank 0 closed the store while a group was being set up.")
             yield
             # Only final exits count. The others may be those of an earlier group on the same store.
-            for rank_exit in self._monitor.exits[:]:
+            for rank_exit in self._monitor.exits:
                 if rank_exit.final and rank_exit.is_failure:
                     raise rank_exit.as_error()
                 if rank_exit.final and rank_exit.rank in missing():

@@ -35,7 +35,7 @@ def _wait_for_rank_zero(monitor: Monitor, communicator_id: str, seconds: float, 
     for waited in poll(_FIRST_POLL_SECONDS, max_interval=_LONGEST_POLL_SECONDS, timeout=seconds):
         status = None if replies is None else replies.by_rank.get(0)
         is_ahead = status is not None and status.sequence_numbers.get(communicator_id, {}).get(COLLECTIVES, 0) > entered
-        has_left = any(event.rank == 0 and communicator_id in event.sequence_numbers for event in monitor.exits[:])
+        has_left = any(event.rank == 0 and communicator_id in event.sequence_numbers for event in monitor.exits)
         if key in monitor.warning_owners or is_ahead or has_left or monitor.store_is_lost:
             break
         if waited > next_request:

@@ -199,7 +199,7 @@ class Watchdog:
     def _exits(self) -> dict[int, RankExit]:
         """The first exit of each other rank that concerns this communicator, in the order of the log."""
         exits: dict[int, RankExit] = {}
-        for event in self._monitor.exits[:]:
+        for event in self._monitor.exits:
             if event.rank != self._op.rank and (event.final or self._op.communicator_id in event.sequence_numbers):
                 earlier = exits.get(event.rank)
                 # A rank that said it was exiting turns out to have failed if its launcher reports an exit code.

@@ -9,7 +9,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from fabricore._utils.text import name_error
 from fabricore.control.watchdog import log
 from fabricore.errors import RankDiedError, SerializationError, UsageError
 from fabricore.launch.config import LaunchConfig
+from fabricore.launch.console.display import running_shell
 from fabricore.launch.forkserver import client, messages
 from fabricore.launch.forkserver.client import ReaperHandle
 from fabricore.launch.job import Job
@@ -34,6 +35,8 @@ from fabricore.launch.worker.patches import find_suspects
 from fabricore.launch.worker.payload import Payload, pack_job
 from fabricore.launch.worker.script_setup import ScriptSetup
 from fabricore.serialization import classes
+
+AnySupervisor = TypeVar("AnySupervisor", bound=Supervisor)
 
 _DESCRIPTORS_PER_RANK = 6  # Two pipes, the control socket and a connection to the store, with two to spare.
 _OTHER_DESCRIPTORS = 512  # Left for the caller's own files: half of the usual soft limit.
@@ -62,17 +65,12 @@ def launch_function(job: Job, config: LaunchConfig, fork_caller: bool) -> list[A
     With `fork_caller`, the ranks are forks of this process and the job is not pickled. If a rank fails, this raises
     the root cause. If one dies, all are started again, up to `config.max_restarts` times.
     """
-    check_variables(config)
-    if fork_caller:
-        _check_can_fork(config)
-    payload = None if fork_caller else pack_job(job)
-    global_state = GlobalState.capture()
-    record_launch(current_job())
+    payload, global_state = prepare_launch(job, config, fork_caller)
     restart_count = 0
-    with _room_for_descriptors(len(config.devices)), DeferredSignals() as deferred:
+    with room_for_descriptors(len(config.devices)), DeferredSignals() as deferred:
         while True:
             try:
-                return _Attempt(job, config, payload, global_state, deferred).run(restart_count)
+                return Attempt(job, config, payload, global_state, deferred).run(restart_count)
             except RankDiedError as error:
                 # With `remote_rank`, a live rank raised this error, for example from a launch of its own.
                 if restart_count == config.max_restarts or hasattr(error, "remote_rank") or deferred.any_received:
@@ -81,6 +79,26 @@ def launch_function(job: Job, config: LaunchConfig, fork_caller: bool) -> list[A
                 log.warning(
                     "%s Starting the ranks again (restart %d of %d).", error, restart_count, config.max_restarts
                 )
+
+
+def prepare_launch(job: Job, config: LaunchConfig, fork_caller: bool) -> tuple[Payload | None, GlobalState]:
+    """Check what can be checked before any rank starts, and capture what the ranks take from this process."""
+    check_variables(config)
+    if fork_caller:
+        _check_can_fork(config)
+    payload = None if fork_caller else pack_job(job)
+    global_state = GlobalState.capture()
+    record_launch(current_job())
+    return payload, global_state
+
+
+def unpickle_results(loads: list[Callable[..., dict[int, Any]]]) -> list[Any]:
+    """From a supervisor's `results` to a list by rank."""
+    try:
+        results = {rank: result for load in loads for rank, result in load().items()}
+    except Exception as cause:
+        raise SerializationError(f"A rank's result cannot be unpickled here: {name_error(cause)}") from cause
+    return [results[rank] for rank in sorted(results)]
 
 
 def _check_can_fork(config: LaunchConfig) -> None:
@@ -105,7 +123,7 @@ def _cuda_driver_has_started() -> bool:
     return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
-def _room_for_descriptors(ranks: int) -> contextlib.ExitStack:
+def room_for_descriptors(ranks: int) -> contextlib.ExitStack:
     """Raise the soft limit on open files for the length of a launch, if that many ranks could exceed it."""
     stack = contextlib.ExitStack()
     soft, hard = limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -117,7 +135,7 @@ def _room_for_descriptors(ranks: int) -> contextlib.ExitStack:
     return stack
 
 
-class _Attempt:
+class Attempt:
     """One start of the ranks, with a reaper, a store and a supervisor of its own. A restart is a new attempt."""
 
     def __init__(
@@ -141,25 +159,30 @@ class _Attempt:
     def run(self, restart_count: int) -> list[Any]:
         """Return the wanted results by rank, or raise the root cause, once every process has gone."""
         with contextlib.ExitStack() as stack:
-            # The supervisor closes last, so that it forwards what the ranks' children wrote until they were ended.
-            closed_last = stack.enter_context(contextlib.ExitStack())
-            # The reaper starts before the store, whose sockets and threads a fork of the caller must not inherit. It
-            # also ends before the store, so that no rank sees the store vanish.
-            with self._start_reaper() as reaper:
-                with self._deferred.interruptible() if self._config.num_nodes > 1 else contextlib.nullcontext():
-                    store = stack.enter_context(open_launch_store(self._config))
-                closed_last.callback(store.summarise_trace)
-                supervisor = closed_last.enter_context(contextlib.closing(Supervisor(reaper, store)))
-                self._supervise(supervisor, reaper, store, restart_count)
+            supervisor = self.start(stack, Supervisor, restart_count)
+            while supervisor.running:
+                self._deferred.forward(supervisor)
+                supervisor.step()
         if self._deferred.any_fatal:
             return []
         if (error := supervisor.error()) is not None:
             raise error
-        try:
-            results = {rank: result for load in supervisor.results for rank, result in load().items()}
-        except Exception as cause:
-            raise SerializationError(f"A rank's result cannot be unpickled here: {name_error(cause)}") from cause
-        return [results[rank] for rank in sorted(results)]
+        return unpickle_results(supervisor.results)
+
+    def start(self, stack: contextlib.ExitStack, kind: type[AnySupervisor], restart_count: int = 0) -> AnySupervisor:
+        """Start the ranks and give them their work, unless a fatal signal comes first. Closing `stack` ends them."""
+        # The supervisor closes last, so that it forwards what the ranks' children wrote until they were ended.
+        closed_last = stack.enter_context(contextlib.ExitStack())
+        # The reaper starts before the store, whose sockets and threads a fork of the caller must not inherit. It also
+        # ends before the store, so that no rank sees the store vanish.
+        after_reaper = stack.enter_context(contextlib.ExitStack())
+        reaper = stack.enter_context(self._start_reaper())
+        with self._deferred.interruptible() if self._config.num_nodes > 1 else contextlib.nullcontext():
+            store = after_reaper.enter_context(open_launch_store(self._config))
+        closed_last.callback(store.summarise_trace)
+        supervisor = closed_last.enter_context(contextlib.closing(kind(reaper, store)))
+        self._start_ranks(supervisor, reaper, store, restart_count)
+        return supervisor
 
     def _start_reaper(self) -> contextlib.AbstractContextManager[ReaperHandle]:
         """Choose how the ranks come to be: as forks of the caller or of the fork server, or as new interpreters."""
@@ -178,8 +201,9 @@ class _Attempt:
             classes.share(self._inherited_classes)
         run_rank(control, self._job)
 
-    def _supervise(self, supervisor: Supervisor, reaper: ReaperHandle, store: LaunchStore, restart_count: int) -> None:
-        """Start the ranks, give them their work, and wait until all have exited."""
+    def _start_ranks(
+        self, supervisor: Supervisor, reaper: ReaperHandle, store: LaunchStore, restart_count: int
+    ) -> None:
         while not reaper.is_ready and not self._deferred.any_fatal:
             supervisor.step()
         if self._deferred.any_fatal:
@@ -189,9 +213,6 @@ class _Attempt:
             # Unread answers would fill the socket, and the reaper and the caller would then block on each other.
             supervisor.step(0)
         self._send_work(supervisor, store, restart_count)
-        while supervisor.running:
-            self._deferred.forward(supervisor)
-            supervisor.step()
 
     def _send_work(self, supervisor: Supervisor, store: LaunchStore, restart_count: int) -> None:
         """Send each rank its `WorkerSpec` and, unless it is a fork of the caller, the job."""
@@ -209,9 +230,10 @@ class _Attempt:
             script_setup=ScriptSetup.capture() if payload else None,
             prepare=rank_preparation.get(),
             coverage=Measurement.capture(),
+            has_shell=running_shell() is not None,
         )
         for rank, device in zip(config.ranks, config.devices, strict=True):
-            variables = store.variables(rank, restart_count)
+            variables = store.variables(rank, restart_count) | supervisor.console.variables
             if not read_variable("OMP_NUM_THREADS"):
                 variables["OMP_NUM_THREADS"] = str(threads)
             spec = make_spec(rank=rank, is_first_on_node=rank == config.ranks[0], device=device, variables=variables)

@@ -20,12 +20,17 @@ _FINISHED = f"A rank in `return` has finished the launched function while the ot
 class Member(Protocol):
     """What the launcher needs of a strategy."""
 
+    # Whether it has set up a module.
+    _has_set_up: bool
+
     @property
     def collective(self) -> Collective: ...
 
     def setup_environment(self) -> None: ...
 
     def teardown(self) -> None: ...
+
+    def _recover(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,11 @@ class Job:
         if self.all_results:
             return communicator.all_gather_object(call, result)
         return [communicator.broadcast_object(call, result, root=0)]
+
+    def on_any_rank(self, flag: bool) -> bool:
+        """After `share`: whether any rank passes a true flag."""
+        communicator = resolve_communicator(self.member.collective)
+        return any(communicator.all_gather_inline(Call("return"), b"1" if flag else b""))
 
     def run_here(self, one_process: bool) -> list[Any]:
         """Run as one rank of a world that exists already, or as the only one, and leave that world afterwards."""

@@ -45,11 +45,15 @@ class OutputForwarder:
         return bool(data)
 
     def close(self) -> None:
-        """Forward the rest, with an end of line if it lacks one, and close the pipe."""
+        self.finish()
+        os.close(self.read_end)
+
+    def finish(self) -> None:
+        """Forward the rest, with an end of line if it lacks one."""
         self.forward()
         if rest := self._unfinished_line + self._decoder.decode(b"", final=True):
             self._write(rest + "\n")
-        os.close(self.read_end)
+        self._unfinished_line = ""
 
     def _write(self, text: str) -> None:
         stream = getattr(sys, self._stream_name)

@@ -104,7 +104,7 @@ class SignalTarget(Protocol):
 
     def terminate(self, grace: float) -> None: ...
 
-    def kill_in(self, seconds: float) -> None: ...
+    def interrupt_again(self) -> None: ...
 
     def pass_on(self, number: int, only_if_handled: bool) -> None: ...
 
@@ -133,7 +133,12 @@ class DeferredSignals:
     @property
     def any_fatal(self) -> bool:
         """Whether the end of the block will raise or end the caller, so that the launch needs no result."""
-        return bool(self._interrupts or (self._terminations and not self._caller_handles_sigterm))
+        return bool(self._interrupts) or self.is_terminated
+
+    @property
+    def is_terminated(self) -> bool:
+        """Whether the end of the block will end the caller."""
+        return bool(self._terminations) and not self._caller_handles_sigterm
 
     @property
     def _caller_handles_sigterm(self) -> bool:
@@ -188,7 +193,7 @@ class DeferredSignals:
             if not old_interrupts:
                 ranks.interrupt()
             if interrupts > 1:
-                ranks.kill_in(0)
+                ranks.interrupt_again()
         if terminations > old_terminations:
             # A caller that handles SIGTERM itself means to live on, so the ranks may take their time.
             ranks.terminate(math.inf if self._caller_handles_sigterm else self._grace)

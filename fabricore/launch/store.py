@@ -266,6 +266,6 @@ def _leave_nodes(config: LaunchConfig, monitor: Monitor) -> None:
     if config.node_rank != 0:
         return
     for _ in poll(_EXIT_POLL_SECONDS, timeout=_EXIT_LINGER_SECONDS):
-        if sum(_NODES_PREFIX in event.sequence_numbers for event in monitor.exits[:]) >= config.num_nodes:
+        if sum(_NODES_PREFIX in event.sequence_numbers for event in monitor.exits) >= config.num_nodes:
             return
         monitor.nudge()

@@ -25,6 +25,7 @@ from fabricore.control.peers import this_process
 from fabricore.control.watchdog import NOTICE_AFTER, log, timeout_error
 from fabricore.errors import FabricoreError
 from fabricore.launch import signals
+from fabricore.launch.console.server import Console
 from fabricore.launch.failures import RankFailure, root_error
 from fabricore.launch.forkserver import messages
 from fabricore.launch.forkserver.client import ReaperHandle
@@ -39,7 +40,7 @@ INTERRUPT_AFTER_SECONDS = (
     1.0  # From a failure to `STOP`. Ranks that are in a collective end by themselves in this time.
 )
 KILL_AFTER_SECONDS = 4.0  # From a failure to SIGKILL. It leaves interrupted ranks time for their `finally` blocks.
-_REPEAT_STOP_SECONDS = 0.1  # A rank ignores `STOP` while it handles an exception, so the signal is repeated.
+REPEAT_STOP_SECONDS = 0.1  # A rank ignores `STOP` while it handles an exception, so the signal is repeated.
 _MIN_FINISH_SECONDS = 5.0  # For the others once a rank has returned, so that a tiny timeout does not fail them.
 _MIN_FINISH_SECONDS_AFTER_ABORT = 30.0  # The same after a caught timeout, when some rank is known to be late.
 _EXIT_SECONDS = 60.0  # For ranks to exit once all have returned. Their exit functions may have files to write.
@@ -77,13 +78,15 @@ class Supervisor:
         self._process = this_process()
         self._ranks: dict[int, _Rank] = {}
         self._failures: list[RankFailure] = []
-        self._timeout_error: BaseException | None = None
+        # A failure that the caller has found, and that no rank reports.
+        self._caller_error: BaseException | None = None
         self._events_seen = 0
         self._status_replies: StatusReplies | None = None
         # Deadlines on the monotonic clock, each infinite until something sets it.
         self._interrupt_at = self._kill_at = self._finish_by = self._warn_at = math.inf
         self._selector = selectors.PollSelector()
         self.watch(reaper.connection, self._read_from_reaper)
+        self.console = Console(self._selector, self.finish_output)
 
     def watch(self, source: Any, handler: Callable[[], None]) -> None:
         """Have `step` call `handler` whenever the socket or descriptor `source` can be read."""
@@ -120,6 +123,23 @@ class Supervisor:
         """The ranks whose processes have not exited."""
         return [rank for rank, entry in self._ranks.items() if entry.exitcode is None]
 
+    @property
+    def busy(self) -> list[int]:
+        """The ranks that are still in their function or script."""
+        return [rank for rank in self.running if not self._ranks[rank].has_returned]
+
+    def _now(self) -> float:
+        return time.monotonic()
+
+    def warn(self, message: str) -> None:
+        log.warning("%s", message)
+
+    def finish_output(self) -> None:
+        """Forward all that the ranks have written so far, unfinished lines too."""
+        for entry in self._ranks.values():
+            for forwarder in entry.forwarders:
+                forwarder.finish()
+
     def step(self, wait: float = STEP_SECONDS) -> None:
         """Wait up to `wait` seconds for input, deal with it, and act on the deadlines that have passed."""
         for key, _ in self._selector.select(wait):
@@ -127,11 +147,11 @@ class Supervisor:
             if key.fd in self._selector.get_map():
                 key.data()
         self._read_events()
-        now = time.monotonic()
+        now = self._now()
         if now >= self._kill_at:
             self._signal_all(signal.SIGKILL)
         elif now >= self._interrupt_at:
-            self._interrupt_at = now + _REPEAT_STOP_SECONDS
+            self._interrupt_at = now + REPEAT_STOP_SECONDS
             self._signal_all(signals.STOP)
             # A suspended rank runs no handler until it is continued.
             self._signal_all(signal.SIGCONT)
@@ -141,7 +161,7 @@ class Supervisor:
     def stop(self) -> None:
         """Begin to end all ranks: they get time to end by themselves, are then interrupted, and at last killed."""
         if self.failed_at is None:
-            self.failed_at = now = time.monotonic()
+            self.failed_at = now = self._now()
             self._let_returned_ranks_exit()
             if not self.is_terminating:
                 self._interrupt_at = now + INTERRUPT_AFTER_SECONDS
@@ -151,6 +171,10 @@ class Supervisor:
         """Forward Ctrl-C to the ranks, and begin to end them."""
         self._signal_all(signal.SIGINT)
         self.stop()
+
+    def interrupt_again(self) -> None:
+        """A second Ctrl-C kills the ranks."""
+        self.kill_in(0)
 
     def terminate(self, grace: float) -> None:
         """Forward SIGTERM. Every rank gets all `grace` seconds to save, even if another exits before that."""
@@ -169,7 +193,7 @@ class Supervisor:
 
     def kill_in(self, seconds: float) -> None:
         """Kill the ranks that are left after `seconds`, unless an earlier time is set already."""
-        self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+        self._kill_at = min(self._kill_at, self._now() + seconds)
 
     def announce_finished(self, rank: int) -> None:
         """Tell all ranks that `rank` will make no more calls, so that none waits for it until the timeout."""
@@ -178,23 +202,27 @@ class Supervisor:
     def start_finish_deadline(self, group_aborted: bool = False) -> None:
         """Limit the time that the other ranks have to finish, now that one has. Only the first call counts."""
         if self._finish_by == math.inf:
-            now = time.monotonic()
+            now = self._now()
             least = _MIN_FINISH_SECONDS_AFTER_ABORT if group_aborted else _MIN_FINISH_SECONDS
             self._finish_by = now + max(self._store.config.timeout, least)
             self._warn_at = now + NOTICE_AFTER
 
     def cancel_finish_deadline(self) -> None:
         self._finish_by = self._warn_at = math.inf
+        if self._status_replies is not None:
+            self._store.monitor.end_status_request(self._status_replies)
+            self._status_replies = None
 
     def error(self) -> BaseException | None:
         """The exception that the launch should raise, or `None` if nothing has failed."""
-        if self._timeout_error is not None or not self._failures:
-            return self._timeout_error
+        if self._caller_error is not None or not self._failures:
+            return self._caller_error
         return root_error(self._failures, [rank for rank, entry in self._ranks.items() if entry.has_returned])
 
     def close(self) -> None:
         """Forward the output that is left, and close all descriptors."""
         self._selector.close()
+        self.console.close()
         for entry in self._ranks.values():
             for forwarder in entry.forwarders:
                 forwarder.close()
@@ -235,9 +263,8 @@ class Supervisor:
         entry = self._ranks[rank]
         assert entry.control is not None
         try:
-            message: Returned | Failed | NotInherited = messages.receive(entry.control)
-            if isinstance(message, Returned) and message.has_result:
-                self.results.append(receive_packed(entry.control))
+            message = messages.receive(entry.control)
+            load = receive_packed(entry.control) if getattr(message, "has_result", False) else None
         except (EOFError, BlockingIOError, TimeoutError) as error:
             # The rank has exited, or has frozen half-way through a message. The reaper will report how it ended.
             if isinstance(error, TimeoutError):
@@ -246,6 +273,11 @@ class Supervisor:
             entry.control.close()
             entry.control = None
             return
+        self._on_message(rank, message, load)
+
+    def _on_message(self, rank: int, message: object, load: Callable[..., Any] | None) -> None:
+        """`load` unpickles the results that came with the message."""
+        entry = self._ranks[rank]
         if isinstance(message, NotInherited):
             warn_at_users_line(message.message)
             return
@@ -253,7 +285,12 @@ class Supervisor:
             entry.has_failed = True
             self._record(message.failure, announce=not message.is_announced)
             return
+        assert isinstance(message, Returned)
         entry.has_returned = True
+        if load is not None:
+            self.results.append(load)
+        if self.failed_at is not None:
+            self._let_returned_ranks_exit()
         self._reaper.preload.update(message.imported)
         self.start_finish_deadline(message.group_aborted)
         if all(other.has_returned for other in self._ranks.values()):
@@ -276,7 +313,7 @@ class Supervisor:
             self._read_from_rank(rank)
         if entry.has_failed or entry.has_returned:
             return
-        if self.failed_at is not None and time.monotonic() - self.failed_at >= INTERRUPT_AFTER_SECONDS:
+        if self.failed_at is not None and self._now() - self.failed_at >= INTERRUPT_AFTER_SECONDS:
             # Our own signals have ended it, so this is no failure of the rank's.
             return
         rank_exit = RankExit(rank, self._process.host, "died", final=True, exitcode=exitcode)
@@ -314,21 +351,24 @@ class Supervisor:
         """Warn of ranks that run on long after another has finished. At the deadline, get their stacks and fail."""
         if now < min(self._finish_by, self._warn_at):
             return
-        late = [rank for rank in self.running if not self._ranks[rank].has_returned]
-        if not late:
+        if not (late := self.busy):
             return
         done = [rank for rank in self._store.config.ranks if rank not in late]
         if now < self._finish_by:
             self._warn_at = math.inf
-            log.warning("%s: finished, and waiting for %s for a minute so far.", name_ranks(done), name_ranks(late))
+            self.warn(f"{name_ranks(done)}: finished, and waiting for {name_ranks(late)} for a minute so far.")
         elif self._status_replies is None:
             self._status_replies = self._store.monitor.request_status()
         elif self._status_replies.is_over(late):
             processes = {rank: self._process._replace(pid=self._ranks[rank].pid or 0) for rank in late}
             timeout = self._store.config.timeout
             headline = f"{name_ranks(late)} did not finish within {timeout:g} s of {name_ranks(done)}."
-            self._timeout_error = timeout_error(headline, late, self._status_replies, processes)
-            self.stop()
+            self._abandon_work(timeout_error(headline, late, self._status_replies, processes))
+
+    def _abandon_work(self, error: BaseException) -> None:
+        """End what the ranks are doing, because of a failure that none of them will report."""
+        self._caller_error = error
+        self.stop()
 
 
 def _failure_from_event(event: RankExit) -> RankFailure:

@@ -52,6 +52,16 @@ class Replicated(DistributedDataParallel):
             # The group outlives this module, and must not keep it alive.
             self._group.sum_mode = functools.partial(_sum_mode_of, weakref.ref(self))
 
+    def abandon_pass(self) -> None:
+        """Forget a forward or backward pass that was left half-way. Every rank calls this, wherever it has stopped."""
+        if hasattr(self, "reducer"):
+            torch_compat.renew_reducer(self)
+            self._may_regroup = not self.find_unused_parameters
+        if self._group is not None:
+            self._group.forget_sums()
+        self.expects_reduction, self._buckets = False, None
+        self.require_forward_param_sync = True
+
     @property
     def join_process_group(self) -> Any:
         """`Join` wants one group for all its members, and each model has a `CheckedProcessGroup` of its own."""

@@ -64,6 +64,10 @@ class Precision:
         self._stepped: set[Optimizer] = set()
         self._has_scaled = self._update_is_due = False
 
+    def abandon_step(self) -> None:
+        """A step that was left after unscaling must not make the next one skip that."""
+        self._update_is_due |= bool(self._unscaled)
+
     def __reduce__(self) -> tuple[Any, ...]:
         scaler = None if self._has_scaled else self._scaler
         return Precision, (self.precision, self._device_type), {"_scaler": scaler}

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import multiprocessing
 import subprocess
 import sys
 from pathlib import Path
 
+from fabricore import Fabric
 from harness import interleave, rows_against
 
 LIBRARIES = {"fabricore": "fabricore", "Lightning Fabric": "lightning.fabric"}
@@ -15,6 +17,23 @@ SCRIPT = [sys.executable, str(Path(__file__).with_name("launch_script.py"))]
 def launch_in(caller, function):
     print(function, file=caller.stdin, flush=True)
     assert caller.stdout.readline() == "done\n"
+
+
+def empty_runs():
+    """A run on two lasting ranks, against a call on each of two idle workers of Python's own pool.
+
+    The target is 2 ms, which is about 4.5 times what the pool takes.
+    """
+    with (
+        multiprocessing.get_context("spawn").Pool(2) as pool,
+        Fabric(accelerator="cpu", devices=2).start() as ranks,
+    ):
+        contenders = {
+            "fabricore": functools.partial(ranks.run, lambda fabric: None),
+            "multiprocessing.Pool": functools.partial(pool.map, abs, [0, 1], 1),
+        }
+        samples = interleave(contenders, together=False)
+    return rows_against("Empty run on lasting ranks", samples, {"multiprocessing.Pool": 4.5}, at_most=True)
 
 
 def measure():
@@ -31,6 +50,7 @@ def measure():
         ]:
             contenders = {name: functools.partial(launch_in, caller, function) for name, caller in callers.items()}
             rows += rows_against(work, interleave(contenders, 7, seconds=0), {"Lightning Fabric": target})
+    rows += empty_runs()
     scripts = {
         name: functools.partial(subprocess.run, [*SCRIPT, library], check=True, capture_output=True)
         for name, library in LIBRARIES.items()

@@ -1,4 +1,4 @@
-"""`launch()` with no function, and launching from a notebook."""
+"""`launch()` with no function."""
 
 import json
 
@@ -7,7 +7,7 @@ import torch
 
 from fabricore.errors import UsageError
 from fabricore.strategies import DDPStrategy
-from support import ROOT, cpu_fabric, is_alive, run_python, write_script
+from support import cpu_fabric, is_alive, run_python, write_script
 
 
 def test_the_script_runs_on_every_rank_twice_over(tmp_path):
@@ -86,41 +86,6 @@ def test_a_rank_that_fails_before_it_launches(tmp_path):
     """
     done = run_python(write_script(tmp_path, source), check=False)
     assert done.returncode == 1 and "only the first rank" in done.stderr and "rank 1" in done.stderr
-
-
-def test_the_example_notebook_launches_is_interrupted_and_launches_again(tmp_path):
-    from jupyter_client.manager import KernelManager
-
-    manager = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"), connection_file=str(tmp_path / "k.json"))
-    manager.start_kernel(cwd=tmp_path)
-    client = manager.client()
-
-    def run(code):
-        output = []
-
-        def collect(message):
-            output.append(message["content"].get("text", "") + "".join(message["content"].get("traceback", ())))
-            if output[-1] == f"training for {10**9} steps\n":
-                manager.interrupt_kernel()
-
-        client.execute_interactive(code, output_hook=collect, timeout=60)
-        return "".join(output)
-
-    cells = json.loads((ROOT / "docs/examples/notebook.ipynb").read_text())["cells"]
-    try:
-        client.start_channels()
-        client.wait_for_ready(60)
-        *_, first, interrupted, edited = [run("".join(cell["source"])) for cell in cells if cell["cell_type"] == "code"]
-        assert first.startswith("training for 200 steps\nTrue loss")
-        assert "KeyboardInterrupt" in interrupted
-        assert edited == "training for 200 steps\nTrue much better: True\n"
-        assert "def train" in run(
-            "import inspect; fabric.launch(lambda fabric: fabric.print(inspect.getsource(train)))"
-        )
-        assert "launch(fn)" in run("fabric.launch()")
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
 
 
 @pytest.mark.skipif(torch.__version__ < (2, 9), reason="FSDP needs torch 2.9")

@@ -22,6 +22,7 @@ from fabricore.collectives.queue import Handle
 from fabricore.collectives.torch_collective import wrap_process_group
 from fabricore.collectives.world import World
 from fabricore.control.fingerprint import UNEVEN_GATHER, Call
+from fabricore.transport.gloo import close_connections
 from fabricore.transport.reduce import resolve_op
 from fabricore.transport.select import SHORTEST_JOIN_SECONDS
 
@@ -71,25 +72,45 @@ class FabricoreGroup(dist.ProcessGroup):
 
     def __init__(self, world: World, communicator: Communicator, options: Any, owns_communicator: bool) -> None:
         rank, size = options.group_rank, options.group_size
-        # torch's prefix repeats after a destroy, and gloo would then read the addresses of the earlier group.
-        store = dist.PrefixStore(f"{communicator.id}/backend/{options.group_id}", world.connection.store)
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._world, self._communicator, self._owns_communicator = world, communicator, owns_communicator
         self._is_default = not options.global_ranks_in_group
-        self.unchecked = dist.ProcessGroup(store, rank, size)
+        self._name: str = options.group_id
+        self._backends: dict[str, Any] = {}
         with variables_set(world.interfaces):
-            patience = torch_timeout(max(communicator.timeout, SHORTEST_JOIN_SECONDS))
-            backends = {"cpu": dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, patience)}
             for kind in dist.Backend.backend_capability[NAME][1:]:
                 if (name := default_backend(torch.device(kind))) not in ("gloo", NAME):
-                    backends[kind] = torch_compat.make_backend(name, store, rank, size, options.timeout)
+                    self._backends[kind] = torch_compat.make_backend(name, self._store(), rank, size, options.timeout)
+        self._delegated_devices = set(self._backends)
+        self._connect()
         # torch keeps a group's name in its backends, so this group needs them too.
-        for group in (self, self.unchecked):
-            torch_compat.set_backends(group, backends)
-        self._delegated_devices = backends.keys() - {"cpu"}
-        self._messages = Messages(communicator, backends["cpu"], options.group_id)
+        torch_compat.set_backends(self, self._backends)
+
+    def _store(self) -> dist.Store:
+        # torch's prefix repeats after a destroy, and gloo would then read the addresses of the earlier group.
+        return dist.PrefixStore(f"{self._communicator.id}/backend/{self._name}", self._world.connection.store)
+
+    def _connect(self) -> None:
+        """Make the gloo backend, and the objects that use it."""
+        communicator, store = self._communicator, self._store()
+        rank, size = communicator.group_rank, communicator.size
+        with variables_set(self._world.interfaces):
+            patience = torch_timeout(max(communicator.timeout, SHORTEST_JOIN_SECONDS))
+            gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, patience)
+        self._backends["cpu"] = gloo
+        self.unchecked = dist.ProcessGroup(store, rank, size)
+        torch_compat.set_backends(self.unchecked, self._backends)
+        self._messages = Messages(communicator, gloo, self._name)
         # A member that went on, and perhaps closed its connections, would fail one that is still connecting.
         communicator.barrier(Call("new_group"))
+
+    def reopen(self) -> None:
+        """Once the communicator has been reopened: drop what is pending on gloo, and connect anew."""
+        self._messages.close()
+        if torch_compat.calls_so_far(self.unchecked):
+            close_connections(self._backends["cpu"])
+        self._connect()
+        torch_compat.name_like(self.unchecked, self)
 
     def getBackendName(self) -> str:
         return NAME

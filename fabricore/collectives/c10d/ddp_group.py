@@ -87,6 +87,10 @@ class CheckedProcessGroup(dist.ProcessGroup):
         for handle in started:
             handle.wait()
 
+    def forget_sums(self) -> None:
+        """Drop the errors of sums whose backward pass has been given up."""
+        self._started = []
+
     def check(self, op: str, arguments: str = "") -> None:
         """A barrier, which also checks the sums that were deferred."""
         self._communicator.barrier(Call(f"{self._label} {op}", arguments, _MISMATCH_HINT, UNEVEN_DATA))

@@ -129,4 +129,13 @@ def receive_into(connection: socket.socket, buffer: memoryview) -> None:
 
 def peer_pid(connection: socket.socket) -> int:
     """The id of the process at the other end of a Unix socket. Only Linux tells it this way."""
-    return int(_CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[0])
+    return _credentials(connection)[0]
+
+
+def peer_uid(connection: socket.socket) -> int:
+    """The user whose process that is."""
+    return _credentials(connection)[1]
+
+
+def _credentials(connection: socket.socket) -> tuple[int, ...]:
+    return _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))

@@ -30,6 +30,7 @@ from fabricore.control.watchdog import log
 from fabricore.errors import DesyncError, UsageError
 from fabricore.launch import signals
 from fabricore.launch.config import LaunchConfig
+from fabricore.launch.console.display import running_shell
 from fabricore.launch.forkserver import client
 from fabricore.launch.forkserver.messages import Command
 from fabricore.launch.forkserver.reaper import die_with_parent, use_scratch_folder
@@ -144,17 +145,13 @@ def _script_arguments(hydra_job: hydra.HydraJob | None, call: str, advice: str) 
     # A script that a test starts inherits pytest's variables, so only the stack tells whether this is pytest itself.
     if any(frame.f_globals.get("__name__") == "_pytest.main" for frame in frames_of_all_threads()):
         raise UsageError(f"{call} would run all of pytest again on every rank. {advice}")
-    if file is None or not (spec or os.path.isfile(file)) or hasattr(sys, "ps1") or _in_ipython():
+    if file is None or not (spec or os.path.isfile(file)) or hasattr(sys, "ps1") or running_shell():
         raise UsageError(f"{call} runs the script again, and a notebook or prompt has none. {advice}")
     if has_launched():
         raise UsageError(f"{call} would repeat this script's earlier launches on every rank. {advice}")
     target = ["-m", module] if module and module != "__main__" else [os.path.abspath(sys.argv[0] if spec else file)]
     arguments = sys.argv[1:] if hydra_job is None else hydra.arguments_for(hydra_job)
     return [*client.interpreter(), *rerun.wrapper, *target, *arguments]
-
-
-def _in_ipython() -> bool:
-    return "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None
 
 
 class _Session:

@@ -18,6 +18,7 @@ import socket
 import sys
 import threading
 import time
+from contextvars import ContextVar
 
 import torch
 
@@ -27,6 +28,7 @@ from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
 from fabricore.errors import DesyncError, SerializationError
 from fabricore.launch import signals
+from fabricore.launch.console import display
 from fabricore.launch.failures import failure_of, is_connection_error
 from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.forkserver.reaper import use_scratch_folder
@@ -55,6 +57,9 @@ _WORTH_PRELOADING = (
 # Objects that must live until this process exits. gloo's destructor waits for its threads, which takes a tenth of a
 # short launch, and exiting closes its sockets just as well.
 _kept_until_exit: list[object] = []
+
+# For the launched function of a lasting rank, which takes its runs from there.
+control_socket: ContextVar[socket.socket] = ContextVar("control_socket")
 
 
 def warm_up() -> None:
@@ -133,20 +138,18 @@ def _run_job(control: socket.socket, spec: WorkerSpec, job: Job) -> None:
     job.member.setup_environment()
     if spec.script_setup is not None and spec.rank == 0:
         report_losses(control, lost, watcher)
+    if spec.has_shell:
+        display.install(watcher)
+    control_socket.set(control)
     result = job.call()
+    display.finish_figures()
     if spec.one_node:
         results = {spec.rank: result} if job.all_results or spec.rank == 0 else None
     else:
         # Every node's caller returns the same results, but has a control socket only to the ranks of its own node.
         shared = job.share(result)
         results = dict(enumerate(shared)) if spec.is_first_on_node else None
-    try:
-        packed = None if results is None else PackedObject(pack(results))
-    except Exception as error:
-        raise SerializationError(
-            f"The result of rank {spec.rank} cannot be pickled ({name_error(error)}). Return plain data, or "
-            "save it to a file."
-        ) from error
+    packed = None if results is None else pack_results(results, spec.rank)
     group_aborted = any_communicator_aborted()
     if (world := World.current()) is not None:
         world.announce("finished")
@@ -161,6 +164,17 @@ def _run_job(control: socket.socket, spec: WorkerSpec, job: Job) -> None:
     poller.poll(_LINGER_SECONDS * 1000)
     _kept_until_exit.append(torch.distributed.group.WORLD)
     job.member.teardown()
+
+
+def pack_results(results: dict[int, object], rank: int) -> PackedObject:
+    """Results by rank, as the caller expects them from `rank`."""
+    try:
+        return PackedObject(pack(results))
+    except Exception as error:
+        raise SerializationError(
+            f"The result of rank {rank} cannot be pickled ({name_error(error)}). Return plain data, or save it to a "
+            "file."
+        ) from error
 
 
 def _report_failure(control: socket.socket, error: BaseException, rank: int, ambient: BaseException | None) -> None:

@@ -37,6 +37,8 @@ class WorkerSpec:
     # Called before the job is unpickled, and so before the user's modules are imported.
     prepare: Callable[[], None] | None
     coverage: Measurement | None
+    # Whether the caller is an IPython shell, which can show what the rank displays.
+    has_shell: bool
 
 
 @dataclass(frozen=True)

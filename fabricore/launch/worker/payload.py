@@ -71,11 +71,38 @@ def _view(buffer: Buffer) -> memoryview:
     return buffer.as_array().data
 
 
-class _JobPacker(Packer):
-    """A pickler that records which definitions and modules the job refers to."""
+# On a lasting rank: its own `Fabric` and strategy, which stand for the caller's in a job. It is per process on purpose,
+# since unpickling is given no context.
+residents: list[object] = []
 
-    def __init__(self) -> None:
+
+def _resident(position: int) -> object:
+    return residents[position]
+
+
+class _ScriptGlobals(dict[str, Any]):
+    """Unpickles as the variables of `__main__`. Functions from earlier runs then see what later runs define."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _script_globals, ()
+
+
+def _script_globals() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+class _JobPacker(Packer):
+    """A pickler that records which definitions and modules the job refers to.
+
+    `its_residents` are the caller's counterparts of `residents`, if the job is for lasting ranks.
+    """
+
+    def __init__(self, its_residents: Sequence[object]) -> None:
         super().__init__(defining=True)
+        self._residents = {id(resident): position for position, resident in enumerate(its_residents)}
+        if its_residents:
+            # cloudpickle keeps here what it sends in place of each function's globals.
+            self.globals_ref[id(_script_globals())] = _ScriptGlobals()
         # The script's top-level functions and classes, by name.
         self.script: dict[str, Any] = {}
         # The classes that are pickled by value.
@@ -84,6 +111,8 @@ class _JobPacker(Packer):
         self.modules: set[str] = set()
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self._residents:
+            return _resident, (self._residents[id(obj)],)
         reduction = super().reducer_override(obj)
         if issubclass(type(obj), type | FunctionType):
             if reduction is NotImplemented or getattr(obj, "__module__", None) == "builtins":
@@ -122,20 +151,31 @@ class Payload:
     script_file: str | None
     # Results name these by token, so they must live as long as the launch.
     classes: list[type] = field(repr=False)
+    # The script's top-level functions and classes in the job, by name.
+    script: dict[str, Any] = field(repr=False)
 
 
-def pack_job(job: Job) -> Payload:
-    """Pickle the job once for all ranks. Raises `UnpicklableArgumentError`, which names the part at fault."""
+def pack_job(job: Job, its_residents: Sequence[object] = (), functions: Sequence[FunctionType] = ()) -> Payload:
+    """Pickle the job once for all ranks. Raises `UnpicklableArgumentError`, which names the part at fault.
+
+    For lasting ranks, `its_residents` are not sent, and the script's `functions` are sent along.
+    """
+
+    def pack() -> tuple[_JobPacker, Packed]:
+        packer = _JobPacker(its_residents)
+        return packer, packer.pack((job, functions, _Definitions(packer)))
+
     try:
-        packer, packed = _pack(job)
+        packer, packed = pack()
         # A module that was made in memory cannot be imported from anywhere, so its contents travel.
         if in_memory := [module for module in map(sys.modules.get, packer.modules) if _is_in_memory_only(module)]:
             with _by_value(in_memory):
-                packer, packed = _pack(job)
+                packer, packed = pack()
     except Exception as error:
+        advice = "keep it in `fabric.local`" if its_residents else 'use strategy="ddp_fork", which pickles nothing'
         raise UnpicklableArgumentError(
             f"{_name_unpicklable_part(job)} cannot be pickled, so it cannot reach the ranks ({name_error(error)}). "
-            'Make it inside the function, or use strategy="ddp_fork", which pickles nothing.'
+            f"Make it inside the function, {'and' if its_residents else 'or'} {advice}."
         ) from error
     files = {}
     for name in packer.modules:
@@ -143,12 +183,8 @@ def pack_job(job: Job) -> Payload:
             search = vars(module).get("__path__")
             files[name] = (vars(module).get("__file__"), search and list(search))
             name = name.rpartition(".")[0]
-    return Payload(PackedObject(packed), files, getattr(sys.modules["__main__"], "__file__", None), packer.classes)
-
-
-def _pack(job: Job) -> tuple[_JobPacker, Packed]:
-    packer = _JobPacker()
-    return packer, packer.pack((job, _Definitions(packer)))
+    script_file = getattr(sys.modules["__main__"], "__file__", None)
+    return Payload(PackedObject(packed), files, script_file, packer.classes, packer.script)
 
 
 def _is_in_memory_only(module: Any) -> bool:
@@ -170,7 +206,7 @@ def _by_value(modules: Sequence[Any]) -> Iterator[None]:
         yield
 
 
-def _can_pickle(obj: Any) -> bool:
+def can_pickle(obj: Any) -> bool:
     try:
         Packer(defining=True).pack(obj)
     except Exception:
@@ -192,13 +228,13 @@ def _name_unpicklable_part(job: Job) -> str:
             label += f", `{parameters[position]}`,"
         parts.append((label, value))
     parts += [(f"The argument `{key}` of {name}", value) for key, value in job.kwargs.items()]
-    if not _can_pickle(job.function):
+    if not can_pickle(job.function):
         with contextlib.suppress(TypeError, ValueError):
             used = inspect.getclosurevars(job.function)
             parts += [
                 (f"`{key}`, which {name} uses,", value) for key, value in {**used.nonlocals, **used.globals}.items()
             ]
-    return next((label for label, value in parts if not _can_pickle(value)), f"The function {name}")
+    return next((label for label, value in parts if not can_pickle(value)), f"The function {name}")
 
 
 class ModuleFinder(importlib.abc.MetaPathFinder):
@@ -229,7 +265,7 @@ def unpack_job(
 ) -> Job:
     """Unpickle the job, and publish the script's definitions in `__main__`, where plain pickle looks for them."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    job, (script, its_classes) = load(device)
+    job, _, (script, its_classes) = load(device)
     vars(main).update(script)
     if script_file is not None:
         main.__file__ = script_file
@@ -248,7 +284,12 @@ class _MainName(str):
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        script = {name: value for name, value in vars(sys.modules["__main__"]).items() if not name.startswith("__")}
+        # On a lasting rank, `__main__` also holds variables, which definitions bring along if they use them.
+        script = {
+            name: value
+            for name, value in vars(sys.modules["__main__"]).items()
+            if issubclass(type(value), type | FunctionType) and value.__module__ == "__main__"
+        }
         return _publish, (list(sys.path), Packer(defining=True).pack(script).to_bytes())
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

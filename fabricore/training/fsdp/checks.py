@@ -1,5 +1,6 @@
 """Comm hooks for FSDP, and checks for DTensor. Without them, a rank that takes another branch hangs the others."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,10 +39,19 @@ class PassChecks:
         self._is_in_backward = False
         # The communicators that have deferred calls, in the order of their first one.
         self._unconfirmed: dict[Communicator, None] = {}
+        self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def abandon_pass(self) -> None:
+        """Forget a forward or backward pass that was left half-way."""
+        self._forward_depth, self._is_in_backward, self._unconfirmed = 0, False, {}
+        for root in self._roots:
+            for unit in fsdp_units(root):
+                torch_compat.abandon_fsdp_pass(unit)
 
     def install(self, module: nn.Module, zero_if_unused: bool) -> None:
         """Add the checks to a root module. Each of its backward passes also averages its scalars' gradients."""
         name, scalars = type(module).__name__, scalar_parameters(module) if fsdp_units(module) else []
+        self._roots.add(module)
         forward, backward = (Call(op, name, UNEVEN_DATA, UNEVEN_DATA) for op in ("forward", "backward"))
 
         def before_forward(module: nn.Module, args: Any) -> None:

@@ -1,0 +1,98 @@
+"""The object that `fabric.start()` returns."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from typing_extensions import Self
+
+from fabricore.errors import UsageError
+from fabricore.launch.job import Job
+
+T = TypeVar("T")
+
+# A function with its positional and keyword arguments, and whether every rank's result is wanted.
+MakeJob = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], bool], Job]
+
+
+class Runner(Protocol):
+    """Runs jobs on ranks that are up already."""
+
+    # Whether the caller is one of the ranks.
+    is_in_place: bool
+    # Why no more jobs can be run, once that is so.
+    end: Exception | None
+
+    def run(self, job: Job) -> list[Any]: ...
+
+    def stop(self) -> None: ...
+
+
+class LastingRanks:
+    """Ranks that keep their state from one `run` to the next, until `stop` or the end of a `with` block.
+
+    They also end when this object is collected, and with the caller.
+    """
+
+    def __init__(self, runner: Runner, make_job: MakeJob) -> None:
+        self._runner = runner
+        self._make_job = make_job
+        self._stop = weakref.finalize(self, runner.stop)
+        _started.append(weakref.ref(self, _started.remove))
+
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call `function(fabric, *args, **kwargs)` on every rank, and return the result of rank 0.
+
+        Raises:
+            Exception: The first exception of any rank, as in `Fabric.launch`. The ranks and their state remain.
+            RankDiedError: If a rank has died. The other ranks are ended, and the state is gone.
+            FabricoreError: If the ranks have been stopped.
+
+        Example:
+            ```python
+            ranks.run(lambda fabric: setattr(fabric.local, "model", fabric.setup(Net())))
+            ```
+        """
+        result: T = self._run(function, args, kwargs, all_results=False)[0]
+        return result
+
+    def run_all(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
+        """Like `run`, with the same arguments and errors, but returns every rank's result, by rank."""
+        return self._run(function, args, kwargs, all_results=True)
+
+    def stop(self) -> None:
+        """End the ranks, and drop their state. May be repeated."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<lasting ranks, {'running' if self._runner.end is None else 'ended'}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("lasting ranks can be used only in the process that started them")
+
+    def _run(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], all_results: bool
+    ) -> list[Any]:
+        job = self._make_job(function, args, kwargs, all_results)
+        job.check()
+        return self._runner.run(job)
+
+
+# The oldest first. It is per process on purpose: `%%ranks` is given no object, and takes the latest.
+_started: list[weakref.ref[LastingRanks]] = []
+
+
+def latest_running() -> LastingRanks | None:
+    """The ranks that this process has started last, among those that are still up."""
+    alive = (ranks for reference in _started[::-1] if (ranks := reference()) is not None)
+    return next((ranks for ranks in alive if ranks._runner.end is None), None)
+
+
+def stopped_error() -> UsageError:
+    return UsageError("These ranks have been stopped, and their state is gone. Call `fabric.start()` for new ones.")
