@@ -7,6 +7,7 @@ from typing import Any
 __all__ = [
     "CollectiveTimeoutError",
     "DesyncError",
+    "DivergenceError",
     "FabricoreError",
     "RankDiedError",
     "RemoteError",
@@ -55,6 +56,18 @@ class DesyncError(FabricoreError):
     """The ranks made different calls, or one finished while others waited for it. Waiting longer cannot help."""
 
 
+class DivergenceError(FabricoreError):
+    """`Fabric.check_replicas` has found a value that differs between replicas. The group stays usable.
+
+    Attributes:
+        ranks: The global ranks that differ from the majority, ascending. Empty if there is no majority.
+    """
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
 class CollectiveTimeoutError(FabricoreError):
     """Some ranks did not arrive in time. Unlike after a `DesyncError`, they might have done so later.
 
@@ -68,7 +81,7 @@ class CollectiveTimeoutError(FabricoreError):
 
 
 class SerializationError(FabricoreError):
-    """An object cannot be pickled or is over the size limit. Unlike the other errors, it leaves the group usable."""
+    """An object cannot be pickled or is over the size limit. It leaves the group usable."""
 
 
 # The names below are not public. Users catch these errors by their base classes.
@@ -80,6 +93,14 @@ class UsageError(FabricoreError, ValueError):
 
 class UnpicklableArgumentError(SerializationError, TypeError):
     """An argument of `launch` cannot be sent to the ranks."""
+
+
+class DamagedCheckpointError(FabricoreError):
+    """A checkpoint's bytes are not those that were written."""
+
+
+class CheckpointFileNotFoundError(FileNotFoundError):
+    """A checkpoint, or one of its files, is missing."""
 
 
 def mark_secondary(error: FabricoreError, rank_exit: Any = None) -> FabricoreError:

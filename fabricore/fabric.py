@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from types import SimpleNamespace, TracebackType
 from typing import Any, Literal, TypeVar, overload
@@ -21,6 +23,7 @@ from fabricore._utils import torch_compat
 from fabricore._utils.env import check_platform
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout
 from fabricore._utils.tree import Stateful, map_leaves, move_to
+from fabricore.checkpoint.series import Checkpoints
 from fabricore.checkpoint.state import Filter
 from fabricore.checkpoint.storage import StrPath
 from fabricore.collectives import Collective
@@ -293,10 +296,13 @@ class Fabric:
         """Leave the world. May be repeated. Leaving a `with Fabric(...) as fabric:` block calls this.
 
         Raises:
-            Exception: After `launch()`, rank 0 waits here for the other ranks, and raises the failure of one.
+            Exception: After `launch()`, rank 0 waits here for the other ranks, and raises the failure of one. The
+                error of a background save that nobody has asked for is raised here too.
         """
         try:
             self._tell_loggers("_after_launch")
+            if sys.exc_info()[1] is None:
+                self._strategy._finish_save()
         finally:
             self._strategy.teardown()
 
@@ -327,6 +333,7 @@ class Fabric:
         around = functools.partial(Fabric._call_on_rank, self, chosen_seed(), compares_loggers)
         job = Job(self._strategy, function, (self, *args), kwargs, all_results, around)
         job.check()
+        self._strategy._finish_save()
         self._tell_loggers("_before_launch")
         return self._strategy._launch_job(job)
 
@@ -337,7 +344,10 @@ class Fabric:
             agree_on_versions(self._strategy._communicator(), self._loggers)
         try:
             result = function()
+            self._strategy._finish_save()
         except BaseException:
+            # Once this failure is reported, the ranks have only seconds left, which a save may outlast.
+            self._strategy._saves.wait()
             # The logs are worth most after a failure, but an error in saving them must not hide that failure.
             with contextlib.suppress(Exception):
                 self._tell_loggers("_after_launch")
@@ -853,6 +863,42 @@ class Fabric:
             self.call("on_after_optimizer_step", strategy=self._strategy, optimizer=optimizer)
         return result
 
+    # Long runs
+
+    def check_replicas(self, *objects: Any) -> None:
+        """Raise unless these have the same bits on all replicas. Every rank calls this.
+
+        Of a sharded tensor, each shard is compared among the ranks that hold it.
+
+        Args:
+            *objects: Modules, whose parameters are compared; optimizers and other objects with a `state_dict`; and
+                tensors, arrays and numbers. They may be in any nesting.
+
+        Raises:
+            DivergenceError: On every rank. It names the first value that differs and, if most ranks agree, the others.
+            TypeError: If there is nothing to compare.
+
+        Example:
+            ```python
+            fabric.check_replicas(model, optimizer)
+            ```
+        """
+        self._strategy._check_replicas(objects)
+
+    def should_stop(self) -> bool:
+        """Whether any rank, or the caller of `launch`, has had SIGTERM or SIGUSR1. Every rank calls this.
+
+        All ranks get the same answer. From the first call until the launch ends, those signals do nothing else.
+
+        Example:
+            ```python
+            if fabric.should_stop():
+                fabric.save("last.pt", state)
+                return
+            ```
+        """
+        return self._strategy._should_stop()
+
     # Checkpoints
 
     @property
@@ -860,7 +906,19 @@ class Fabric:
         """Every rank's Python, NumPy and torch generators. Put it in the state to resume with the same numbers."""
         return RandomState(self._strategy)
 
-    def save(self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None) -> None:
+    @overload
+    def save(
+        self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None, *, blocking: Literal[True] = True
+    ) -> None: ...
+
+    @overload
+    def save(
+        self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None, *, blocking: Literal[False]
+    ) -> Future[None]: ...
+
+    def save(
+        self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None, *, blocking: bool = True
+    ) -> Future[None] | None:
         """Write a checkpoint, atomically. Every rank calls this, and an error on one is raised on all.
 
         Args:
@@ -868,6 +926,9 @@ class Fabric:
             state: Objects with a `state_dict` are stored as that, and anything else as it is on rank 0. Wrap
                 what differs by rank in `PerRank`.
             filter: Maps keys of `state` to functions of an entry's name and value, which say whether to keep it.
+            blocking: If false, the state is copied to host memory and written in the background, and the result is a
+                `Future`. The next `save` or `load`, and the end of the launch, wait for it and raise its error, unless
+                some rank has asked the future for that.
 
         Raises:
             OSError: If it cannot be written. An earlier checkpoint at `path` is then still whole.
@@ -878,7 +939,31 @@ class Fabric:
             fabric.save("last.pt", {"model": model, "optimizer": optimizer, "loader": loader, "step": step})
             ```
         """
-        self._strategy.save_checkpoint(path, state, filter)
+        if not blocking:
+            return self._strategy._save_in_background(path, state, filter)
+        self._strategy._save(path, state, filter)
+        return None
+
+    def checkpoints(self, folder: StrPath, keep: int = 3) -> Checkpoints:
+        """An object that saves by step in the background, keeps the newest saves, and restores the newest whole one.
+
+        Args:
+            folder: A path or URL that all ranks share. Other files in it are left alone.
+            keep: How many checkpoints stay.
+
+        Raises:
+            ValueError: If `keep` is less than 1.
+
+        Example:
+            ```python
+            checkpoints = fabric.checkpoints("runs/big")
+            for step in range((checkpoints.restore(state) or 0) + 1, 10_001):
+                train_one_step()
+                if step % 500 == 0:
+                    checkpoints.save(state, step)
+            ```
+        """
+        return Checkpoints(self._strategy, folder, keep)
 
     def load(
         self,
@@ -900,7 +985,7 @@ class Fabric:
             FileNotFoundError: If there is no checkpoint.
             KeyError: If `strict` is set and a key is missing.
             pickle.UnpicklingError: If the file holds objects that need `weights_only=False`.
-            FabricoreError: If the file is damaged, or is from a newer fabricore.
+            FabricoreError: If the file is damaged, or is from a newer fabricore. Nothing has been loaded then.
 
         Example:
             ```python
@@ -911,6 +996,7 @@ class Fabric:
         """
         if isinstance(state, Stateful):
             raise TypeError('load needs a dict such as {"model": model}. For a file of bare weights use `load_raw`.')
+        self._strategy._finish_save()
         rest: dict[str, Any] = self._strategy.load_checkpoint(path, state, strict, weights_only is not False)
         return rest
 
@@ -931,6 +1017,7 @@ class Fabric:
             raise TypeError(
                 f"load_raw needs a module or an optimizer, not {type(obj).__name__}. For a dict use `load`."
             )
+        self._strategy._saves.wait()
         self._strategy.load_checkpoint(path, obj, strict, weights_only is not False)
 
     def save_raw(self, path: StrPath, module: nn.Module) -> None:

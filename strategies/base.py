@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, TypeVar
@@ -15,11 +16,13 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fabricore._utils import accelerator, torch_compat
-from fabricore._utils.stack import warning_arbiters
+from fabricore._utils.stack import warn_once_for_job, warning_arbiters
 from fabricore._utils.timeouts import Timeout, to_seconds
 from fabricore._utils.tree import Stateful
 from fabricore.checkpoint import io as checkpoint
 from fabricore.checkpoint import raw
+from fabricore.checkpoint.background import BackgroundSaves, Write
+from fabricore.checkpoint.snapshot import Snapshots
 from fabricore.checkpoint.state import Filter
 from fabricore.checkpoint.storage import StrPath, storage_path
 from fabricore.checkpoint.weight_files import holds_safetensors
@@ -44,6 +47,7 @@ from fabricore.launch.job import Job, explain
 from fabricore.launch.lasting.in_place import InPlaceRunner
 from fabricore.launch.lasting.processes import ProcessRunner
 from fabricore.launch.lasting.ranks import Runner
+from fabricore.launch.preemption import StopRequests
 from fabricore.launch.script import session
 from fabricore.launch.store import RANK_PROCESS
 from fabricore.ops import nested, uneven
@@ -55,6 +59,7 @@ from fabricore.training.init import SkipInitialization
 from fabricore.training.module import FabricModule, Gather
 from fabricore.training.optimizer import apply_replacements, record_replacements
 from fabricore.training.precision import Precision
+from fabricore.training.replicas import check_replicas
 
 T = TypeVar("T")
 StartMethod = Literal["spawn", "fork", "popen"]
@@ -130,7 +135,7 @@ class Strategy:
     def __getstate__(self) -> dict[str, Any]:
         """A copy has not joined any world."""
         state = {**vars(self), "_joined": None, "_made_the_world": False, "_subgroups": ()}
-        for name in ("_replaced_parameters", "_world_communicator"):
+        for name in ("_replaced_parameters", "_world_communicator", "_saves", "_stop_requests"):
             state.pop(name, None)
         return state
 
@@ -251,6 +256,8 @@ class Strategy:
 
     def teardown(self) -> None:
         """Leave the world, with every group made in it. May be repeated. An override calls `super()` last."""
+        self._saves.close()
+        self._stop_requests.close()
         self.precision.reset()
         self._loaders.reset()
         made_the_world, self._made_the_world, self._joined = self._made_the_world, False, None
@@ -347,9 +354,9 @@ class Strategy:
     # Hooks for checkpoints
 
     def save_checkpoint(self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None) -> None:
-        """Every rank calls this. `state` is the user's own dict."""
-        is_sharded = self.saves_shards and self._joined is not None
-        checkpoint.save(self._communicator_or_solo(), path, state, filter, is_sharded, self.is_global_zero)
+        """Every rank calls this. `state` is the user's own dict. With an override, every save blocks."""
+        warn = self._prepare_save(path, state, filter)(self._communicator_or_solo())
+        warn()
 
     def load_checkpoint(self, path: StrPath, state: Any = None, strict: bool = True, weights_only: bool = True) -> Any:
         """Every rank calls this with a dict or `None`. One module or optimizer is loaded without the other ranks."""
@@ -357,9 +364,6 @@ class Strategy:
             return raw.load_safetensors(location, state, strict, self.global_rank)
         communicator = Communicator.solo() if isinstance(state, Stateful) else self._communicator_or_solo()
         return checkpoint.load(communicator, path, state, strict, weights_only)
-
-    def _save_raw(self, path: StrPath, module: nn.Module) -> None:
-        raw.save(self._communicator_or_solo(), path, module)
 
     # Collectives
 
@@ -503,6 +507,7 @@ class Strategy:
 
     def _recover(self) -> None:
         """On every lasting rank, after a run has failed: get back in step, and keep all that has been set up."""
+        self._saves.close()
         if (world := World.current()) is not None:
             world.recover()
         self.precision.abandon_step()
@@ -535,7 +540,68 @@ class Strategy:
     def _prepare_loader(self, loader: DataLoader[Any], **options: bool) -> FabricDataLoader:
         return self._loaders.set_up(loader, self._communicator(), self.distributed_sampler_kwargs, **options)
 
+    def _save(self, path: StrPath, state: Mapping[str, Any], filter: Filter | None) -> None:
+        self._finish_save()
+        self.save_checkpoint(path, state, filter)
+        if (compare := self._prepare_comparison(lambda _: None)) is not None:
+            warn = compare(self._communicator())
+            warn()
+
+    def _save_in_background(
+        self, path: StrPath, state: Mapping[str, Any], filter: Filter | None, then: Callable[[], None] | None = None
+    ) -> Future[None]:
+        """`then` runs on rank 0 once the checkpoint is whole, and an error in it counts as the save's."""
+        self._finish_save()
+        is_overridden = getattr(self.save_checkpoint, "__func__", None) is not Strategy.save_checkpoint
+        steps: list[Write | None] = []
+        if is_overridden:
+            self.save_checkpoint(path, state, filter)
+        else:
+            steps.append(self._prepare_save(path, state, filter, self._saves.snapshots))
+        steps.append(self._prepare_comparison(self._saves.snapshots.copy_of))
+        if then is not None:
+            on_this_rank = then if self.is_global_zero else _nothing
+            steps.append(lambda everyone: sync.run_or_raise_on_all(everyone, Call("save"), on_this_rank) or _nothing)
+        future = self._saves.start(self._communicator_or_solo(), [step for step in steps if step is not None])
+        if is_overridden:
+            message = f"{type(self).__name__} has its own `save_checkpoint`, so its saves do not run in the background."
+            warn_once_for_job(self.global_rank, message)
+        return future
+
+    def _prepare_save(
+        self, path: StrPath, state: Mapping[str, Any], filter: Filter | None, snapshots: Snapshots | None = None
+    ) -> Write:
+        is_sharded, communicator = self.saves_shards and self._joined is not None, self._communicator_or_solo()
+        return checkpoint.prepare_save(communicator, path, state, filter, is_sharded, self.is_global_zero, snapshots)
+
+    def _finish_save(self) -> None:
+        """Every rank calls this, to wait for a background save and raise its error."""
+        self._saves.finish()
+
+    def _prepare_comparison(self, copy_of: Callable[[Tensor], Tensor | None]) -> Write | None:
+        """A step of each save that warns if replicas differ. `copy_of` finds a parameter in the save's snapshot."""
+        return None
+
+    def _save_raw(self, path: StrPath, module: nn.Module) -> None:
+        raw.save(self._communicator_or_solo(), path, module)
+
+    @_guarded
+    def _check_replicas(self, objects: Sequence[Any]) -> None:
+        check_replicas(self._communicator(), objects)
+
+    @_guarded
+    def _should_stop(self) -> bool:
+        return self._stop_requests.poll(self._communicator(), has_ranks=not self.runs_in_one_process)
+
     # Helpers
+
+    @functools.cached_property
+    def _saves(self) -> BackgroundSaves:
+        return BackgroundSaves()
+
+    @functools.cached_property
+    def _stop_requests(self) -> StopRequests:
+        return StopRequests()
 
     @functools.cached_property
     def _loaders(self) -> LoaderSetup:
@@ -642,3 +708,7 @@ class Strategy:
 
     def _communicator_or_solo(self) -> Communicator:
         return resolve_communicator(self._collective_or_solo())
+
+
+def _nothing() -> None:
+    pass

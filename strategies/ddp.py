@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -14,10 +15,12 @@ from torch.optim import Optimizer
 from fabricore._utils import torch_compat
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
+from fabricore.checkpoint.background import Write
 from fabricore.collectives.c10d.ddp_group import CheckedProcessGroup
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.strategies.base import Strategy
 from fabricore.training.ddp import Replicated, gradient_versions
+from fabricore.training.drift import AveragedParameters, DriftCheck, prepare_comparison
 from fabricore.training.init import copy_from_first_rank
 from fabricore.training.module import FabricModule, Gather, plain_module
 from fabricore.training.recovery import Replicas
@@ -31,6 +34,8 @@ class DDPStrategy(Strategy):
         timeout: Overrides that of the `Fabric`.
         start_method: `"fork"` makes the ranks of `launch(fn)` forks of the caller, for what cannot be pickled. With
             `"popen"` the caller is rank 0 and the script runs again for the others, so all that it sets up applies.
+        check_replicas: Whether to warn when the ranks' weights differ, or a parameter that DDP does not average is
+            stepped. By default the class's attribute of that name decides, which a subclass may set to false.
         **ddp_kwargs: For `DistributedDataParallel`.
 
     Raises:
@@ -42,6 +47,10 @@ class DDPStrategy(Strategy):
         ```
     """
 
+    check_replicas: bool = True
+
+    # `None` until a module has been set up with that check on.
+    _averaged: AveragedParameters | None = None
     # The set-up modules, in an order that is the same on every rank.
     _replicated: tuple[weakref.ref[Replicated], ...] = ()
 
@@ -51,6 +60,7 @@ class DDPStrategy(Strategy):
         timeout: Timeout | None = None,
         *,
         start_method: Literal["spawn", "fork", "popen"] = "spawn",
+        check_replicas: bool | None = None,
         **ddp_kwargs: Any,
     ) -> None:
         super().__init__(process_group_backend, timeout, start_method=start_method)
@@ -61,20 +71,27 @@ class DDPStrategy(Strategy):
                 f"and DistributedDataParallel takes: {', '.join(sorted(known))}."
             )
         self._ddp_kwargs = ddp_kwargs
+        if check_replicas is not None:
+            self.check_replicas = check_replicas
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**super().__getstate__(), "_replicated": ()}
+        state = {**super().__getstate__(), "_replicated": (), "_averaged": None}
         state.pop("_replicas", None)
         return state
 
     def teardown(self) -> None:
-        self._replicated = ()
+        self._replicated, self._averaged = (), None
         vars(self).pop("_replicas", None)
         super().teardown()
 
     def setup_module(self, module: nn.Module) -> nn.Module:
         options = dict(self._ddp_kwargs)
         collective = self._collective_for(options.get("process_group"))
+        communicator = collective._communicator()
+        is_checked = self.check_replicas and communicator.size > 1
+        if is_checked:
+            self._averaged = self._averaged or AveragedParameters(self.global_rank)
+            self._averaged.add(plain_module(module))
         if not any(parameter.requires_grad for parameter in module.parameters()):
             # DDP refuses a module with nothing to train, such as a teacher.
             if options.get("init_sync", True):
@@ -87,6 +104,10 @@ class DDPStrategy(Strategy):
         replicated = Replicated(module, **options)
         if "device_mesh" not in options:
             self._replicas.add_model(replicated, resolve_communicator(collective))
+        if is_checked and "device_mesh" not in options:
+            ignored, plain = replicated.parameters_to_ignore, plain_module(module)
+            parameters = {name: parameter for name, parameter in plain.named_parameters() if name not in ignored}
+            replicated.drift = DriftCheck(type(plain).__name__, parameters, communicator)
         self._replicated = (*(ref for ref in self._replicated if ref() is not None), weakref.ref(replicated))
         return replicated
 
@@ -101,6 +122,9 @@ class DDPStrategy(Strategy):
         super().backward(tensor, module, *args, **kwargs)
         for model, versions in zip(idle, before, strict=True):
             model.has_local_gradients = gradient_versions(model) != versions
+        for model in self._models:
+            if model.drift is not None:
+                model.drift.warn()
 
     def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         for model in self._models:
@@ -108,6 +132,8 @@ class DDPStrategy(Strategy):
             if model.buffers_are_due and _trains(optimizer, model):
                 model.share_buffers()
         result = super().optimizer_step(optimizer, *args, **kwargs)
+        if self._averaged is not None:
+            self._averaged.warn_of_others(optimizer)
         for model in self._models:
             if model.has_local_gradients and self.world_size > 1 and _trains(optimizer, model):
                 model.has_local_gradients = False
@@ -136,6 +162,11 @@ class DDPStrategy(Strategy):
     @functools.cached_property
     def _replicas(self) -> Replicas:
         return Replicas()
+
+    def _prepare_comparison(self, copy_of: Callable[[Tensor], Tensor | None]) -> Write | None:
+        if self._averaged is None:
+            return None
+        return prepare_comparison([model.drift for model in self._models if model.drift is not None], copy_of)
 
     @property
     def _models(self) -> list[Replicated]:

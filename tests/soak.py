@@ -1,17 +1,27 @@
-"""A long run under CPU contention: launches with random kills, then verified collectives. Every count must be zero."""
+"""A long run under CPU contention: launches and training with random kills, and verified collectives.
+
+Every count must be zero.
+"""
 
 import argparse
 import faulthandler
 import gc
+import itertools
+import logging
 import os
 import random
+import runpy
 import signal
+import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from pathlib import Path
+
+import torch
 
 from checked_calls import COLLECTIVES
 from fabricore import Fabric
@@ -89,9 +99,64 @@ def one_launch(seed, faults):
         print(f"launch {seed}: {outcome!r}")
 
 
-def soak(launches, collectives):
+def train_until_killed(fabric, train, folder, steps, kills):
+    """Each start but the last kills a rank at a random moment: in its restore, in a step or in a save."""
+    draw, is_first_step = random.Random(fabric.restart_count), True
+
+    def log(event):
+        with open(folder / "times", "a") as file:
+            file.write(f"{event} {time.monotonic()}\n")
+
+    def die():
+        log("kill")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def after_step(step):
+        nonlocal is_first_step
+        if is_first_step and is_victim and not is_early:
+            threading.Timer(draw.uniform(0, 0.3), die).start()
+        if is_first_step and fabric.is_global_zero:
+            log("step")
+        is_first_step = False
+
+    is_doomed, is_early = fabric.restart_count < kills, draw.random() < 0.15
+    is_victim = is_doomed and fabric.global_rank == draw.randrange(fabric.world_size)
+    if is_victim and is_early:
+        threading.Timer(draw.uniform(0, 0.3), die).start()
+    # A run that is to be killed must not end first.
+    return train(fabric, folder / "checkpoints", 10**7 if is_doomed else steps(folder), 5, after_step)
+
+
+def survive_kills(strategy, kills, faults):
+    train = runpy.run_path(str(Path(__file__).parent.parent / "docs/examples/preemptible.py"))["train"]
+
+    def newest_step(folder):
+        return max((int(path.stem[5:]) for path in folder.glob("checkpoints/step-*")), default=0)
+
+    def some_more_steps(folder):
+        return newest_step(folder) + 50
+
+    os.environ["FABRICORE_TRANSPORT"] = "shm"
+    logging.getLogger("fabricore").setLevel(logging.ERROR)
+    fabric = Fabric(accelerator="cpu", strategy=strategy, devices=2, timeout=HANG, max_restarts=kills)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        killed = fabric.launch(train_until_killed, train, folder, some_more_steps, kills)
+        steps = newest_step(folder)
+        unbroken = fabric.launch(train, folder / "unbroken", steps, 10**7)
+        faults["wrong values"] += not all(map(torch.equal, killed.parameters(), unbroken.parameters()))
+        faults["leftover files"] += len(os.listdir(folder / "checkpoints")) - 2
+        events = [line.split() for line in (folder / "times").read_text().splitlines()]
+    gaps = [float(b[1]) - float(a[1]) for a, b in itertools.pairwise(events) if (a[0], b[0]) == ("kill", "step")]
+    count, median = sum(event == "kill" for event, _ in events), statistics.median(gaps)
+    print(f"{strategy}: {count} kills in {steps} steps; to the next step {median:.2f} s, at most {max(gaps):.2f} s")
+
+
+def soak(launches, collectives, kills):
     names = "hangs,wrong values,wrong errors,leaked processes,leaked descriptors,leaked segments,leaked memory"
-    faults = Counter(dict.fromkeys(names.split(","), 0))
+    faults = Counter(dict.fromkeys([*names.split(","), "leftover files"], 0))
+    for strategy in ("ddp", "fsdp") if kills else ():
+        survive_kills(strategy, kills, faults)
     for seed in range(-5, 0):
         one_launch(seed, faults)
     watched = ["self", idle_server_pid()]
@@ -126,13 +191,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--launches", type=int, default=1000)
     parser.add_argument("--collectives", type=int, default=1_000_000)
+    parser.add_argument("--kills", type=int, default=100, help="of a training run, for each of DDP and FSDP")
     arguments = parser.parse_args()
     # Hand large blocks back at once, so that resident memory shows leaks and not the allocator's moods.
     os.environ.update(MALLOC_MMAP_THRESHOLD_="65536", MALLOC_TRIM_THRESHOLD_="131072")
     burn = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
     burners = [subprocess.Popen([sys.executable, "-c", burn]) for _ in range(max(1, os.cpu_count() // 2))]
     try:
-        faults = soak(arguments.launches, arguments.collectives)
+        faults = soak(arguments.launches, arguments.collectives, arguments.kills)
     finally:
         for burner in burners:
             burner.kill()

@@ -174,3 +174,22 @@ def test_a_real_model_is_tuned_in_shards_and_exported(tmp_path, capsys):
     prompt = transformers.AutoTokenizer.from_pretrained(tmp_path)(sharded["PROMPT"] + sharded["ANSWER"]).input_ids
     logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([prompt])).logits
     assert logits[0, -3:-1].argmax(1).tolist() == prompt[-2:]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_preempted_run_ends_with_the_bits_of_an_unbroken_one(strategy, tmp_path):
+    train = example("preemptible")["train"]
+
+    def job(fabric, folder, interrupts):
+        def after_step(step):
+            if fabric.global_rank == 1 and (number := interrupts.get((fabric.restart_count, step))):
+                signal.raise_signal(number)
+
+        return train(fabric, tmp_path / folder, 50, 10, after_step)
+
+    fabric = cpu_fabric(2, strategy, max_restarts=1)
+    unbroken = fabric.launch(job, "unbroken", {})
+    assert fabric.launch(job, "broken", {(0, 13): signal.SIGUSR1}) is None
+    resumed = fabric.launch(job, "broken", {(0, 41): signal.SIGKILL})
+    assert all(map(torch.equal, unbroken.parameters(), resumed.parameters()))
+    assert sorted(os.listdir(tmp_path / "broken")) == ["step-00000040.ckpt", "step-00000050.ckpt"]

@@ -42,6 +42,11 @@ def no_compile(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def open_archive(file: Any) -> None:
+    """Raise if `torch.load` would refuse this archive's directory. It reads no tensor."""
+    torch._C.PyTorchFileReader(file)
+
+
 def process_groups() -> list[dist.ProcessGroup]:
     """The groups that exist. torch has no public list, and destroying an unknown group is an error."""
     return list(dist.distributed_c10d._world.pg_map)

@@ -3,9 +3,13 @@
 `dcp.save` would talk over torch's own group, where nothing is checked, and `dcp.load` unpickles without limits.
 """
 
+import contextlib
 import io
 import pickle
-from typing import IO, Any, TypeVar
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -14,16 +18,17 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from fabricore._utils import torch_compat
+from fabricore.checkpoint import integrity
 from fabricore.checkpoint.plan import LazyTensor
 from fabricore.checkpoint.storage import RemoteStoragePath, StoragePath
 from fabricore.errors import FabricoreError
 
 METADATA = ".metadata"
-_Storage = TypeVar("_Storage", FileSystemReader, FileSystemWriter)
+_MOST_OPEN_FILES = 128  # Well below the usual limit of 1,024. A checkpoint has a file for each rank that wrote it.
 
 
 class _RemoteFolder:
-    """The filesystem of torch's reader and writer, for names in one folder.
+    """The filesystem of torch's writer, for names in one folder.
 
     torch's own class for URLs renames and removes by pattern, and writes the URL with any password into the metadata.
     """
@@ -50,10 +55,26 @@ class _RemoteFolder:
         (self._folder / name).discard()
 
 
-def _in_folder(storage: _Storage, folder: StoragePath) -> _Storage:
-    if isinstance(folder, RemoteStoragePath):
-        vars(storage).update(fs=_RemoteFolder(folder), path=".")
-    return storage
+class _OpenFiles:
+    """The filesystem of torch's reader. A file stays open from its check to its read, even if a save removes it."""
+
+    def __init__(self, folder: StoragePath) -> None:
+        self._folder = folder
+        self._files: dict[str, IO[bytes]] = {}
+
+    def concat_path(self, _: str, name: str) -> str:
+        return name
+
+    @contextlib.contextmanager
+    def create_stream(self, name: str, mode: str = "rb") -> Iterator[IO[bytes]]:
+        if name not in self._files and len(self._files) < _MOST_OPEN_FILES:
+            self._files[name] = (self._folder / name).open()
+        with contextlib.nullcontext(self._files[name]) if name in self._files else (self._folder / name).open() as file:
+            yield file
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
 
 
 class ShardWriter:
@@ -62,7 +83,9 @@ class ShardWriter:
         self._planner = DefaultSavePlanner(flatten_state_dict=False)
 
     def local_plan(self) -> Any:
-        self._storage = _in_folder(FileSystemWriter(self._folder.path, sync_files=self._folder.is_local), self._folder)
+        self._storage = FileSystemWriter(self._folder.path, sync_files=self._folder.is_local)
+        if isinstance(self._folder, RemoteStoragePath):
+            vars(self._storage).update(fs=_RemoteFolder(self._folder), path=".")
         self._planner.set_up_planner(self._tensors, is_coordinator=self._rank == 0)
         self._storage.set_up_storage_writer(self._rank == 0)
         return self._storage.prepare_local_plan(self._planner.create_local_plan())
@@ -75,8 +98,8 @@ class ShardWriter:
     def write(self, plan: Any) -> Any:
         return self._storage.write_data(self._planner.finish_plan(plan), self._planner).wait()
 
-    def finish(self, results: Any) -> None:
-        """On rank 0."""
+    def finish(self, results: Any) -> int:
+        """On rank 0. Returns the CRC-32 of the metadata, which is the only file that has none of its own."""
         for file in {result.storage_data.relative_path for results_of_rank in results for result in results_of_rank}:
             if not _can_be_opened(self._folder / file):
                 raise FabricoreError(
@@ -88,6 +111,8 @@ class ShardWriter:
             # torch syncs this file before it has flushed it.
             (self._folder / METADATA).sync()
         self._folder.sync()
+        with (self._folder / METADATA).open() as metadata:
+            return zlib.crc32(metadata.read())
 
 
 def _can_be_opened(file: StoragePath) -> bool:
@@ -120,14 +145,19 @@ class _Planner(DefaultLoadPlanner):
 
 
 class ShardReader:
-    """Each rank reads what it needs by itself."""
+    """Each rank reads what it needs by itself. `crc` is that of the metadata, if it is known."""
 
-    def __init__(self, folder: StoragePath, weights_only: bool) -> None:
+    def __init__(self, folder: StoragePath, weights_only: bool, crc: int | None = None) -> None:
         with (folder / METADATA).open() as file:
-            self._metadata: Metadata = (_MetadataUnpickler if weights_only else pickle.Unpickler)(file).load()
-        self._storage = _in_folder(FileSystemReader(folder.path), folder)
+            pickled = file.read()
+        if crc not in (None, zlib.crc32(pickled)):
+            raise ValueError(f"Bad CRC-32 for file {METADATA!r}")
+        unpickler = (_MetadataUnpickler if weights_only else pickle.Unpickler)(io.BytesIO(pickled))
+        self._metadata: Metadata = unpickler.load()
+        self._storage, self._files = FileSystemReader(folder.path), _OpenFiles(folder)
+        vars(self._storage).update(fs=self._files, path=".")
         self._storage.set_up_storage_reader(self._metadata, False)
-        self._folder, self._weights_only = folder, weights_only
+        self._weights_only = weights_only
         # By key, the tensors to fill.
         self._requested: dict[str, Tensor] = {}
 
@@ -141,14 +171,26 @@ class ShardReader:
         return self._requested.setdefault(key, target)
 
     def check_files(self) -> None:
-        """Raise unless each file that this rank needs is as long as the metadata says."""
-        lengths: dict[str, int] = {}
-        for item in self._planner_for(self._requested).create_local_plan().items:
+        """Raise unless all that this rank will read is there, with the right CRCs."""
+        self._check(self._requested)
+
+    def _check(self, targets: dict[str, Any]) -> None:
+        """Each tensor in a file of shards is an archive of `torch.save` by itself."""
+        by_file: dict[str, dict[int, int]] = {}
+        for item in self._planner_for(targets).create_local_plan().items:
             place = self._metadata.storage_data[item.storage_index]
-            lengths[place.relative_path] = max(lengths.get(place.relative_path, 0), place.offset + place.length)
-        for name, length in lengths.items():
-            if (size := (self._folder / name).size()) < length:
-                raise EOFError(f"{name} has {size} bytes, and should have at least {length}")
+            if not getattr(place, "transform_descriptors", None):
+                by_file.setdefault(place.relative_path, {})[place.offset] = place.length
+        for name, lengths in by_file.items():
+            with self._files.create_stream(name) as file:
+                for offset, length in sorted(lengths.items()):
+                    try:
+                        integrity.verify_part(file, offset, length)
+                    except zipfile.BadZipFile as error:
+                        raise zipfile.BadZipFile(f"{name}, from byte {offset}: {error}") from None
+
+    def close(self) -> None:
+        self._files.close()
 
     def read_requested(self) -> None:
         self._read(self._requested)
@@ -167,6 +209,7 @@ class ShardReader:
         """The dict that `dcp.save` was given. Other values than tensors are small, and are read at once."""
         entries = self._metadata.state_dict_metadata
         values = dict.fromkeys(key for key, entry in entries.items() if not isinstance(entry, TensorStorageMetadata))
+        self._check(values)
         self._read(values)
         tree: dict[Any, Any] = {}
         paths = self._metadata.planner_data or {}

@@ -4,6 +4,7 @@ A sharded checkpoint is a folder. Its index is an ordinary checkpoint file in wh
 into a subfolder written by torch's distributed checkpoint. Replacing the index is what commits a save.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +13,11 @@ from torch import Tensor
 
 from fabricore._utils.tree import duck_type, map_leaves
 from fabricore.checkpoint import format as file_format
+from fabricore.checkpoint.draft import Draft
+from fabricore.checkpoint.integrity import Share
 from fabricore.checkpoint.plan import LazyTensor
 from fabricore.checkpoint.state import map_in_key_order
-from fabricore.checkpoint.storage import StoragePath, StrPath, new_token, storage_path
+from fabricore.checkpoint.storage import StoragePath, StrPath, storage_path
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.sync import run_or_raise_on_all
 from fabricore.control.fingerprint import Call
@@ -30,10 +33,18 @@ class CheckpointReader:
     """A checkpoint file or folder. The tensors in `content` may be `LazyTensor` or mapped, until they are fetched.
 
     What `fetch` returns has its values only after `read_fetched`, which opens each file of shards once.
+
+    Args:
+        location: The file or folder.
+        weights_only: Whether pickled code is refused.
+        mapped: As for `read_file`.
+
+    Attributes:
+        shards: The name of the subfolder that the index named, or `"none"`.
     """
 
-    def __init__(self, location: StoragePath, weights_only: bool, mapped: bool = False) -> None:
-        self._location, self._mapped = location, mapped
+    def __init__(self, location: StoragePath, weights_only: bool, mapped: Share | None = None) -> None:
+        self._location, self._mapped, self.shards = location, mapped is not None, "none"
         self._reader: dcp.ShardReader | None = None
         # Each is a whole tensor of the checkpoint, and the sharded one that takes its part of it.
         self._copies: list[tuple[Tensor, Tensor]] = []
@@ -45,13 +56,16 @@ class CheckpointReader:
         if (location / file_format.INDEX).exists() or not (location / METADATA).exists():
             index = file_format.read_file(location / file_format.INDEX, weights_only, mapped)
             with file_format.reading(location):
-                reader = self._reader = ShardReader(location / file_format.header_of(index)["shards"], weights_only)
+                header = file_format.header_of(index)
+                self.shards = header["shards"]
+                reader = self._reader = ShardReader(location / self.shards, weights_only, header.get("metadata_crc"))
                 self.content = map_leaves(index, _Reference, lambda item: reader.lazy(item["sharded_tensor"]))
             return
         # Lightning's layout: torch's files, and beside them one for what is no module or optimizer.
         with file_format.reading(location):
             self._reader = ShardReader(location, weights_only)
-            self.content = self._reader.nested()
+            with contextlib.closing(self._reader):
+                self.content = self._reader.nested()
         if (location / "meta.pt").exists():
             self.content.update(file_format.read_file(location / "meta.pt", weights_only))
 
@@ -70,7 +84,7 @@ class CheckpointReader:
         return like
 
     def check_files(self) -> None:
-        """Raise if a file of shards is missing or cut short, while nothing has been overwritten yet."""
+        """Raise if a file of shards is missing or damaged, while nothing has been overwritten yet."""
         if self._reader is not None:
             with file_format.reading(self._location):
                 self._reader.check_files()
@@ -83,6 +97,10 @@ class CheckpointReader:
         for whole, target in self._copies:
             target.copy_(shard_like(whole, target))
 
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+
 
 def consolidate(source: StrPath, destination: StrPath, *, weights_only: bool = True) -> None:
     """Write the sharded checkpoint `source` as one plain file. Needs no ranks, but memory for the whole of it."""
@@ -91,7 +109,9 @@ def consolidate(source: StrPath, destination: StrPath, *, weights_only: bool = T
     if not isinstance(reader.content, Mapping):
         raise ValueError(f"{source} holds a {type(reader.content).__name__}, and a checkpoint holds a dict.")
     content = map_leaves(reader.content, LazyTensor, reader.fetch)
-    reader.read_fetched()
+    with contextlib.closing(reader):
+        reader.check_files()
+        reader.read_fetched()
     with file_format.writing(target):
         file_format.write_file(target, content)
 
@@ -107,18 +127,20 @@ def write_sharded(communicator: Communicator, call: Call, location: StoragePath,
         return on_all(work if communicator.group_rank == 0 else lambda: None)
 
     index, tensors = _take_out_shards(content)
-    draft: _Draft = communicator.broadcast_object(call, on_first(lambda: _Draft(location)), 0)
+    draft: Draft = on_first(lambda: Draft(location))
     try:
-        writer = ShardWriter(draft.shards, tensors, communicator.group_rank)
+        writer = ShardWriter(
+            communicator.broadcast_object(call, draft and draft.shards, 0), tensors, communicator.group_rank
+        )
         plans = communicator.gather_object(call, on_all(writer.local_plan), 0)
         plan = communicator.scatter_object(call, on_first(lambda: writer.divide(plans)), 0)
         results = communicator.gather_object(call, on_all(lambda: writer.write(plan)), 0)
-        on_first(lambda: writer.finish(results))
+        crc = on_first(lambda: writer.finish(results))
     except BaseException:
         if communicator.group_rank == 0:
             draft.abandon()
         raise
-    return on_first(lambda: draft.commit(index)) or []
+    return on_first(lambda: draft.commit(index, metadata_crc=crc)) or []
 
 
 def _take_out_shards(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -129,43 +151,3 @@ def _take_out_shards(content: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
         return {"sharded_tensor": name}
 
     return map_in_key_order(content, Sharded, refer), tensors
-
-
-class _Draft:
-    """Where a save puts its files until they are complete."""
-
-    def __init__(self, location: StoragePath) -> None:
-        self._location, self._name = location, f"shards-{new_token()}"
-        # A first checkpoint is built under another name, so that no folder without an index ever has this one.
-        self._is_beside = not location.is_folder() and (location.is_local or location.exists())
-        self._folder = location.new_draft() if self._is_beside else location
-        self.shards = self._folder / self._name
-        self.shards.make_folder()
-
-    def abandon(self) -> None:
-        (self._folder if self._is_beside else self.shards).discard()
-
-    def commit(self, index: dict[str, Any]) -> list[str]:
-        file = self._folder / file_format.INDEX
-        try:
-            unsafe = file_format.write_file(file, index, shards=self._name)
-        except Exception:
-            # A signal handler may raise just after the index was replaced.
-            if not self._is_named_in(file):
-                self.abandon()
-            raise
-        if self._is_beside:
-            self._location.replace_with(self._folder)
-        for name in self._location.names():
-            if name != self._name and file_format.SHARDS.fullmatch(name):
-                (self._location / name).discard()
-        return unsafe
-
-    def _is_named_in(self, file: StoragePath) -> bool:
-        try:
-            return (
-                file.exists()
-                and file_format.header_of(file_format.read_file(file, True, True)).get("shards") == self._name
-            )
-        except Exception:
-            return True

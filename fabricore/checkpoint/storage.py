@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import glob
 import os
@@ -10,7 +11,9 @@ import re
 import secrets
 import shutil
 import stat
+import time
 from collections.abc import Iterator
+from enum import Enum, auto
 from typing import IO, Any
 
 from typing_extensions import Self
@@ -19,6 +22,17 @@ StrPath = str | os.PathLike[str]
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _PATTERN = re.compile(r"[*?[]")
+# In a folder that is being written. A lock on the folder itself would not reach other hosts over NFS.
+LOCK_FILE = ".lock"
+ABANDONED_SECONDS = 24 * 3600  # Where there are no locks, no save is taken to last longer than this.
+
+
+class LockResult(Enum):
+    TAKEN = auto()
+    # Or the folder has just been removed.
+    HELD_BY_ANOTHER = auto()
+    # The filesystem has no locks.
+    UNAVAILABLE = auto()
 
 
 def new_token() -> str:
@@ -30,7 +44,7 @@ def storage_path(path: StrPath) -> "StoragePath":
         raise TypeError(f"The path must be a string that is not empty, or a Path, not {path!r}.")
     text = os.fsdecode(path)
     if "://" not in text:
-        return StoragePath(os.path.expanduser(text))
+        return StoragePath(os.path.expanduser(text).rstrip("/") or "/")
     from fsspec.implementations.local import LocalFileSystem
 
     filesystem, inner = _open_url(text)
@@ -50,6 +64,10 @@ class StoragePath:
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(posixpath.join(self.path, name))
+
+    def absolute(self) -> Self:
+        """The same place, whatever the working directory becomes."""
+        return type(self)(os.path.join(os.getcwd(), self.path)) if self.is_local else self
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
@@ -99,13 +117,66 @@ class StoragePath:
         stem = name if len(os.fsencode(name)) < 200 else name[:50]
         for entry in folder.names():
             if re.fullmatch(rf"\.{re.escape(stem)}\.[0-9a-f]{{16}}\.tmp", entry):
-                (folder / entry)._discard_unless_held()
+                (folder / entry).discard_unless_held()
         return folder / f".{stem}.{new_token()}.tmp"
 
-    def _discard_unless_held(self) -> None:
-        with contextlib.suppress(OSError), _descriptor(self.path) as descriptor:
-            if _lock(descriptor):
+    def discard_unless_held(self) -> None:
+        """Remove a draft, unless its writer may be alive."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            is_old = time.time() - os.path.getmtime(self.path) > ABANDONED_SECONDS
+            if self.is_folder():
+                lock = stack.enter_context(self.lock_folder())
+            else:
+                # NFS locks only a file that is open for writing.
+                mode = os.O_RDWR if os.access(self.path, os.W_OK) else os.O_RDONLY
+                lock = _lock(stack.enter_context(_descriptor(self.path, mode)))
+            if lock is LockResult.TAKEN or (lock is LockResult.UNAVAILABLE and is_old):
                 self.discard()
+
+    @contextlib.contextmanager
+    def lock_folder(self) -> Iterator[LockResult]:
+        """Try to lock this folder for the block, without waiting. The folder may be renamed meanwhile."""
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = stack.enter_context(_descriptor(self.path))
+                descriptor = os.open(LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666, dir_fd=folder)
+                stack.callback(os.close, descriptor)
+                lock = _lock(descriptor)
+                if lock is LockResult.TAKEN and not os.path.samestat(
+                    os.fstat(descriptor), os.stat(LOCK_FILE, dir_fd=folder)
+                ):
+                    lock = LockResult.HELD_BY_ANOTHER
+            except OSError as error:
+                lock = LockResult.HELD_BY_ANOTHER if error.errno == errno.ENOENT else LockResult.UNAVAILABLE
+            else:
+                if lock is not LockResult.HELD_BY_ANOTHER:
+                    stack.callback(_unlink_lock, folder)
+            yield lock
+        # NFS keeps a removed file while it is open, so a `discard` in the block has left an empty folder.
+        if lock is LockResult.TAKEN:
+            with contextlib.suppress(OSError):
+                os.rmdir(self.path)
+
+    def place_folder(self, draft: "StoragePath") -> bool:
+        """Put the folder `draft` here, in place of any file. Returns false if a folder with entries is in the way."""
+        folder, name = self._split()
+        try:
+            os.rename(draft.path, (folder / name).path)
+        except NotADirectoryError:
+            self.replace_with(draft)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            return False
+        folder.sync()
+        return True
+
+    def move_into(self, folder: "StoragePath") -> "StoragePath":
+        """Returns the new path, which has the same name."""
+        moved = folder / os.path.basename(self.path)
+        os.rename(self.path, moved.path)
+        folder.sync()
+        return moved
 
     def replace_with(self, draft: "StoragePath") -> None:
         """Either may be a file or a folder."""
@@ -131,7 +202,7 @@ class StoragePath:
             draft = self.new_draft()
             file = draft.open("xb")
             # Another writer may have taken the draft for a leftover before it was locked.
-            if _lock(file.fileno()) and draft.exists():
+            if _lock(file.fileno()) is not LockResult.HELD_BY_ANOTHER and draft.exists():
                 break
             file.close()
         try:
@@ -245,6 +316,17 @@ class RemoteStoragePath(StoragePath):
         folder, _, name = self.path.rpartition("/")
         return RemoteStoragePath(f"{folder}/.{name}.{new_token()}.tmp")
 
+    def discard_unless_held(self) -> None:
+        self.discard()
+
+    @contextlib.contextmanager
+    def lock_folder(self) -> Iterator[LockResult]:
+        yield LockResult.UNAVAILABLE
+
+    def place_folder(self, draft: StoragePath) -> bool:
+        self.replace_with(draft)
+        return True
+
     def replace_with(self, draft: StoragePath) -> None:
         assert isinstance(draft, RemoteStoragePath)
         if self.is_folder() or draft.is_folder():
@@ -281,23 +363,28 @@ def _open_url(url: str) -> tuple[Any, str]:
 
 
 @contextlib.contextmanager
-def _descriptor(path: str) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
+def _descriptor(path: str, mode: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = os.open(path, mode)
     try:
         yield descriptor
     finally:
         os.close(descriptor)
 
 
-def _lock(descriptor: int) -> bool:
-    """False only if another process is known to hold the file. The lock ends with the descriptor."""
+def _lock(descriptor: int) -> LockResult:
+    """The lock ends with the descriptor, and so with its process."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        return False
+        return LockResult.HELD_BY_ANOTHER
     except OSError:
-        pass
-    return True
+        return LockResult.UNAVAILABLE
+    return LockResult.TAKEN
+
+
+def _unlink_lock(folder: int) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(LOCK_FILE, dir_fd=folder)
 
 
 def _exchange(draft: str, target: str) -> None:

@@ -102,6 +102,11 @@ class WarningClaim:
 
 
 @dataclass(frozen=True)
+class SigtermHandled:
+    """All ranks now call `should_stop`, so SIGTERM asks them to finish and is not to end them or their caller."""
+
+
+@dataclass(frozen=True)
 class StatusRequest:
     """Asks every live rank to add its `RankStatus` to the log called `reply_to`."""
 

@@ -22,6 +22,7 @@ from fabricore.control.events import (
     RankExit,
     RankStatus,
     SequenceNumbers,
+    SigtermHandled,
     StatusRequest,
     WarningClaim,
 )
@@ -88,6 +89,7 @@ class Monitor:
         self.warning_owners: dict[str, int] = {}
         # What this rank last published with `publish_edge`. It holds while the rank's sequence numbers are the same.
         self.last_edge: WaitForEdge | None = None
+        self.is_sigterm_handled = False
         self.store_is_lost = False
         self._connection = connection
         self._on_poll = on_poll
@@ -230,6 +232,8 @@ class Monitor:
             self.aborts.setdefault(event.communicator_id, event.error)
         elif isinstance(event, WarningClaim):
             self.warning_owners.setdefault(event.key, event.rank)
+        elif isinstance(event, SigtermHandled):
+            self.is_sigterm_handled = True
         elif isinstance(event, StatusRequest) and self.rank is not None:
             status = RankStatus(self.rank, self.copy_sequence_numbers(), main_stack())
             EventLog(self._connection.store, event.reply_to).add(status)

@@ -163,6 +163,7 @@ class Attempt:
             while supervisor.running:
                 self._deferred.forward(supervisor)
                 supervisor.step()
+            self._deferred.forward(supervisor)
         if self._deferred.any_fatal:
             return []
         if (error := supervisor.error()) is not None:

@@ -36,7 +36,11 @@ class Stopped(SystemExit):
 class Terminated(SystemExit):
     """Unwinds a process that got SIGTERM and has no handler of its own."""
 
+    # How many there have been in this process, so that code can tell that a library has swallowed one.
+    count = 0
+
     def __init__(self) -> None:
+        Terminated.count += 1
         super().__init__(128 + signal.SIGTERM)
 
 
@@ -106,6 +110,8 @@ class SignalTarget(Protocol):
 
     def interrupt_again(self) -> None: ...
 
+    def withdraw_termination(self) -> bool: ...
+
     def pass_on(self, number: int, only_if_handled: bool) -> None: ...
 
 
@@ -121,6 +127,8 @@ class DeferredSignals:
         self._interrupts = 0
         self._terminations = 0
         self._forwarded = (0, 0)
+        # How many of the terminations the ranks have taken as a request to finish.
+        self._withdrawn = 0
         self._user_signals: deque[int] = deque()
         self._raises_at_once = False
         self._grace = sigterm_grace()
@@ -138,7 +146,7 @@ class DeferredSignals:
     @property
     def is_terminated(self) -> bool:
         """Whether the end of the block will end the caller."""
-        return bool(self._terminations) and not self._caller_handles_sigterm
+        return self._terminations > self._withdrawn and not self._caller_handles_sigterm
 
     @property
     def _caller_handles_sigterm(self) -> bool:
@@ -197,11 +205,14 @@ class DeferredSignals:
         if terminations > old_terminations:
             # A caller that handles SIGTERM itself means to live on, so the ranks may take their time.
             ranks.terminate(math.inf if self._caller_handles_sigterm else self._grace)
+        # Ranks that call `should_stop` end by themselves, and the caller then gets their result.
+        if terminations > self._withdrawn and not self._caller_handles_sigterm and ranks.withdraw_termination():
+            self._withdrawn = terminations
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
-        if self._terminations:
+        if self._terminations > self._withdrawn:
             signal.raise_signal(signal.SIGTERM)
             if not self._caller_handles_sigterm:
                 # This is reached only by process 1 of a container, which the default action does not end.

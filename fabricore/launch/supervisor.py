@@ -182,6 +182,18 @@ class Supervisor:
         self._signal_all(signal.SIGTERM)
         self.kill_in(grace)
 
+    def withdraw_termination(self) -> bool:
+        """If the ranks handle SIGTERM with `should_stop`, do not kill them for it. Returns whether they do."""
+        monitor = self._store.monitor
+        if not self.running:
+            # The ranks may have come and gone since the last poll. `post` waits until the log has been read.
+            monitor.post(None)
+        if monitor.is_sigterm_handled and self.is_terminating and self.failed_at is None:
+            self.is_terminating, self._kill_at = False, math.inf
+            if all(entry.has_returned for entry in self._ranks.values()):
+                self.kill_in(_EXIT_SECONDS)
+        return monitor.is_sigterm_handled
+
     def pass_on(self, number: int, only_if_handled: bool) -> None:
         """Send a signal to the ranks. `only_if_handled` spares those that it would kill."""
         with contextlib.suppress(OSError):

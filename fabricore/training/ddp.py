@@ -18,6 +18,7 @@ from fabricore.collectives.c10d.ddp_group import CheckedProcessGroup, SumMode
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
 from fabricore.errors import FabricoreError
+from fabricore.training.drift import DriftCheck
 from fabricore.training.dtensor import is_sharded
 
 
@@ -31,6 +32,7 @@ class Replicated(DistributedDataParallel):
     Attributes:
         expects_reduction: Whether the next backward pass through this module will average its gradients.
         has_local_gradients: Whether the gradients have changed since they were last averaged. The strategy sets it.
+        drift: Compares the replicas, if the strategy has set it.
     """
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
@@ -39,6 +41,7 @@ class Replicated(DistributedDataParallel):
             self.require_forward_param_sync = False
         self.expects_reduction = False
         self.has_local_gradients = True
+        self.drift: DriftCheck | None = None
         self._has_sync_norm = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
         self._has_comm_hook = getattr(self, "_has_comm_hook", False)
         self._may_regroup = hasattr(self, "reducer") and not self.find_unused_parameters
@@ -59,6 +62,8 @@ class Replicated(DistributedDataParallel):
             self._may_regroup = not self.find_unused_parameters
         if self._group is not None:
             self._group.forget_sums()
+        if self.drift is not None:
+            self.drift.restart()
         self.expects_reduction, self._buckets = False, None
         self.require_forward_param_sync = True
 
@@ -98,6 +103,8 @@ class Replicated(DistributedDataParallel):
         if not torch_compat.is_in_backward():
             # A backward pass that raised has not run its callbacks.
             self._buckets = None
+            if self.drift is not None:
+                self.drift.on_forward()
         if self.require_backward_grad_sync:
             self.expects_reduction, self.has_local_gradients = True, False
         token = object()
@@ -149,7 +156,9 @@ class Replicated(DistributedDataParallel):
         if buckets and self._group is not None:
             self._group.wait_for_sums()
             is_deferred = self._group.sums_in_background(next(self.module.parameters()))
-            if is_deferred or self._sums_after_regrouping:
+            if self.drift is not None and self.drift.count_step():
+                self.drift.compare_sample(self._group.call_for("backward", f"{buckets} buckets"))
+            elif is_deferred or self._sums_after_regrouping:
                 self._group.check("backward", f"{buckets} buckets")
         # A pass without buckets is one under `no_sync`, or one of `torch.autograd.grad`, which a rank may make alone.
         # If the buckets do not come through our group, the next best sign is that the parameters' hooks have run.

@@ -10,6 +10,7 @@ import time
 import torch
 
 from fabricore import Fabric
+from fabricore.strategies import DDPStrategy
 
 
 def healthy(fabric):
@@ -38,7 +39,21 @@ def cut_the_link(fabric):
     subprocess.run(["ip", "link", "set", "wire", "down"], check=True)
 
 
+def until_warned(fabric):
+    """Rank 0 says when the signal may come. Each rank returns the step in which it stopped."""
+    assert not fabric.should_stop()
+    for step, _ in enumerate(fabric.setup_dataloaders(torch.utils.data.DataLoader(range(10**6), num_workers=1))):
+        if step == 5 and fabric.is_global_zero:
+            print(json.dumps(["ready", os.getpid()]), flush=True)
+        if fabric.should_stop():
+            # Longer than the grace that the tests give, and long enough for torch to notice a dead worker.
+            time.sleep(0.7)
+            return step
+        time.sleep(0.005)
+
+
 WORKS = {
+    "until warned": until_warned,
     "healthy": healthy,
     "raises": last_rank_does(lambda fabric: int("bad")),
     "disagrees": last_rank_does(lambda fabric: fabric.barrier()),
@@ -49,6 +64,8 @@ WORKS = {
 
 if __name__ == "__main__":
     for name, options in json.loads(sys.argv[1]):
+        if options.get("strategy") == "popen":
+            options["strategy"] = DDPStrategy(start_method="popen")
         try:
             outcome = Fabric(accelerator="cpu", **options).launch_all(WORKS[name])
         except Exception as error:

@@ -7,6 +7,7 @@ import os
 import pty
 import runpy
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import pytest
 from namespaces import two_hosts
 
 from fabricore.control.store import await_server
+from fabricore.launch.forkserver.reaper import parents
 from support import cpu_fabric, free_port, started, wait_until, without_gloo_lines, write_script
 
 JOB = Path(__file__).with_name("cluster_job.py")
@@ -69,6 +71,60 @@ def test_torchrun():
 def test_torchrun_restarts():
     with started(*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", *job("dies once")) as process:
         assert outcomes(process)["dies once"][-2:] == [[1, 1], [1, 1]]
+
+
+def stop_when_ready(process, send):
+    """Returns the steps in which the ranks stopped, as the first caller has them."""
+    while "ready" not in (line := process.stdout.readline()):
+        assert line, process.stderr.read()
+    send(json.loads(line)[1])
+    steps = outcomes(process)["until warned"][0]
+    assert len(steps) == 2 and steps[0] == steps[1] >= 5, steps
+
+
+def descendants(pid):
+    children = [child for child, parent in parents().items() if parent == pid]
+    return [pid, *(each for child in children for each in descendants(child))]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "number", "whom"),
+    [
+        ("function", signal.SIGTERM, "caller"),
+        ("function", signal.SIGTERM, "all"),
+        ("function", signal.SIGUSR1, "all"),
+        ("script", signal.SIGTERM, "all"),
+        ("script", signal.SIGUSR1, "caller"),
+        ("torchrun", signal.SIGTERM, "caller"),
+        ("mpiexec", signal.SIGUSR1, "caller"),
+    ],
+)
+def test_should_stop(launcher, number, whom):
+    command = {
+        "function": job("until warned", devices=2),
+        "script": job("until warned", devices=2, strategy="popen"),
+        "torchrun": [*TORCHRUN, "--nproc-per-node=2", *job("until warned")],
+        "mpiexec": [Path(sys.executable).with_name("mpiexec"), "-n", "2", *job("until warned")],
+    }[launcher]
+    with started(*command, env={**os.environ, "FABRICORE_SIGTERM_GRACE": "0.5"}) as process:
+        targets = (lambda: descendants(process.pid)) if whom == "all" else lambda: [process.pid]
+        stop_when_ready(process, lambda _: [os.kill(pid, number) for pid in targets()])
+    # torchrun reports its own signal, whatever its ranks do.
+    assert process.returncode == 0 or launcher == "torchrun"
+
+
+def test_should_stop_for_one_ranks_signal_and_only_within_a_launch():
+    def work(fabric):
+        for step in range(10):
+            if step == 3 and fabric.global_rank == fabric.world_size - 1:
+                signal.raise_signal(signal.SIGTERM)
+            if fabric.should_stop():
+                return step, fabric.should_stop()
+
+    assert cpu_fabric(3).launch_all(work) == [(3, True)] * 3
+    alone = cpu_fabric(1, "single_device")
+    assert [alone.launch(work) for _ in range(2)] == [(3, True)] * 2
+    assert signal.getsignal(signal.SIGTERM) == signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
 
 
 def test_mpich():
@@ -128,6 +184,8 @@ SLURM_PROBE = "from fabricore.launch.cluster import detect; print(getattr(detect
 
 def test_slurm(slurm, tmp_path):
     check_two_ranks_under("srun", "-n", "2", env=slurm)
+    with started("srun", "-n", "2", "-J", "warned", *job("until warned"), env=slurm) as step:
+        stop_when_ready(step, lambda _: subprocess.run(["scancel", "-s", "USR1", "-n", "warned"], env=slurm))
     # The batch script of a job with several tasks is still one process, and may launch its own ranks.
     command = subprocess.list2cmdline(map(str, job("healthy", devices=2)))
     subprocess.run(["sbatch", "-n", "3", "-o", tmp_path / "out", "--wrap", command], env=slurm, check=True)

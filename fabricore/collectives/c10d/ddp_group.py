@@ -93,10 +93,13 @@ class CheckedProcessGroup(dist.ProcessGroup):
 
     def check(self, op: str, arguments: str = "") -> None:
         """A barrier, which also checks the sums that were deferred."""
-        self._communicator.barrier(Call(f"{self._label} {op}", arguments, _MISMATCH_HINT, UNEVEN_DATA))
+        self._communicator.barrier(self.call_for(op, arguments))
+
+    def call_for(self, op: str, arguments: str) -> Call:
+        return Call(f"{self._label} {op}", arguments, _MISMATCH_HINT, UNEVEN_DATA)
 
     def _call(self, op: str, tensor: Tensor, options: str = "") -> Call:
-        return Call(f"{self._label} {op}", f"{spec_of(tensor)}{options}", _MISMATCH_HINT, UNEVEN_DATA)
+        return self.call_for(op, f"{spec_of(tensor)}{options}")
 
     def allreduce(self, tensor_list: Any, options: Any = None) -> dist.Work:  # type: ignore[override]
         (tensor,) = tensor_list = [tensor_list] if isinstance(tensor_list, Tensor) else tensor_list
