@@ -1,5 +1,8 @@
 """The accelerator that this torch has, whichever it is. Asking here leaves the process fit to fork."""
 
+import ctypes
+import os
+
 import torch
 import torch.distributed as dist
 
@@ -31,3 +34,16 @@ def set_current_device(device: torch.device) -> None:
 def default_backend(device: torch.device) -> str:
     """NCCL for CUDA, and likewise for other accelerators. gloo for those that have registered none."""
     return dist.Backend.default_device_backend_map.get(device.type, "gloo")
+
+
+def cuda_driver_has_started() -> bool:
+    """Whether anything in this process has started NVIDIA's driver, after which no fork can use a GPU.
+
+    `torch.cuda.is_available()` does so, and so do other libraries, while `torch.cuda.is_initialized()` stays false.
+    """
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    # Until `cuInit` has been called, this returns CUDA_ERROR_NOT_INITIALIZED and starts nothing. Success is 0.
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)

@@ -1,11 +1,12 @@
 """Every private torch name that fabricore uses, each with the reason. Look here first after a torch upgrade."""
 
+import contextlib
 import functools
 import inspect
 import operator
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -50,6 +51,18 @@ def open_archive(file: Any) -> None:
 def process_groups() -> list[dist.ProcessGroup]:
     """The groups that exist. torch has no public list, and destroying an unknown group is an error."""
     return list(dist.distributed_c10d._world.pg_map)
+
+
+@contextlib.contextmanager
+def watched_default_group(observe: Callable[[], object]) -> Iterator[None]:
+    """A block in which each look at the default group calls `observe`. `is_initialized` and `get_rank` both look."""
+    world: Any = type(dist.distributed_c10d._world)
+    original = world.default_pg
+    world.default_pg = property(lambda self: (observe(), original.fget(self))[1], original.fset)
+    try:
+        yield
+    finally:
+        world.default_pg = original
 
 
 def default_store() -> dist.Store:

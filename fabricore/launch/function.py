@@ -1,7 +1,6 @@
 """`launch(fn)`: run a job in new processes and supervise them. When it returns or raises, no child lives."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import resource
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from fabricore._utils.accelerator import cuda_driver_has_started
 from fabricore._utils.env import read_choice, read_variable
 from fabricore._utils.text import name_error
 from fabricore.control.watchdog import log
@@ -104,23 +104,10 @@ def unpickle_results(loads: list[Callable[..., dict[int, Any]]]) -> list[Any]:
 def _check_can_fork(config: LaunchConfig) -> None:
     """Raise `UsageError` if this process holds something that the ranks need and that does not survive a fork."""
     uses_cuda = any(device.type == "cuda" for device in config.devices)
-    if torch.cuda.is_initialized() or (uses_cuda and _cuda_driver_has_started()):
+    if torch.cuda.is_initialized() or (uses_cuda and cuda_driver_has_started()):
         raise UsageError('CUDA is initialised in this process, so its forks cannot use it. Use strategy="ddp".')
     if dist.is_initialized():
         raise UsageError('This process has a process group, which would not survive a fork. Use strategy="ddp".')
-
-
-def _cuda_driver_has_started() -> bool:
-    """Whether anything in this process has started NVIDIA's driver, after which no fork can use a GPU.
-
-    `torch.cuda.is_available()` does so, and so do other libraries, while `torch.cuda.is_initialized()` stays false.
-    """
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    # Until `cuInit` has been called, this returns CUDA_ERROR_NOT_INITIALIZED and starts nothing. Success is 0.
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 def room_for_descriptors(ranks: int) -> contextlib.ExitStack:
@@ -192,7 +179,7 @@ class Attempt:
             self._inherited_classes = classes.tokenize_all()
             return client.forked_reaper(self._run_forked_rank)
         if read_choice("FABRICORE_START", "auto", "spawn") == "auto" and sys.platform == "linux":
-            return client.fork_server_reaper()
+            return client.fork_server_reaper(self._payload.needs)
         arguments = client.boot_command(spawned_main.__module__, spawned_main.__name__)
         self._command = messages.Command(arguments, dict(os.environ), working_directory())
         return client.command_reaper()

@@ -264,6 +264,8 @@ class Supervisor:
         match message:
             case messages.Ready():
                 self._reaper.is_ready = True
+            case messages.NotPreloaded(text):
+                warn_at_users_line(text)
             case messages.RankStarted(rank, pid):
                 self._ranks[rank].pid = pid
             case messages.StartFailed(rank, error):

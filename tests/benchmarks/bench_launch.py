@@ -5,10 +5,11 @@ import functools
 import multiprocessing
 import subprocess
 import sys
+import timeit
 from pathlib import Path
 
-from fabricore import Fabric
-from harness import interleave, rows_against
+from fabricore import Fabric, shutdown
+from harness import Row, interleave, rows_against
 
 LIBRARIES = {"fabricore": "fabricore", "Lightning Fabric": "lightning.fabric"}
 SCRIPT = [sys.executable, str(Path(__file__).with_name("launch_script.py"))]
@@ -36,8 +37,29 @@ def empty_runs():
     return rows_against("Empty run on lasting ranks", samples, {"multiprocessing.Pool": 4.5}, at_most=True)
 
 
+def warm_imports():
+    """Three launches in a row, of which the first starts the fork server."""
+
+    def make_a_model(fabric):
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8, bos_token_id=0, eos_token_id=0))
+
+    samples = []
+    for _ in range(3):
+        shutdown()
+        fabric = Fabric(accelerator="cpu", devices=2)
+        samples.append([timeit.timeit(functools.partial(fabric.launch, make_a_model), number=1) for _ in range(3)])
+    shutdown()
+    first, second, third = map(list, zip(*samples, strict=True))
+    return [
+        Row("Second launch that imports a transformers model", "the first", second, first, 1, at_most=True),
+        Row("Third launch that imports a transformers model", "the first", third, first, 10),
+    ]
+
+
 def measure():
-    rows = []
+    rows = warm_imports()
     with contextlib.ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
         callers = {

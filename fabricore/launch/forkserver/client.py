@@ -18,11 +18,12 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from fabricore._utils.python_compat import interpreter_flags
 from fabricore.launch.forkserver import messages
 from fabricore.launch.forkserver.reaper import RankMain, Reaper
+from fabricore.launch.forkserver.usage import ImportContext, Needs, Usage, chosen_modules
 from fabricore.launch.output import flush_standard_streams
 
 # Nothing reads these variables while torch is imported, so the fork server need not be replaced when they change.
@@ -41,6 +42,7 @@ _SERVER_MODULE = "fabricore.launch.forkserver.server"
 _REAPER_MODULE = "fabricore.launch.forkserver.reaper"
 
 _CLEAN_UP_SECONDS = 30.0  # A killed rank that holds much memory, or a GPU, can take many seconds to exit.
+_END_SECONDS = 0.5  # For a fork server to end by itself. It cannot while it is stopped, or inside native code.
 
 
 def interpreter() -> list[str]:
@@ -50,8 +52,16 @@ def interpreter() -> list[str]:
 
 def boot_command(module: str, function: str = "main") -> list[str]:
     """A command that calls a function with the caller's `sys.path`, and without running the caller's `__main__`."""
-    path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and (entry or has_directory())]
-    return [*interpreter(), "-c", _BOOT_SOURCE.format(module=module, function=function), json.dumps(path)]
+    return [*interpreter(), "-c", _BOOT_SOURCE.format(module=module, function=function), json.dumps(_absolute_path())]
+
+
+def _absolute_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and (entry or has_directory())]
+
+
+def _import_context() -> ImportContext:
+    directory = os.getcwd() if has_directory() else None
+    return ImportContext(_absolute_path(), directory, [str(argument) for argument in sys.argv], dict(os.environ))
 
 
 def has_directory() -> bool:
@@ -66,8 +76,8 @@ class ReaperHandle:
         self.connection = connection
         # Whether the reaper has sent `Ready` and has not died since. The supervisor keeps this up to date.
         self.is_ready = False
-        # Modules that the ranks turned out to need, for the fork server to import after the launch.
-        self.preload: set[str] = set()
+        # What the ranks turned out to need, for the fork server to import after the launch.
+        self.preload = Usage()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
 
     def read_output(self) -> str:
@@ -107,7 +117,6 @@ class _ForkServer:
 
     def __init__(self, handle: ReaperHandle) -> None:
         self.import_conditions = _import_conditions()
-        self._preloaded: set[str] = set()
         # The caller connects anew for each launch, so that it holds no descriptor in between.
         self._address = f"\0fabricore-fork-server-{os.urandom(16).hex()}"
         with socket.socket(socket.AF_UNIX) as listener:
@@ -115,24 +124,28 @@ class _ForkServer:
             listener.listen()
             self.process = handle.start_process(_SERVER_MODULE, listener)
 
-    def begin_launch(self, handle: ReaperHandle) -> bool:
+    def begin_launch(self, handle: ReaperHandle, needs: Needs) -> bool:
         """Connect the handle to this server. Returns `False` if the server has died."""
         if self.process.poll() is not None or handle.connection.connect_ex(self._address):
             return False
-        messages.send(handle.connection, messages.BeginLaunch())
+        messages.send(handle.connection, messages.BeginLaunch(needs, _import_context()))
         return True
 
-    def preload(self, modules: Iterable[str]) -> None:
-        """Have the server import these now, while nobody waits for a launch."""
-        if new := set(modules) - self._preloaded:
-            self._preloaded |= new
+    def preload(self, used: Usage) -> None:
+        """Have the server import what these ranks did, while nobody waits for a launch."""
+        if used.modules and chosen_modules() is not None:
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
                 connection.connect(self._address)
-                messages.send(connection, messages.Preload(sorted(new)))
+                messages.send(connection, messages.Preload(used, _import_context()))
 
     def end(self) -> None:
-        self.process.kill()
-        self.process.wait()
+        # At this signal the server ends its warm server and waits for it, so that no orphan is left.
+        self.process.send_signal(signal.SIGRTMIN)
+        try:
+            self.process.wait(_END_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
 
 
 # One idle server for the whole process, on purpose: it holds nothing of any `Fabric`, and sharing it is what makes the
@@ -148,7 +161,7 @@ def _import_conditions() -> tuple[object, ...]:
         for name in list(os.environ)
         if name not in _HARMLESS_VARIABLES and not name.startswith(_HARMLESS_PREFIXES)
     }
-    return interpreter(), os.getuid(), variables
+    return interpreter(), os.getuid(), variables, chosen_modules()
 
 
 def _swap_idle_server(server: _ForkServer | None) -> _ForkServer | None:
@@ -195,18 +208,19 @@ os.register_at_fork(after_in_child=_forget_idle_server)
 
 
 @contextlib.contextmanager
-def fork_server_reaper() -> Iterator[ReaperHandle]:
+def fork_server_reaper(needs: Needs) -> Iterator[ReaperHandle]:
     """Use the idle fork server as the reaper, or a new one, and keep it afterwards if it has cleaned up."""
+    conditions = _import_conditions()
     handle = ReaperHandle(socket.socket(socket.AF_UNIX))
     server = _swap_idle_server(None)
     try:
-        if server is not None and (server.import_conditions != _import_conditions() or not server.begin_launch(handle)):
+        if server is not None and (server.import_conditions != conditions or not server.begin_launch(handle, needs)):
             server.end()
             server = None
         if server is None:
             server = _ForkServer(handle)
             # If it has died already, the supervisor finds the connection closed and reports the server's output.
-            server.begin_launch(handle)
+            server.begin_launch(handle, needs)
         yield handle
     finally:
         is_clean = handle.close()

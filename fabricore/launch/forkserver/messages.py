@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fabricore.launch.forkserver.usage import ImportContext, Needs, Usage
+
 _LENGTH = struct.Struct("<Q")  # The bytes of the pickle that follows.
 _CREDENTIALS = struct.Struct("3i")  # Linux's `struct ucred`: process id, user id and group id.
 _MAX_DESCRIPTORS = 8  # In one message. `StartRank` has the most, which is four.
@@ -19,14 +21,25 @@ _MAX_DESCRIPTORS = 8  # In one message. `StartRank` has the most, which is four.
 
 @dataclass(frozen=True)
 class Preload:
-    """From the caller to an idle fork server: import these modules, so that later ranks need not."""
+    """From the caller to an idle fork server: import what these ranks did, so that later ones need not."""
 
-    modules: list[str]
+    usage: Usage
+    context: ImportContext
 
 
 @dataclass(frozen=True)
 class BeginLaunch:
     """From the caller to an idle fork server: be the reaper of a launch on this connection."""
+
+    needs: Needs
+    context: ImportContext
+
+
+@dataclass(frozen=True)
+class NotPreloaded:
+    """From the fork server to the caller, which shows it as a warning."""
+
+    message: str
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,11 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
+def outlive_parent() -> None:
+    """Undo `die_with_parent`."""
+    _prctl(_PR_SET_PDEATHSIG, 0)
+
+
 def use_scratch_folder() -> None:
     """In a rank: put the sockets of loader workers in the reaper's folder. A killed worker would leave its own."""
     folder = os.environ.pop(_SCRATCH_VARIABLE, "")
@@ -64,10 +69,14 @@ class Reaper:
     is over when the caller stops writing or dies. The reaper closes the connection once no descendant is left.
     """
 
-    def __init__(self, connection: socket.socket, caller: int, rank_main: RankMain | None) -> None:
+    def __init__(
+        self, connection: socket.socket, caller: int, rank_main: RankMain | None, spared: int | None = None
+    ) -> None:
         self._connection = connection
         self._caller = caller
         self._rank_main = rank_main
+        # A child that is no part of the launch: the warm server.
+        self._spared = spared
         # The rank of each child that has not been waited for, by process id.
         self._running: dict[int, int] = {}
         self._process_groups: list[int] = []
@@ -177,9 +186,10 @@ class Reaper:
             os.kill(pid, signal.SIGKILL)
         for waited in poll(_REAP_INTERVAL_SECONDS):
             _, any_left = _reap()
-            if not any_left:
+            children = [pid for pid in _own_children() if pid != self._spared] if any_left else []
+            if not any_left or (self._spared is not None and not children):
                 break
-            for pid in _children_of(os.getpid()):
+            for pid in children:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGTERM if waited < _SIGTERM_GRACE_SECONDS else signal.SIGKILL)
         if sys.platform != "linux":
@@ -212,8 +222,12 @@ def parents() -> dict[int, int]:
     return found
 
 
-def _children_of(parent: int) -> list[int]:
-    return [pid for pid, its_parent in parents().items() if its_parent == parent]
+def _own_children() -> list[int]:
+    me = os.getpid()
+    with contextlib.suppress(OSError):
+        # Most kernels have this list, which is much faster than reading about every process.
+        return [int(pid) for pid in Path(f"/proc/{me}/task/{me}/children").read_bytes().split()]
+    return [pid for pid, parent in parents().items() if parent == me]
 
 
 def main(caller: str, descriptor: str) -> None:

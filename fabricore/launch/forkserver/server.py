@@ -2,15 +2,18 @@
 
 Importing torch takes seconds and a fork takes milliseconds, so the caller keeps this process between launches. It
 serves one launch at a time, as that launch's reaper. It never runs the user's code, so no launch can affect the next.
+Other packages are imported in a fork of it, the warm server, which then takes the launches that can use them.
 """
 
 import contextlib
 import gc
-import importlib
 import os
 import select
+import signal
 import socket
 import sys
+import time
+from typing import NoReturn
 
 from fabricore.launch.forkserver import messages
 from fabricore.launch.forkserver.reaper import PARENT_CHECK_SECONDS, Reaper
@@ -22,14 +25,33 @@ def main(caller: str, descriptor: str) -> None:
     listener.set_inheritable(False)
     # Without this, an import that asks whether CUDA is available starts the driver, which no fork could then use.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    # This imports torch, so it must come after the variable is set.
+    began = time.monotonic()
+    # These import torch, so they must come after the variable is set.
+    from fabricore.launch.forkserver.warm import Preloader
     from fabricore.launch.worker.main import run_rank, warm_up
 
+    # The connection of the request that is being served. A fork that kept it open would keep the caller waiting.
+    connection = listener
+
+    def close_inherited() -> None:
+        signal.signal(signal.SIGRTMIN, signal.SIG_DFL)
+        for inherited in (listener, connection, preloader.connection):
+            if inherited is not None:
+                inherited.close()
+
     def rank_main(control: socket.socket) -> None:
-        listener.close()
+        close_inherited()
         run_rank(control)
 
+    def end(*_: object) -> NoReturn:
+        preloader.end()
+        os._exit(0)
+
     warm_up()
+    # A launch that waits for this long starts no later than one that has to start a fork server.
+    preloader = Preloader(int(caller), rank_main, close_inherited, time.monotonic() - began)
+    # How the caller ends this process. SIGTERM would not do, since a launch ignores it.
+    signal.signal(signal.SIGRTMIN, end)
     # An idle server must not keep the caller's first directory in use.
     os.chdir("/")
     while os.getppid() == int(caller):
@@ -37,25 +59,21 @@ def main(caller: str, descriptor: str) -> None:
         gc.freeze()
         sys.path_importer_cache.clear()
         poller = select.poll()
-        poller.register(listener, select.POLLIN)
-        if not poller.poll(PARENT_CHECK_SECONDS * 1000):
+        for source in filter(None, (listener, preloader.connection)):
+            poller.register(source, select.POLLIN)
+        ready = {descriptor for descriptor, _ in poller.poll(PARENT_CHECK_SECONDS * 1000)}
+        if ready - {listener.fileno()}:
+            preloader.read_answer()
+        if listener.fileno() not in ready:
             continue
         connection = listener.accept()[0]
-        with connection, contextlib.suppress(EOFError):
+        with connection, contextlib.suppress(EOFError, ConnectionError):
             # An abstract address has no file permissions, so any local process can connect. Only the caller is served.
             if messages.peer_pid(connection) != int(caller):
                 continue
-            match messages.receive(connection):
-                case messages.Preload(modules):
-                    _preload(modules)
-                case messages.BeginLaunch():
-                    Reaper(connection, int(caller), rank_main).serve()
-
-
-def _preload(modules: list[str]) -> None:
-    """Import modules for later ranks. If one fails, the rank that needs it will import it again and report why."""
-    for name in modules:
-        with contextlib.suppress(Exception):
-            importlib.import_module(name)
-    if sys.modules["torch"].cuda.is_initialized():
-        sys.exit("an import initialised CUDA, so this process can no longer be forked")
+            match request := messages.receive(connection):
+                case messages.Preload(used, context):
+                    preloader.learn(used, context)
+                case messages.BeginLaunch() if not preloader.serve(connection, request):
+                    Reaper(connection, int(caller), rank_main, spared=preloader.pid).serve()
+    end()

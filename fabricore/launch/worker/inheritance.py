@@ -22,6 +22,7 @@ from fabricore._utils import torch_compat
 from fabricore._utils.env import read_variable
 from fabricore._utils.rng import RngState
 from fabricore.control.peers import usable_cores
+from fabricore.launch.forkserver import usage
 from fabricore.serialization.classes import find_in
 
 # Attributes of `torch.backends`. A general flag comes before the specific ones, because setting it overwrites them.
@@ -104,6 +105,10 @@ def _read_setting(name: str) -> Any:
     except (AttributeError, RuntimeError):
         # Older versions lack some, and newer ones refuse the old precision flags once the new ones are used.
         return None
+
+
+def torch_settings() -> dict[str, Any]:
+    return {name: _read_setting(name) for name in _TORCH_SETTINGS}
 
 
 def working_directory() -> str | None:
@@ -209,7 +214,7 @@ class GlobalState:
             RngState.capture(gpus),
             current_gpu,
             torch.initial_seed() if pending_seed is None else pending_seed,
-            {name: _read_setting(name) for name in _TORCH_SETTINGS},
+            torch_settings(),
             # Categories go by name, since unpickling one would import its whole package.
             [
                 (action, text, (kind.__module__, kind.__qualname__), *rest)
@@ -259,9 +264,24 @@ def blas_libraries() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+@functools.cache
+def _openmp_libraries() -> Any:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def find_thread_pools_again() -> None:
+    """Call this after imports that may have loaded libraries with thread pools of their own."""
+    for find in (blas_libraries, _openmp_libraries):
+        find.cache_clear()
+        find()
+
+
 def use_threads(count: int) -> None:
     """Limit torch and NumPy to `count` threads, so that the ranks of a node do not compete for its cores."""
     torch.set_num_threads(count)
+    if usage.preloaded:
+        # scikit-learn, for one, brings its own OpenMP, which read OMP_NUM_THREADS before this rank had it.
+        _openmp_libraries().limit(limits=count)
     # NumPy's BLAS sized its pool when it was imported, for the whole machine.
     if not any(read_variable(name) for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")):
         blas_libraries().limit(limits=count)

@@ -30,6 +30,7 @@ from fabricore.errors import DesyncError, SerializationError
 from fabricore.launch import signals
 from fabricore.launch.console import display
 from fabricore.launch.failures import failure_of, is_connection_error
+from fabricore.launch.forkserver import usage
 from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.forkserver.reaper import use_scratch_folder
 from fabricore.launch.job import Job, explain
@@ -43,16 +44,6 @@ from fabricore.serialization.pickler import pack
 
 _LINGER_SECONDS = 1.0  # A finished rank stays this long at most, since closing a connection can drop unread data.
 _THREAD_JOIN_SECONDS = 10.0  # For the user's threads at exit. Python would wait for ever, and the launch with it.
-
-# Slow to import, and safe for the fork server to hold because nobody edits them. It imports each once a rank has.
-_WORTH_PRELOADING = (
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor",
-    "torch.distributed.tensor.parallel",
-    "pytest",
-)
 
 # Objects that must live until this process exits. gloo's destructor waits for its threads, which takes a tenth of a
 # short launch, and exiting closes its sockets just as well.
@@ -87,6 +78,7 @@ def run_rank(control: socket.socket, job: Job | None = None) -> None:
     signals.raise_on_sigterm()
     reopen_standard_streams()
     _drop_inherited_exit_work()
+    usage.begin_rank()
     use_scratch_folder()
     pid, rank, terminated = os.getpid(), -1, False
     try:
@@ -154,7 +146,7 @@ def _run_job(control: socket.socket, spec: WorkerSpec, job: Job) -> None:
     if (world := World.current()) is not None:
         world.announce("finished")
     flush_standard_streams()
-    imported = [name for name in _WORTH_PRELOADING if name in sys.modules]
+    imported = usage.measure(spec.process_env.environment)
     send(control, Returned(has_result=packed is not None, group_aborted=group_aborted, imported=imported))
     if packed is not None:
         packed.send(control)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from fabricore.launch.failures import RankFailure
+from fabricore.launch.forkserver.usage import Usage
 from fabricore.launch.worker.coverage import Measurement
 from fabricore.launch.worker.inheritance import GlobalState, ProcessEnv
 from fabricore.launch.worker.payload import ModuleFiles
@@ -49,8 +50,8 @@ class Returned:
     has_result: bool
     # Whether the function caught an error of a collective, such as a timeout. Some rank is then known to be late.
     group_aborted: bool
-    # Slow modules that the rank has imported, which the fork server can import ahead of the next launch.
-    imported: list[str]
+    # What the rank has imported, which the fork server can import ahead of the next launch.
+    imported: Usage
 
 
 @dataclass(frozen=True)

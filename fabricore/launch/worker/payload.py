@@ -22,6 +22,7 @@ import torch
 from fabricore._utils.text import name_error
 from fabricore.errors import UnpicklableArgumentError
 from fabricore.launch.forkserver import messages
+from fabricore.launch.forkserver.usage import Needs
 from fabricore.launch.job import Job
 from fabricore.serialization import classes
 from fabricore.serialization.buffers import CPU, Buffer, buffer_of
@@ -109,11 +110,14 @@ class _JobPacker(Packer):
         self.classes: list[type] = []
         # The modules that the ranks will import.
         self.modules: set[str] = set()
+        self.needs = Needs()
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self._residents:
             return _resident, (self._residents[id(obj)],)
         reduction = super().reducer_override(obj)
+        if type(obj) is FunctionType and not str(obj.__module__).startswith(("cloudpickle.", "fabricore.")):
+            self.needs.add_code(obj.__code__)
         if issubclass(type(obj), type | FunctionType):
             if reduction is NotImplemented or getattr(obj, "__module__", None) == "builtins":
                 self.modules.add(obj.__module__)
@@ -153,6 +157,7 @@ class Payload:
     classes: list[type] = field(repr=False)
     # The script's top-level functions and classes in the job, by name.
     script: dict[str, Any] = field(repr=False)
+    needs: Needs
 
 
 def pack_job(job: Job, its_residents: Sequence[object] = (), functions: Sequence[FunctionType] = ()) -> Payload:
@@ -179,12 +184,13 @@ def pack_job(job: Job, its_residents: Sequence[object] = (), functions: Sequence
         ) from error
     files = {}
     for name in packer.modules:
+        packer.needs.add_module(str(name))
         while name and (module := sys.modules.get(name)) is not None and name != "__main__":
             search = vars(module).get("__path__")
             files[name] = (vars(module).get("__file__"), search and list(search))
             name = name.rpartition(".")[0]
     script_file = getattr(sys.modules["__main__"], "__file__", None)
-    return Payload(PackedObject(packed), files, script_file, packer.classes, packer.script)
+    return Payload(PackedObject(packed), files, script_file, packer.classes, packer.script, packer.needs)
 
 
 def _is_in_memory_only(module: Any) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from fabricore._utils import torch_compat
+from fabricore.launch.forkserver import usage
 from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.worker.imports import ImportWatcher
 from fabricore.launch.worker.logs import LoggingState
@@ -101,7 +102,9 @@ def report_losses(control: socket.socket, lost: list[str], watcher: ImportWatche
     """On the first rank: receive the caller's suspects, and report those that differ, each when it is imported."""
     by_module: dict[str, list[Suspect]] = {}
     for suspect in receive(control):
-        by_module.setdefault(suspect.module, []).append(suspect)
+        # One library's patch of another is of no concern to a rank that has the latter only because it was preloaded.
+        if not (suspect.must_exist and suspect.module in usage.preloaded):
+            by_module.setdefault(suspect.module, []).append(suspect)
     pid, names, is_starting = os.getpid(), list(lost), True
 
     def report() -> None:
