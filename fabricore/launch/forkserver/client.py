@@ -117,6 +117,7 @@ class _ForkServer:
 
     def __init__(self, handle: ReaperHandle) -> None:
         self.import_conditions = _import_conditions()
+        self._reported_variables: set[str] = set()
         # The caller connects anew for each launch, so that it holds no descriptor in between.
         self._address = f"\0fabricore-fork-server-{os.urandom(16).hex()}"
         with socket.socket(socket.AF_UNIX) as listener:
@@ -133,7 +134,8 @@ class _ForkServer:
 
     def preload(self, used: Usage) -> None:
         """Have the server import what these ranks did, while nobody waits for a launch."""
-        if used.modules and chosen_modules() is not None:
+        if (used.modules or not used.variables <= self._reported_variables) and chosen_modules() is not None:
+            self._reported_variables |= used.variables
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
                 connection.connect(self._address)
                 messages.send(connection, messages.Preload(used, _import_context()))
