@@ -1,19 +1,21 @@
 """Metrics as a table in a CSV file."""
 
-import csv
-import io
 import numbers
 import os
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from fabricore.checkpoint.storage import StoragePath, StrPath, storage_path
+from fabricore.checkpoint.storage import StrPath, storage_path
 from fabricore.loggers.base import FolderLogger, absolute, flatten, is_writer
+from fabricore.loggers.table import Table
 
 
 class CSVLogger(FolderLogger):
     """Writes `metrics.csv`, with a row for each call and a column for each name. An existing file is continued.
+
+    A file that is not such a table, as after a spreadsheet has saved it with semicolons, is left as it is. A warning
+    then says why, and the rows go to `metrics-2.csv`.
 
     Args:
         root_dir: A path or an fsspec URL.
@@ -46,6 +48,8 @@ class CSVLogger(FolderLogger):
         # Where the buffered rows go. Hydra changes the working directory back before they are saved at exit.
         self._rows_folder = ""
         self._calls = 0
+        self._metrics, self._hparams = Table("metrics", ["step"]), Table("hparams", ["name", "value"])
+        self._has_failed_to_save = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts without buffered rows, which would otherwise be written twice."""
@@ -73,8 +77,11 @@ class CSVLogger(FolderLogger):
         self._save_at_exit()
         if not self._rows:
             self._rows_folder = absolute(self.log_dir)
-        self._rows.append({_cell(name): _cell(value) for name, value in row.items()})
-        self._calls += 1
+        cells = {_cell(name): _cell(value) for name, value in row.items()}
+        # A call that raised has left its row waiting, and may be made again.
+        if not (self._has_failed_to_save and self._rows[-1:] == [cells]):
+            self._rows.append(cells)
+            self._calls += 1
         if len(self._rows) >= self._flush_every or (step is not None and (step + 1) % self._flush_every == 0):
             self.save()
 
@@ -92,13 +99,16 @@ class CSVLogger(FolderLogger):
         """
         if is_writer():
             rows = [{"name": _cell(name), "value": _cell(value)} for name, value in flatten(params).items()]
-            _add_rows(storage_path(self.log_dir) / "hparams.csv", rows)
+            self._hparams.add(storage_path(self.log_dir), rows)
+            self._hparams.warn_of_other_files()
 
     def save(self) -> None:
-        """Write the buffered rows to `metrics.csv`."""
+        """Write the buffered rows to `metrics.csv`. If that fails, the file is as it was and the rows still wait."""
         if self._rows:
-            _add_rows(storage_path(self._rows_folder) / "metrics.csv", self._rows)
-            self._rows = []
+            self._has_failed_to_save = True
+            self._metrics.add(storage_path(self._rows_folder), self._rows)
+            self._rows, self._has_failed_to_save = [], False
+            self._metrics.warn_of_other_files()
 
 
 class _Experiment:
@@ -128,36 +138,3 @@ def _cell(value: Any) -> str:
     # Spreadsheets run text that starts like this as a formula, unless an apostrophe comes first.
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r", "\n"))
     return f"'{text}" if is_formula and not isinstance(value, numbers.Number) else text
-
-
-def _add_rows(file: StoragePath, rows: list[dict[str, str]]) -> None:
-    """Append the rows if the file has their columns. Otherwise replace the file, so that a kill loses nothing."""
-    names = {name for row in rows for name in row}
-    earlier: list[dict[str, str]] = []
-    if file.exists():
-        with file.open() as stream:
-            # After a kill the last row may be cut short, and an appended row would then run into it.
-            stream.seek(max(stream.seek(0, os.SEEK_END) - 1, 0))
-            ends_with_newline = stream.read(1) == b"\n"
-            stream.seek(0)
-            with io.TextIOWrapper(stream, "utf-8", "replace", newline="") as text:
-                reader = csv.DictReader(text)
-                columns = list(reader.fieldnames or ())
-                can_append = file.is_local and ends_with_newline and names <= set(columns)
-                earlier = [] if can_append else list(reader)
-        if can_append:
-            with file.open("ab") as stream:
-                stream.write(_table(columns, rows, header=False))
-            return
-        names.update(columns)
-    with file.rewriting() as stream:
-        stream.write(_table(sorted(names), [*earlier, *rows], header=True))
-
-
-def _table(columns: list[str], rows: Iterable[dict[str, str]], header: bool) -> bytes:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, extrasaction="ignore")
-    if header:
-        writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue().encode(errors="backslashreplace")

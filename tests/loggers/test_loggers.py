@@ -2,6 +2,8 @@ import argparse
 import csv
 import dataclasses
 import os
+import resource
+import signal
 from pathlib import Path
 
 import fsspec
@@ -64,6 +66,57 @@ def test_a_row_that_a_kill_cut_short_does_not_swallow_the_next(tmp_path):
     os.truncate(file, file.stat().st_size - 5)
     logger.log_metrics({"a": 4})
     assert rows_of(logger)[-1] == {"a": "4", "step": "1"}
+
+
+@pytest.mark.parametrize("new_row", [{"loss": 1}, {"other": 1}])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"loss;step\r\n0,53;0\r\n", "no column 'step'.*loss;step"),
+        (b"My run,\nloss,step\n0.53,0\n", "no column 'step'.*My run"),
+        (b"loss,step\n0,53,0\n", "line 2 has 3 cells"),
+        (b"loss,loss,step\n1,2,0\n", "'loss' twice"),
+        (b'loss,step\n"1,0\n2,1\n', "line 3"),
+        ("loss,step\né,0\n".encode("cp1252"), "not UTF-8"),
+        ("loss,step\n1,0\n".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_file_that_is_not_ours_is_left_alone(tmp_path, content, cause, new_row):
+    logger = CSVLogger(tmp_path, flush_logs_every_n_steps=1)
+    logger.log_metrics({"loss": 0})
+    (file := Path(logger.log_dir, "metrics.csv")).write_bytes(content)
+    with pytest.warns(UserWarning, match=f"{file} .*{cause}.*metrics-2.csv"):
+        logger.log_metrics(new_row)
+    logger.log_metrics(new_row)
+    assert file.read_bytes() == content
+    assert [row["step"] for row in rows_of(logger, "metrics-2.csv")] == ["1", "2"]
+
+
+def test_a_byte_order_mark_and_long_cells_read_back(tmp_path):
+    (file := tmp_path / "run" / "metrics.csv").parent.mkdir()
+    file.write_text("loss,step\n0.5,0\n", "utf-8-sig")
+    limit, text = csv.field_size_limit(), "x" * 200_000
+    for step, metrics in enumerate([{"loss": 2}, {"note": text}, {"other": 3}], 1):
+        CSVLogger(tmp_path, None, "run", flush_logs_every_n_steps=1).log_metrics(metrics, step)
+    assert file.read_text().splitlines() == ["loss,note,other,step", "0.5,,,0", "2,,,1", f",{text},,2", ",,3,3"]
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.distributed(world_size=1)
+@pytest.mark.parametrize("name", ["loss", "other"])
+def test_a_retry_after_a_full_disk_repeats_no_row(tmp_path, name):
+    logger = CSVLogger(tmp_path)
+    logger.log_metrics({"loss": 0}, 0)
+    logger.save()
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, resource.RLIM_INFINITY))
+    with pytest.raises(OSError):
+        for step in range(1, 100):
+            logger.log_metrics({name: step}, step)
+    assert len(rows_of(logger)) == 1
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    logger.log_metrics({name: 99}, 99)
+    assert [row["step"] for row in rows_of(logger)] == [str(step) for step in range(100)]
 
 
 def test_text_never_becomes_a_formula(tmp_path):
