@@ -4,7 +4,6 @@ import atexit
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +14,7 @@ import torch.distributed as dist
 
 from fabricore._utils import torch_compat
 from fabricore._utils.env import read_integer, read_variable, variables_set
-from fabricore._utils.poll import poll
+from fabricore._utils.poll import poll, running_clock
 from fabricore._utils.python_compat import uncaught_exception
 from fabricore._utils.timeouts import torch_timeout
 from fabricore.collectives.c10d.census import GroupCensus, check_in_step
@@ -86,7 +85,7 @@ class World:
         self._runs = 0
         self._closing = threading.Lock()
         self._pid = os.getpid()
-        self._device_watch = DeviceWatch(time)
+        self._device_watch = DeviceWatch(running_clock)
         self.monitor = Monitor(connection, rank, size, self._on_poll)
         self._stack_dump = StackDump()
         self.process = this_process(self._stack_dump.descriptor)

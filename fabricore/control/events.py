@@ -107,6 +107,14 @@ class SigtermHandled:
 
 
 @dataclass(frozen=True)
+class Pause:
+    """A debugger is open, so no deadline draws nearer. It counts until its `holder` ends it, or fails to repeat it."""
+
+    holder: str
+    is_paused: bool
+
+
+@dataclass(frozen=True)
 class StatusRequest:
     """Asks every live rank to add its `RankStatus` to the log called `reply_to`."""
 

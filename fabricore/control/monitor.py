@@ -4,21 +4,22 @@ Once a group is set up, all calls to the store are made on this thread, because 
 cut. Other threads read the monitor's attributes, which it only appends to or replaces, so they need no lock.
 """
 
+import math
 import os
 import pickle
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 
 import torch.distributed as dist
 
-from fabricore._utils.poll import Clock
+from fabricore._utils.poll import Clock, running_clock
 from fabricore._utils.stack import main_stack
 from fabricore.control.deadlock import WaitForEdge
 from fabricore.control.events import (
     AbortEvent,
     EventLog,
+    Pause,
     RankExit,
     RankStatus,
     SequenceNumbers,
@@ -35,6 +36,8 @@ _STORE_POLLS_PER_SECOND = 2000  # Over all ranks. One server answers them all, s
 _REPLY_SECONDS = 1.0  # How long ranks get to answer a status request. It covers several idle polls.
 _REPLY_SECONDS_PER_RANK = 0.005  # Added to that, since the store takes the replies one at a time.
 _STOP_SECONDS = 1.0  # How long `stop` waits for a thread that may be blocked in a call to the store.
+_PAUSE_SECONDS = 30.0  # How long a `Pause` counts. Its holder may be lost with its host, and never end it.
+_REPEAT_PAUSE_SECONDS = 10.0  # Leaves room for a store that is slow.
 
 
 class StatusReplies:
@@ -68,7 +71,7 @@ class Monitor:
         rank: int | None,
         world_size: int,
         on_poll: Callable[[], None] | None = None,
-        clock: Clock = time,
+        clock: Clock = running_clock,
     ) -> None:
         self.rank = rank
         self.world_size = world_size
@@ -98,6 +101,11 @@ class Monitor:
         self._status_requests: dict[StatusReplies, EventLog | None] = {}
         self._edge_to_publish: WaitForEdge | None = None
         self._has_edge_key = self._wants_edges = False
+        # The seconds of the pauses so far, and the start and end of the latest one.
+        self._paused = (0.0, 0.0, 0.0)
+        self._pause_ends: dict[str, float] = {}
+        self._pause_holder = os.urandom(8).hex()
+        self._repeat_pause_at = math.inf
         self._wake = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="fabricore-monitor", daemon=True)
@@ -107,6 +115,16 @@ class Monitor:
     def exits(self) -> list[RankExit]:
         """Every `RankExit` so far, in the order of the log, apart from those of other runs."""
         return [event for event in self._exits[:] if event.run is None or event.run == self.run]
+
+    def deadline_time(self) -> float:
+        """The time by which deadlines are measured. It stands still while any rank is in a debugger."""
+        now, (earlier, start, end) = self.clock.monotonic(), self._paused
+        return now - earlier - max(0.0, min(now, end) - start)
+
+    def pause(self, is_paused: bool) -> None:
+        """Stop the deadlines of all ranks, or let them go on."""
+        self._repeat_pause_at = self.clock.monotonic() + _REPEAT_PAUSE_SECONDS if is_paused else math.inf
+        self.post(Pause(self._pause_holder, is_paused))
 
     def nudge(self) -> None:
         """Make the thread poll now."""
@@ -186,6 +204,9 @@ class Monitor:
         try:
             if not self._connection.is_open():
                 raise ConnectionError
+            if self.clock.monotonic() >= self._repeat_pause_at:
+                self._repeat_pause_at += _REPEAT_PAUSE_SECONDS
+                self._events.add(Pause(self._pause_holder, True))
             for entry, _ in posts:
                 self._events.add(entry)
             for communicator_id, check in self.stall_checks.copy().items():
@@ -234,6 +255,10 @@ class Monitor:
             self.warning_owners.setdefault(event.key, event.rank)
         elif isinstance(event, SigtermHandled):
             self.is_sigterm_handled = True
+        elif isinstance(event, Pause):
+            now, (earlier, start, end) = self.clock.monotonic(), self._paused
+            self._pause_ends[event.holder] = now + _PAUSE_SECONDS * event.is_paused
+            self._paused = earlier + max(0.0, min(now, end) - start), now, max(self._pause_ends.values())
         elif isinstance(event, StatusRequest) and self.rank is not None:
             status = RankStatus(self.rank, self.copy_sequence_numbers(), main_stack())
             EventLog(self._connection.store, event.reply_to).add(status)

@@ -93,7 +93,9 @@ class Rendezvous:
     def _wait(self, missing: Callable[[], list[int]]) -> Iterator[None]:
         """Yield each time that the caller should look at the store. Raise once the `missing` ranks cannot come."""
         has_given_notice = False
-        for waited in poll(_FIRST_POLL_SECONDS, max_interval=_LONGEST_POLL_SECONDS, clock=self._monitor.clock):
+        began = self._monitor.deadline_time()
+        for _ in poll(_FIRST_POLL_SECONDS, max_interval=_LONGEST_POLL_SECONDS, clock=self._monitor.clock):
+            waited = self._monitor.deadline_time() - began
             if not self.connection.is_open():
                 raise StoreClosedError("rank 0 closed the store while a group was being set up.")
             yield

@@ -4,14 +4,13 @@ import errno
 import ipaddress
 import select
 import socket
-import time
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from fabricore._utils.env import read_variable
-from fabricore._utils.poll import poll
+from fabricore._utils.poll import poll, running_clock
 from fabricore._utils.timeouts import torch_timeout
 from fabricore._utils.torch_compat import torch_is_at_least
 from fabricore.errors import CollectiveTimeoutError, FabricoreError
@@ -22,6 +21,7 @@ DEFAULT_PREFIX = "fabricore"  # Keeps our keys apart from torch's in a store tha
 
 _FIRST_RETRY_SECONDS = 0.002  # Ranks that start together find the server within milliseconds.
 _LONGEST_RETRY_SECONDS = 0.25  # Node 0 may be started minutes after the others.
+_CONNECT_SECONDS = 5.0  # For one attempt. A host that is still booting may not answer at all.
 
 
 @dataclass
@@ -141,10 +141,11 @@ def client(address: str, port: int, timeout: float) -> dist.TCPStore:
 
 def await_server(address: str, port: int, timeout: float, deadline: float | None = None) -> socket.socket:
     """Connect as soon as something listens. The store's own retries sleep for seconds and ignore Ctrl-C."""
-    remaining = timeout if deadline is None else deadline - time.monotonic()
+    remaining = timeout if deadline is None else deadline - running_clock.monotonic()
     for _ in poll(_FIRST_RETRY_SECONDS, max_interval=_LONGEST_RETRY_SECONDS, timeout=remaining):
         try:
-            connection = socket.create_connection((address, port), timeout=min(timeout, 5))
+            running_clock.monotonic(blocks_for=_CONNECT_SECONDS)
+            connection = socket.create_connection((address, port), timeout=min(timeout, _CONNECT_SECONDS))
         except OSError as error:
             problem = str(error)
         else:

@@ -95,9 +95,10 @@ class Watchdog:
         self._op = op
         self._now = monitor.clock.monotonic
         self._began = self._now() - CHECK_INTERVAL_SECONDS
-        self._deadline = self._began + op.timeout
+        # These two are in the monitor's `deadline_time`.
+        self._deadline = monitor.deadline_time() - CHECK_INTERVAL_SECONDS + op.timeout
+        self._notice_at = self._deadline - op.timeout + NOTICE_AFTER
         self._is_extended = False
-        self._notice_at = self._began + NOTICE_AFTER
         self._nudge_at = 0.0
         self._replies: StatusReplies | None = None
         self._edge: WaitForEdge | None = None
@@ -111,8 +112,8 @@ class Watchdog:
     def check(self) -> None:
         """Raise if waiting any longer is useless. This does not block."""
         self._check_events()
-        now = self._now()
-        self._check_for_deadlock(now)
+        self._check_for_deadlock(self._now())
+        now = self._monitor.deadline_time()
         # Both the notice and the timeout name the late ranks, so each first asks all ranks where they are.
         if self._replies is None:
             if now >= min(self._deadline, self._notice_at):
@@ -276,7 +277,7 @@ class Watchdog:
         if not late and not self._is_extended:
             # The last rank arrived just before the deadline, so give the data time to move.
             self._is_extended = True
-            self._deadline = self._now() + max(op.timeout, _SHORTEST_EXTENSION_SECONDS)
+            self._deadline = self._monitor.deadline_time() + max(op.timeout, _SHORTEST_EXTENSION_SECONDS)
             return
         waited = f"rank {op.rank} waited {op.timeout:g} s in {op}"
         if not late:

@@ -7,7 +7,7 @@ the caller first, so each failure is classified on its rank and the caller raise
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
@@ -17,6 +17,9 @@ from fabricore.control.events import RankExit, rank_exit_of
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, SerializationError, is_secondary
 from fabricore.launch.signals import Stopped
 from fabricore.serialization.exceptions import ExceptionInfo
+
+# The attribute of an exception that pdb has been opened for. It holds the time at which that happened.
+DEBUGGED_AT = "_debugged_at"
 
 # gloo raises a plain `RuntimeError` when a peer goes away, so only the text tells.
 _CONNECTION_LOST = re.compile(r"gloo.*(Connection (closed|reset)|Read error|Broken pipe|pair closure)", re.I | re.S)
@@ -60,6 +63,9 @@ def failure_of(error: BaseException, rank: int, ambient: BaseException | None) -
         info = ExceptionInfo.capture(context, rank, ambient)
         return RankFailure(RankExit(rank, info.host, "raised", failure=info), info.time - _BACKDATE_SECONDS)
     info = ExceptionInfo.capture(error, rank, ambient)
+    if hasattr(error, DEBUGGED_AT):
+        # The failure that the user has looked at is the one to raise, whatever other ranks have reported meanwhile.
+        info = replace(info, time=getattr(error, DEBUGGED_AT) - _BACKDATE_SECONDS)
     return RankFailure(
         rank_exit_of(error) or RankExit(rank, info.host, "raised", failure=info),
         info.time,

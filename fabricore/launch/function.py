@@ -19,10 +19,12 @@ from fabricore._utils.text import name_error
 from fabricore.control.watchdog import log
 from fabricore.errors import RankDiedError, SerializationError, UsageError
 from fabricore.launch.config import LaunchConfig
-from fabricore.launch.console.display import running_shell
+from fabricore.launch.console.debugger import wants_post_mortem
+from fabricore.launch.console.host import running_shell
 from fabricore.launch.forkserver import client, messages
 from fabricore.launch.forkserver.client import ReaperHandle
 from fabricore.launch.job import Job
+from fabricore.launch.output import fill_closed_descriptors
 from fabricore.launch.script.hydra import HydraJob, current_job
 from fabricore.launch.signals import DeferredSignals
 from fabricore.launch.store import LaunchStore, check_variables, open_launch_store
@@ -84,6 +86,8 @@ def launch_function(job: Job, config: LaunchConfig, fork_caller: bool) -> list[A
 def prepare_launch(job: Job, config: LaunchConfig, fork_caller: bool) -> tuple[Payload | None, GlobalState]:
     """Check what can be checked before any rank starts, and capture what the ranks take from this process."""
     check_variables(config)
+    wants_post_mortem()
+    fill_closed_descriptors()
     if fork_caller:
         _check_can_fork(config)
     payload = None if fork_caller else pack_job(job)
@@ -169,6 +173,7 @@ class Attempt:
             store = after_reaper.enter_context(open_launch_store(self._config))
         closed_last.callback(store.summarise_trace)
         supervisor = closed_last.enter_context(contextlib.closing(kind(reaper, store)))
+        supervisor.listen_to(self._deferred)
         self._start_ranks(supervisor, reaper, store, restart_count)
         return supervisor
 

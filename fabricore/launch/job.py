@@ -12,6 +12,7 @@ from fabricore.collectives.groups import resolve_communicator
 from fabricore.collectives.world import World
 from fabricore.control.events import root_cause
 from fabricore.control.fingerprint import SAME_ORDER, Call
+from fabricore.launch.console import debugger
 from fabricore.launch.failures import is_connection_error
 
 _FINISHED = f"A rank in `return` has finished the launched function while the others wait for it.\n{SAME_ORDER}"
@@ -69,7 +70,12 @@ class Job:
             ) from None
 
     def call(self) -> Any:
-        return self.around(functools.partial(self.function, *self.args, **self.kwargs))
+        try:
+            return self.around(functools.partial(self.function, *self.args, **self.kwargs))
+        except Exception as error:
+            if debugger.wants_post_mortem():
+                debugger.post_mortem(error)
+            raise
 
     def share(self, result: Any) -> list[Any]:
         """Give the wanted results to every rank."""

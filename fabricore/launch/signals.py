@@ -84,6 +84,25 @@ def die_of_sigterm() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
+def suspend_with(ranks: Callable[[], "SignalTarget | None"]) -> Callable[[int, FrameType | None], None]:
+    """A handler for Ctrl-Z that stops the ranks too, and continues them. The terminal signals only the caller."""
+    caller = os.getpid()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        target = ranks() if os.getpid() == caller else None
+        if target is not None:
+            target.signal_groups(signal.SIGSTOP)
+        signal.signal(number, signal.SIG_DFL)
+        try:
+            signal.raise_signal(number)
+        finally:
+            signal.signal(number, handle)
+            if target is not None:
+                target.signal_groups(signal.SIGCONT)
+
+    return handle
+
+
 def has_handler(pid: int, number: int) -> bool:
     """Whether the process `pid` catches the signal. False where /proc does not tell."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
@@ -112,6 +131,8 @@ class SignalTarget(Protocol):
 
     def withdraw_termination(self) -> bool: ...
 
+    def signal_groups(self, number: int) -> None: ...
+
     def pass_on(self, number: int, only_if_handled: bool) -> None: ...
 
 
@@ -120,10 +141,12 @@ class DeferredSignals:
 
     Inside the `with` block they are counted, and `forward` passes them on to the ranks. At its end they take effect
     in the caller, through the handlers that it had before. SIGUSR1 and SIGUSR2 are passed on too, but are not held
-    back: a handler that the caller has for them runs at once.
+    back: a handler that the caller has for them runs at once. Ctrl-Z suspends the `ranks`, once those are set, with
+    the caller.
     """
 
     def __init__(self) -> None:
+        self.ranks: SignalTarget | None = None
         self._interrupts = 0
         self._terminations = 0
         self._forwarded = (0, 0)
@@ -159,6 +182,9 @@ class DeferredSignals:
                 # `None` stands for a handler that native code has set, which Python could not put back.
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous_handlers[number] = signal.signal(number, self._handle)
+            if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+                suspend = suspend_with(lambda: self.ranks)
+                self._previous_handlers[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, suspend)
             for number in USER_SIGNALS:
                 # Python does not know of a handler that native code has set since it started, such as faulthandler's.
                 is_native = signal.getsignal(number) == signal.SIG_DFL and has_handler(os.getpid(), number)
@@ -182,7 +208,7 @@ class DeferredSignals:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Let a fatal signal raise at once. This is for a long wait before any rank has started."""
+        """Let a fatal signal raise at once. This is for a long wait in which nothing would forward it."""
         self._raises_at_once = True
         try:
             yield
@@ -212,6 +238,7 @@ class DeferredSignals:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
+        self.ranks = None
         if self._terminations > self._withdrawn:
             signal.raise_signal(signal.SIGTERM)
             if not self._caller_handles_sigterm:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from fabricore._utils import trace_file
 from fabricore._utils.env import object_limit, read_integer, read_variable, wants_shared_memory
-from fabricore._utils.poll import poll
+from fabricore._utils.poll import poll, running_clock
 from fabricore._utils.text import name_ranks
 from fabricore.control.events import EventLog, RankExit
 from fabricore.control.monitor import Monitor
@@ -181,7 +181,7 @@ def _join_nodes(config: LaunchConfig, address: str, port: int) -> StoreConnectio
     """Connect to node 0's store, and wait until every node has come, in any order."""
     process, launch = f"{_PROCESS_TOKEN}{os.getpid()}", os.urandom(8).hex()
     me = _NodeInfo(config.node_rank, config.num_nodes, len(config.devices), socket.gethostname(), process, launch)
-    deadline = time.monotonic() + config.timeout
+    deadline = running_clock.monotonic() + config.timeout
     while True:
         # Node 0 connects through MASTER_ADDR like every other node. If two hosts were both given NODE_RANK=0, they
         # then reach the same store and the duplicate is reported.
@@ -220,7 +220,7 @@ def _wait_for_nodes(config: LaunchConfig, me: _NodeInfo, connection: StoreConnec
             if not missing:
                 return True
         # The store ends when node 0 gives up. It says so first, or the others would report node 0 as the missing one.
-        if time.monotonic() > deadline or (not is_old_store and connection.store.check([_GIVEN_UP_KEY])):
+        if running_clock.monotonic() > deadline or (not is_old_store and connection.store.check([_GIVEN_UP_KEY])):
             if me.node_rank == 0:
                 connection.store.set(_GIVEN_UP_KEY, "")
                 time.sleep(_ERROR_LINGER_SECONDS)

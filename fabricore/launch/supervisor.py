@@ -14,7 +14,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fabricore._utils.stack import warn_at_users_line
@@ -44,6 +44,8 @@ REPEAT_STOP_SECONDS = 0.1  # A rank ignores `STOP` while it handles an exception
 _MIN_FINISH_SECONDS = 5.0  # For the others once a rank has returned, so that a tiny timeout does not fail them.
 _MIN_FINISH_SECONDS_AFTER_ABORT = 30.0  # The same after a caught timeout, when some rank is known to be late.
 _EXIT_SECONDS = 60.0  # For ranks to exit once all have returned. Their exit functions may have files to write.
+_STALL_SECONDS_AFTER_FAILURE = 5.0  # For a stream to take more output. A stalled one must not hide the error.
+_STALL_SECONDS_AFTER_SIGNAL = 1.0  # The same when the user or a scheduler is waiting for the caller to end.
 
 
 @dataclass
@@ -53,7 +55,6 @@ class _Rank:
     is_script: bool
     # `None` for a script, and once the rank has closed its end.
     control: socket.socket | None = None
-    forwarders: list[OutputForwarder] = field(default_factory=list)
     pid: int | None = None
     exitcode: int | None = None
     has_returned: bool = False
@@ -65,7 +66,7 @@ class Supervisor:
 
     Attributes:
         results: For each rank that has sent results, a function that unpickles them into a dict by rank.
-        failed_at: When `stop` was first called, on the monotonic clock.
+        failed_at: When `stop` was first called, in the monitor's `deadline_time`.
         is_terminating: Whether SIGTERM has been forwarded to the ranks.
     """
 
@@ -82,11 +83,20 @@ class Supervisor:
         self._caller_error: BaseException | None = None
         self._events_seen = 0
         self._status_replies: StatusReplies | None = None
-        # Deadlines on the monotonic clock, each infinite until something sets it.
+        # Deadlines, each infinite until something sets it.
         self._interrupt_at = self._kill_at = self._finish_by = self._warn_at = math.inf
         self._selector = selectors.PollSelector()
         self.watch(reaper.connection, self._read_from_reaper)
-        self.console = Console(self._selector, self.finish_output)
+        self._output = OutputForwarder(self._selector)
+        self._signals: signals.DeferredSignals | None = None
+        self.console = Console(self, self._selector, store.monitor)
+
+    def listen_to(self, deferred: signals.DeferredSignals) -> None:
+        """Let the caller's signals end the waits that are outside `step`, and Ctrl-Z reach the ranks."""
+        self._signals, deferred.ranks = deferred, self
+
+    def interruptible(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._signals is None else self._signals.interruptible()
 
     def watch(self, source: Any, handler: Callable[[], None]) -> None:
         """Have `step` call `handler` whenever the socket or descriptor `source` can be read."""
@@ -100,11 +110,8 @@ class Supervisor:
             descriptors = [_standard_input(reads_stdin)]
             their_ends.callback(os.close, descriptors[0])
             for name in ("stdout", "stderr"):
-                forwarder = OutputForwarder(name)
-                entry.forwarders.append(forwarder)
-                descriptors.append(forwarder.write_end)
-                their_ends.callback(os.close, forwarder.write_end)
-                self.watch(forwarder.read_end, functools.partial(self._forward_output, forwarder))
+                descriptors.append(self._output.add_pipe(name))
+                their_ends.callback(os.close, descriptors[-1])
             if not is_script:
                 entry.control, their_control = socket.socketpair()
                 entry.control.settimeout(max(self._store.config.timeout, _EXIT_SECONDS))
@@ -129,16 +136,32 @@ class Supervisor:
         return [rank for rank in self.running if not self._ranks[rank].has_returned]
 
     def _now(self) -> float:
-        return time.monotonic()
+        return self._store.monitor.deadline_time()
+
+    @property
+    def seconds_since_failure(self) -> float | None:
+        return None if self.failed_at is None else self._now() - self.failed_at
 
     def warn(self, message: str) -> None:
-        log.warning("%s", message)
+        """Log a warning, without waiting for a stream that may be stalled."""
+        self._output.call(functools.partial(log.warning, "%s", message))
+
+    def catch_up(self) -> None:
+        """Forward all that the ranks have written so far, ahead of something else that the user is to see."""
+        self._output.finish(lambda: _STALL_SECONDS_AFTER_SIGNAL)
 
     def finish_output(self) -> None:
-        """Forward all that the ranks have written so far, unfinished lines too."""
-        for entry in self._ranks.values():
-            for forwarder in entry.forwarders:
-                forwarder.finish()
+        """Forward all that the ranks have written so far."""
+        self._output.finish(self._output_patience)
+
+    def _output_patience(self) -> float:
+        """How long a stream may take nothing before it is given up. After a success, a pager may take its time."""
+        if self.is_terminating or (self._signals is not None and self._signals.any_fatal):
+            return _STALL_SECONDS_AFTER_SIGNAL
+        return _STALL_SECONDS_AFTER_FAILURE if self._has_failed() else math.inf
+
+    def _has_failed(self) -> bool:
+        return self.failed_at is not None
 
     def step(self, wait: float = STEP_SECONDS) -> None:
         """Wait up to `wait` seconds for input, deal with it, and act on the deadlines that have passed."""
@@ -146,6 +169,8 @@ class Supervisor:
             # An earlier handler of this round may have closed the source.
             if key.fd in self._selector.get_map():
                 key.data()
+        self._output.step()
+        self.console.step()
         self._read_events()
         now = self._now()
         if now >= self._kill_at:
@@ -162,13 +187,28 @@ class Supervisor:
         """Begin to end all ranks: they get time to end by themselves, are then interrupted, and at last killed."""
         if self.failed_at is None:
             self.failed_at = now = self._now()
+            self._output.hurry()
             self._let_returned_ranks_exit()
             if not self.is_terminating:
                 self._interrupt_at = now + INTERRUPT_AFTER_SECONDS
                 self.kill_in(KILL_AFTER_SECONDS)
 
+    def quit(self, error: BaseException) -> None:
+        """The user has quit a debugger. Stop all ranks at once, before any reports that another has left."""
+        self._abandon_work(error)
+        self.failed_at = self._now() - INTERRUPT_AFTER_SECONDS
+        self._interrupt_at = self._now()
+
+    def signal_groups(self, number: int) -> None:
+        """Signal the ranks and their children without the reaper's help, so that a signal handler may call this."""
+        for entry in self._ranks.values():
+            if entry.pid is not None and entry.exitcode is None:
+                with contextlib.suppress(OSError):
+                    os.killpg(entry.pid, number)
+
     def interrupt(self) -> None:
         """Forward Ctrl-C to the ranks, and begin to end them."""
+        self.console.refuse_debuggers()
         self._signal_all(signal.SIGINT)
         self.stop()
 
@@ -179,6 +219,8 @@ class Supervisor:
     def terminate(self, grace: float) -> None:
         """Forward SIGTERM. Every rank gets all `grace` seconds to save, even if another exits before that."""
         self.is_terminating = True
+        self.console.refuse_debuggers()
+        self._output.hurry()
         self._signal_all(signal.SIGTERM)
         self.kill_in(grace)
 
@@ -196,6 +238,7 @@ class Supervisor:
 
     def pass_on(self, number: int, only_if_handled: bool) -> None:
         """Send a signal to the ranks. `only_if_handled` spares those that it would kill."""
+        self._output.hurry()
         with contextlib.suppress(OSError):
             for rank in self.running:
                 entry = self._ranks[rank]
@@ -236,29 +279,21 @@ class Supervisor:
         self._selector.close()
         self.console.close()
         for entry in self._ranks.values():
-            for forwarder in entry.forwarders:
-                forwarder.close()
             if entry.control is not None:
                 entry.control.close()
+        self._output.close(self._output_patience)
 
     def _signal_all(self, number: int) -> None:
         with contextlib.suppress(OSError):
             for rank in self.running:
                 messages.send(self._reaper.connection, messages.SignalRank(rank, number))
 
-    def _forward_output(self, forwarder: OutputForwarder) -> None:
-        if not forwarder.forward():
-            self._selector.unregister(forwarder.read_end)
-
     def _read_from_reaper(self) -> None:
         try:
             message = messages.receive(self._reaper.connection)
         except EOFError:
             # The kernel kills the ranks of a dead reaper, but not their children, which are in the ranks' groups.
-            for entry in self._ranks.values():
-                if entry.pid is not None and entry.exitcode is None:
-                    with contextlib.suppress(OSError):
-                        os.killpg(entry.pid, signal.SIGKILL)
+            self.signal_groups(signal.SIGKILL)
             self._reaper.is_ready = False
             raise FabricoreError(f"The process that starts the ranks has died. {self._reaper.read_output()}") from None
         match message:
@@ -381,7 +416,7 @@ class Supervisor:
 
     def _abandon_work(self, error: BaseException) -> None:
         """End what the ranks are doing, because of a failure that none of them will report."""
-        self._caller_error = error
+        self._caller_error = self._caller_error or error
         self.stop()
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import pytest
 
 from fabricore._utils.env import check_platform
+from fabricore.launch.console.host import hosts
+from fabricore.testing.debugging import PytestHost
 from fabricore.testing.fixtures import RANK_FIXTURES, RankFixture, defer
 
 _MARKER_HELP = (
@@ -22,6 +24,9 @@ _PARAMETERS = {name: f"_fabricore_{name}" for name in ("world_size", "strategy",
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER_HELP)
+    hosts.append(host := PytestHost(config))
+    config.add_cleanup(lambda: hosts.remove(host))
+    config.pluginmanager.register(host, "fabricore-debugging")
 
 
 def _options(node: Any) -> dict[str, Any] | None:

@@ -26,6 +26,7 @@ from _pytest.assertion import rewrite, util
 from fabricore._utils.poll import poll
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, SerializationError
 from fabricore.fabric import Fabric
+from fabricore.launch.console.debugger import post_mortem
 from fabricore.launch.function import rank_preparation
 from fabricore.serialization.pickler import from_bytes, pack
 from fabricore.testing.capture import Captures, show_warnings, warnings_written_to
@@ -62,6 +63,7 @@ def run_on_ranks(item: pytest.Function, options: dict[str, Any]) -> None:
                 stack.enter_context(replayed_when_unpickled(patcher))
         fixtures = item.stash.get(RANK_FIXTURES, [])
         body = _Body(item.obj, item.name, arguments, fixtures, captures, patchers, folder, os.getpid())
+        body.opens_pdb = item.config.getoption("usepdb", False) and item.get_closest_marker("xfail") is None
         error = _launch(fabric, body, item.config)
         show_warnings(sorted(folder.glob("warnings-*")))
         if error is None:
@@ -144,6 +146,8 @@ class _Body:
     folder: Path
     # That of pytest, in which a strategy such as "dp" runs the test.
     pid: int
+    # Whether a rank that fails opens pdb, before its fixtures are torn down.
+    opens_pdb: bool = False
 
     def __repr__(self) -> str:
         # The errors of `launch` name the function by this.
@@ -176,6 +180,8 @@ class _Body:
                     step()
             except BaseException as error:
                 errors.append(error)
+                if self.opens_pdb and os.getpid() != self.pid and _mildness(error) == 0:
+                    post_mortem(error)
             # What is no `Exception` asks the rank to stop.
             may_wait = has_teardown and all(isinstance(error, Exception) for error in errors)
             if may_wait:

@@ -22,13 +22,17 @@ if AVAILABLE:
     if not hasattr(_libc_with_gil, "sem_post"):
         _libc_with_gil = ctypes.PyDLL("libpthread.so.0")
     sem_init, sem_post, sem_trywait = _libc_with_gil.sem_init, _libc_with_gil.sem_post, _libc_with_gil.sem_trywait
-    _sem_timedwait = ctypes.CDLL(_libc_with_gil._name).sem_timedwait
+    _libc = ctypes.CDLL(_libc_with_gil._name)
+    # Before glibc 2.30 a wait can end only by the wall clock, and lasts longer if that is set back.
+    _clock = time.CLOCK_MONOTONIC if hasattr(_libc, "sem_clockwait") else time.CLOCK_REALTIME
 
 
 def sem_wait_for(semaphore: ctypes.c_void_p, seconds: float) -> bool:
     """Sleep until the semaphore is taken, the time is up or a signal arrives. Returns whether it was taken."""
-    until = (ctypes.c_long * 2)(*divmod(time.time_ns() + int(seconds * 1e9), 10**9))
-    return not _sem_timedwait(semaphore, until)
+    until = (ctypes.c_long * 2)(*divmod(time.clock_gettime_ns(_clock) + int(seconds * 1e9), 10**9))
+    if _clock == time.CLOCK_MONOTONIC:
+        return not _libc.sem_clockwait(semaphore, _clock, until)
+    return not _libc.sem_timedwait(semaphore, until)
 
 
 class SegmentHandle(NamedTuple):

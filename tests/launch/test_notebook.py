@@ -113,3 +113,16 @@ def test_cells_share_variables_with_each_other_and_read_the_notebooks(notebook):
     assert on_ranks("x").text.endswith("earlier ones.\n-2")
     assert "number of ranks" in notebook.run("%%ranks scale\nx", fails=True).error
     assert notebook.run("%%ranks 3\nfabric.world_size").text.endswith("3")
+
+
+def test_a_breakpoint_opens_an_input_box(notebook):
+    notebook.run('fabric = Fabric(accelerator="cpu", devices=2)')
+    work = "def work(fabric):\n    mine = fabric.global_rank + 40\n    if mine == 41: breakpoint()\n    return mine"
+    output = notebook.run(f"{work}\nfabric.launch_all(work)", answers=["p mine + 1", "mine = 7", "c"])
+    assert output.prompts == ["[rank 1] (Pdb) "] * 3
+    assert "-> return mine\n42\n" in output.text and output.text.endswith("[40, 7]")
+    assert "no terminal" in notebook.run("fabric.launch(work)", fails=True).error
+    cell = "%%ranks\nkept = 5\nif fabric.global_rank: breakpoint()\nfabric.barrier()"
+    assert "Error" not in notebook.run(cell, answers=["q"], fails=True).error
+    assert "KeyboardInterrupt" in notebook.run(cell, answers=[], fails=True).error
+    assert notebook.run("%%ranks\nfabric.all_gather_object(kept)").text == "[5, 5]"

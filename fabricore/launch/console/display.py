@@ -9,6 +9,7 @@ import contextlib
 import sys
 from typing import Any
 
+from fabricore.launch.console.host import running_shell
 from fabricore.launch.console.messages import Publish, connect
 from fabricore.launch.forkserver.messages import send
 from fabricore.launch.output import flush_standard_streams
@@ -16,11 +17,6 @@ from fabricore.launch.worker.imports import ImportWatcher
 
 # This rank's, once it has one. It is per process on purpose, as IPython's own is.
 _shell: Any = None
-
-
-def running_shell() -> Any:
-    """The IPython shell of this process, or `None`. This imports nothing."""
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def install(watcher: ImportWatcher) -> None:

@@ -2,7 +2,7 @@
 
 import socket
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from fabricore._utils.env import read_variable
 
@@ -16,6 +16,47 @@ class Publish:
 
     method: str
     arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Attach:
+    """A debugger has stopped. The caller answers `Attached` when its turn has come, or else hangs up."""
+
+    rank: int
+    is_post_mortem: bool
+
+
+@dataclass(frozen=True)
+class Attached:
+    """The debugger has the terminal, and all deadlines are paused."""
+
+
+@dataclass(frozen=True)
+class Write:
+    """Whole lines from the debugger."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Read:
+    """The debugger waits for a `Line`."""
+
+    prompt: str
+
+
+@dataclass(frozen=True)
+class Line:
+    """What the user has typed. It is empty at the end of the input, and `None` if there is no terminal."""
+
+    text: str | None
+
+
+@dataclass(frozen=True)
+class Detach:
+    """The user has let the rank go on, or has quit. The caller hangs up."""
+
+    how: Literal["continue", "step", "quit"]
 
 
 def connect() -> socket.socket | None:

@@ -23,6 +23,8 @@ class Run:
     # The caller's `sys.path` and working directory, if they have changed since the last run.
     path: list[str] | None
     directory: str | None
+    # The caller's values of the variables that turn debugging on and off.
+    variables: dict[str, str]
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from types import FunctionType
 from typing import Any
 
 from fabricore._utils.python_compat import add_note
+from fabricore.control.watchdog import log
 from fabricore.errors import FabricoreError, RankDiedError, UsageError, copy_error
 from fabricore.launch.config import LaunchConfig
+from fabricore.launch.console.debugger import POST_MORTEM
 from fabricore.launch.function import Attempt, prepare_launch, room_for_descriptors, unpickle_results
 from fabricore.launch.job import Job
 from fabricore.launch.lasting import worker
@@ -79,7 +81,7 @@ class ProcessRunner:
                 if deferred.is_terminated:
                     self._stop(deferred)
                 elif self.end is not None and deferred.any_fatal:
-                    supervisor.warn(_STATE_IS_GONE)
+                    log.warning(_STATE_IS_GONE)
                 supervisor.results.clear()
             if self.end is not None:
                 raise self._final_error(error)
@@ -97,6 +99,7 @@ class ProcessRunner:
         if self.end is not None:
             return
         supervisor = self._supervisor
+        supervisor.listen_to(deferred)
         try:
             supervisor.send_to_all(Stop())
             supervisor.expect_exit()
@@ -113,6 +116,7 @@ class ProcessRunner:
     def _wait(self, deferred: DeferredSignals, message: object = None, payload: Payload | None = None) -> None:
         """Send the message, if any, and wait until every rank has answered. If one ends instead, end them all."""
         supervisor = self._supervisor
+        supervisor.listen_to(deferred)
         try:
             # A rank may have died while nobody was watching.
             supervisor.step(0)
@@ -162,6 +166,7 @@ class ProcessRunner:
             cells,
             None if path == self._path else [entry for entry in path if isinstance(entry, str)],
             None if directory == self._directory else directory,
+            {name: os.environ.get(name, "") for name in (POST_MORTEM, "PYTHONBREAKPOINT")},
         )
         self._path, self._directory = path, directory
         return run

@@ -48,7 +48,7 @@ class RunSupervisor(Supervisor):
         self.needs_recovery = False
         self._in_run = in_run
         self._run_failures: list[RankFailure] = []
-        self._run_timeout: BaseException | None = None
+        self._run_caller_error: BaseException | None = None
         self._finished: list[int] = []
         self._unpublished: list[RankExit] = []
         self._run_failed_at = self._publish_at = self._stop_at = math.inf
@@ -58,6 +58,7 @@ class RunSupervisor(Supervisor):
     def begin(self, message: object, packed: PackedObject | None = None) -> None:
         """Send every rank a message that it answers with `RunEnded`."""
         self._reset(set(self._ranks))
+        self.console.allow_debuggers()
         # The ranks have outlived a SIGTERM that the caller handles.
         self.is_terminating &= self._kill_at < math.inf
         self.send_to_all(message, packed)
@@ -81,8 +82,8 @@ class RunSupervisor(Supervisor):
 
     def run_error(self) -> BaseException | None:
         """The exception that the run should raise, or `None` if it has not failed."""
-        if self._run_timeout is not None or not self._run_failures:
-            return self._run_timeout
+        if self._run_caller_error is not None or not self._run_failures:
+            return self._run_caller_error
         return root_error(self._run_failures, self._finished)
 
     def step(self, wait: float = STEP_SECONDS) -> None:
@@ -104,7 +105,12 @@ class RunSupervisor(Supervisor):
                     "interrupt now ends all ranks, and their state with them."
                 )
 
+    def quit(self, error: BaseException) -> None:
+        self._abandon_work(error)
+        self._stop_at = self._now()
+
     def interrupt(self) -> None:
+        self.console.refuse_debuggers()
         if self._has_warned:
             self._give_up()
         else:
@@ -116,6 +122,9 @@ class RunSupervisor(Supervisor):
         if self._has_warned:
             self._give_up()
 
+    def _has_failed(self) -> bool:
+        return super()._has_failed() or self._run_failed_at < math.inf
+
     def _give_up(self) -> None:
         if self.failed_at is None:
             self._caller_error = self.run_error() or FabricoreError(f"{name_ranks(self.busy)} did not stop.")
@@ -124,6 +133,7 @@ class RunSupervisor(Supervisor):
 
     def _fail_run(self) -> None:
         self.needs_recovery = True
+        self._output.hurry()
         if self._run_failed_at == math.inf:
             self._run_failed_at = self._now()
             self._stop_at = self._run_failed_at + INTERRUPT_AFTER_SECONDS
@@ -137,7 +147,7 @@ class RunSupervisor(Supervisor):
                     os.kill(pid, number)
 
     def _abandon_work(self, error: BaseException) -> None:
-        self._run_timeout = error
+        self._run_caller_error = self._run_caller_error or error
         self._fail_run()
 
     def _on_message(self, rank: int, message: object, load: Callable[..., Any] | None) -> None:

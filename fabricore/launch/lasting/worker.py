@@ -116,6 +116,7 @@ class _Worker:
             sys.path[:] = [*run.path, *(entry for entry in sys.path if entry not in run.path)]
         if run.directory is not None:
             os.chdir(run.directory)
+        os.environ.update(run.variables)
         self._modules.reload()
         with _defining(run.class_names) as namespace:
             job, _, (script, its_classes) = load(self._world.device)

@@ -14,13 +14,12 @@ import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 
 import torch
 
-from fabricore._utils.env import read_variable, variables_set
+from fabricore._utils.env import read_variable, variables_set, where_unset
 from fabricore._utils.poll import poll
 from fabricore._utils.python_compat import frames_of_all_threads, run_exit_functions, uncaught_exception
 from fabricore.collectives.communicator import any_communicator_aborted
@@ -30,12 +29,13 @@ from fabricore.control.watchdog import log
 from fabricore.errors import DesyncError, UsageError
 from fabricore.launch import signals
 from fabricore.launch.config import LaunchConfig
-from fabricore.launch.console.display import running_shell
+from fabricore.launch.console import debugger
+from fabricore.launch.console.host import DebuggerQuit, running_shell
 from fabricore.launch.forkserver import client
 from fabricore.launch.forkserver.messages import Command
 from fabricore.launch.forkserver.reaper import die_with_parent, use_scratch_folder
 from fabricore.launch.function import has_launched, record_launch
-from fabricore.launch.output import flush_standard_streams
+from fabricore.launch.output import fill_closed_descriptors, flush_standard_streams
 from fabricore.launch.script import hydra, rerun
 from fabricore.launch.store import check_variables, open_launch_store
 from fabricore.launch.supervisor import INTERRUPT_AFTER_SECONDS, KILL_AFTER_SECONDS, STEP_SECONDS, Supervisor
@@ -73,6 +73,7 @@ def start(config: LaunchConfig, leave: Callable[[], None], for_function: bool) -
     if config.max_restarts:
         raise UsageError(f"max_restarts cannot restart the calling script. {advice}")
     check_variables(config)
+    fill_closed_descriptors()
     _session = _Session(config, arguments, hydra_job, leave)
 
 
@@ -116,6 +117,10 @@ def on_join() -> None:
     if _session is not None and _session.pid == os.getpid() and (world := World.current()) is not None:
         # This rank is the script that the user started, so it gets other ranks' exceptions as their own types.
         world.raise_root_causes()
+    if (world := World.current()) is not None:
+        debugger.install(world.rank, is_caller=_session is not None)
+    if debugger.wants_post_mortem():
+        debugger.debug_uncaught_exceptions()
     is_rerun = os.environ.pop(_IS_RERUN, "")
     if is_rerun and threading.current_thread() is threading.main_thread():
         use_scratch_folder()
@@ -129,6 +134,7 @@ def on_leave() -> None:
 
     Every rank calls this once it has left its world.
     """
+    debugger.uninstall()
     session = _session
     if session is not None and session.pid == os.getpid():
         in_flight = sys.exc_info()[1]
@@ -185,6 +191,7 @@ class _Session:
             extra = {_IS_RERUN: "1", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
             extra["OMP_NUM_THREADS"] = read_variable("OMP_NUM_THREADS") or str(threads)
             extra[_CHOICES] = json.dumps([(key, value) for job, key, value in _choices if job in (None, hydra_job)])
+            extra |= self._supervisor.console.variables | where_unset({"PYTHONBREAKPOINT": debugger.EARLY_HOOK})
             directory = rerun.first_directory if hydra_job is None else hydra_job.first_directory
             for rank in config.ranks[1:]:
                 command = Command(arguments, {**os.environ, **self._store.variables(rank), **extra}, directory)
@@ -210,7 +217,8 @@ class _Session:
                     modes = {"line_buffering": stream.line_buffering, "write_through": stream.write_through}
                     stack.callback(lambda stream=stream, modes=modes: stream.closed or stream.reconfigure(**modes))  # type: ignore[misc]
                     stream.reconfigure(line_buffering=True, write_through=False)
-            stack.enter_context(variables_set(self._store.variables(self._config.ranks[0])))
+            variables = self._store.variables(self._config.ranks[0]) | self._supervisor.console.variables
+            stack.enter_context(variables_set(variables))
             yield
 
     @contextlib.contextmanager
@@ -236,6 +244,9 @@ class _Session:
             signals.raise_on_sigterm()
         ours = signal.getsignal(signal.SIGTERM) if before[signal.SIGTERM] == signal.SIG_DFL else None
         signals.raise_on_stop(self._take_error)
+        suspend = signals.suspend_with(lambda: self._supervisor)
+        if signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL:
+            signal.signal(signal.SIGTSTP, suspend)
         wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         try:
             yield
@@ -245,6 +256,8 @@ class _Session:
                 signal.signal(signals.STOP, before[signals.STOP])
                 if signal.getsignal(signal.SIGTERM) is ours:
                     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                if signal.getsignal(signal.SIGTSTP) is suspend:
+                    signal.signal(signal.SIGTSTP, signal.SIG_DFL)
             reader.close()
             writer.close()
 
@@ -275,18 +288,17 @@ class _Session:
 
     def _stop_main_thread_after_failure(self) -> None:
         """Treat the first rank as the supervisor treats the others: wait, then interrupt it, and at last end it."""
-        failed_at = self._supervisor.failed_at
-        if failed_at is None or self._is_finishing or self._supervisor.is_terminating:
+        elapsed = self._supervisor.seconds_since_failure
+        if elapsed is None or self._is_finishing or self._supervisor.is_terminating:
             return
         # A collective that was aborted has raised the failure in the main thread already.
         self.is_delivered |= any_communicator_aborted()
         if self.is_delivered:
             return
-        elapsed = time.monotonic() - failed_at
         if elapsed > _EXIT_AFTER_SECONDS:
             # The main thread is in native code, where no handler runs. The reaper cleans up once this process is gone.
             _exit_with(self._error())
-        if elapsed > INTERRUPT_AFTER_SECONDS and callable(signal.getsignal(signals.STOP)):
+        if elapsed >= INTERRUPT_AFTER_SECONDS and callable(signal.getsignal(signals.STOP)):
             signal.pthread_kill(threading.main_thread().ident or 0, signals.STOP)
 
     def finish(self, in_flight: BaseException | None, may_launch_again: bool = True) -> BaseException | None:
@@ -337,7 +349,8 @@ class _Session:
 
 def _exit_with(error: BaseException | None) -> None:
     """Print the error and exit with code 1. From a thread or an exit function, only `os._exit` can set the code."""
-    traceback.print_exception(error)
+    if not isinstance(error, DebuggerQuit):
+        traceback.print_exception(error)
     flush_standard_streams()
     os._exit(1)
 

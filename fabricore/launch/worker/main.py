@@ -28,7 +28,7 @@ from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
 from fabricore.errors import DesyncError, SerializationError
 from fabricore.launch import signals
-from fabricore.launch.console import display
+from fabricore.launch.console import debugger, display
 from fabricore.launch.failures import failure_of, is_connection_error
 from fabricore.launch.forkserver import usage
 from fabricore.launch.forkserver.messages import receive, send
@@ -111,6 +111,7 @@ def _set_up_process(control: socket.socket, spec: WorkerSpec, job: Job | None) -
     spec.process_env.apply()
     os.environ.update(spec.variables)
     use_threads(spec.threads)
+    debugger.install(spec.rank)
     if spec.coverage is not None:
         spec.coverage.start()
     if load is not None:

@@ -1,0 +1,86 @@
+"""A caller whose standard streams take nothing, or are not there."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from support import started, wait_until, write_script
+
+FLOOD = """
+    import pathlib, signal, sys, time
+    from fabricore import Fabric
+
+    folder, case = pathlib.Path(sys.argv[1]), sys.argv[2]
+
+    def work(fabric):
+        signals = []
+        signal.signal(signal.SIGTERM, lambda *_: signals.append("TERM"))
+        fabric.barrier()
+        (folder / "started").touch()
+        try:
+            for number in range(10**4 if case == "ends" else 10**9):
+                if signals or (case == "times out" and fabric.is_global_zero):
+                    break
+                print(fabric.global_rank, number, "x" * 1000)
+            fabric.barrier()
+        finally:
+            print("saving")
+            (folder / f"saved {fabric.global_rank}").touch()
+
+    Fabric(accelerator="cpu", devices=2, timeout=1 if case == "times out" else 60).launch(work)
+"""
+
+
+@pytest.mark.parametrize("case", ["SIGTERM", "SIGINT", "times out"])
+def test_ranks_save_and_the_caller_ends_although_nobody_reads(tmp_path, case):
+    with started(sys.executable, write_script(tmp_path, FLOOD), tmp_path, case) as caller:
+        wait_until((tmp_path / "started").exists)
+        memory = psutil.Process(caller.pid).memory_info().rss
+        time.sleep(1)
+        assert psutil.Process(caller.pid).memory_info().rss < memory + 2**25
+        if case != "times out":
+            caller.send_signal(getattr(signal, case))
+        assert caller.wait(20) == (1 if case == "times out" else -getattr(signal, case))
+        errors = caller.stderr.read()
+    assert len(list(tmp_path.glob("saved *"))) == 2
+    assert "characters of output" in errors and ("CollectiveTimeoutError" in errors) == (case == "times out")
+
+
+def test_a_slow_reader_loses_nothing(tmp_path):
+    with started(sys.executable, write_script(tmp_path, FLOOD), tmp_path, "ends") as caller:
+        wait_until((tmp_path / "started").exists)
+        time.sleep(1.5)
+        lines = [line for line in caller.stdout if line[0].isdigit()]
+        assert caller.wait() == 0
+    for rank in "01":
+        assert [line for line in lines if line[0] == rank] == [f"{rank} {n} {'x' * 1000}\n" for n in range(10**4)]
+
+
+def test_a_launch_with_all_standard_streams_closed(tmp_path):
+    source = """
+        import os, pathlib, sys
+        from fabricore import Fabric
+
+        def work(fabric):
+            print("unread", flush=True)
+            os.write(2, b"unread")
+            return fabric.all_gather_object(fabric.global_rank)
+
+        is_first = "RANK" not in os.environ
+        if sys.argv[2] == "script":
+            with Fabric(accelerator="cpu", devices=2) as fabric:
+                fabric.launch()
+                results = [work(fabric)] * 2
+        else:
+            results = [Fabric(accelerator="cpu", devices=2, strategy=name).launch(work) for name in ("ddp_fork", "ddp")]
+        if is_first:
+            pathlib.Path(sys.argv[1], sys.argv[2]).write_text(str(results))
+    """
+    for mode in ("function", "script"):
+        command = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", sys.executable, write_script(tmp_path, source)]
+        subprocess.run([*command, tmp_path, mode], check=True, timeout=60)
+        assert (tmp_path / mode).read_text() == "[[0, 1], [0, 1]]"
