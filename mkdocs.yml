@@ -2,6 +2,8 @@ site_name: fabricore
 theme: readthedocs
 nav:
   - index.md
+  - tutorial.md
+  - recipes.md
   - launching.md
   - lasting-ranks.md
   - collectives.md

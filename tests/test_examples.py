@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from fabricore.errors import RankDiedError
-from support import ROOT, cpu_fabric, run_python, without_gloo_lines
+from fabricore.errors import DesyncError, RankDiedError
+from support import ROOT, cpu_fabric, run_python, without_gloo_lines, write_script
 
 EXAMPLES = ROOT / "docs/examples"
 SAMPLES = {
     page.name: samples
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    if (samples := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+    if page.name != "tutorial.md" and (samples := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 }
 
 
@@ -27,20 +27,67 @@ def example(name):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 @pytest.mark.parametrize("page", SAMPLES)
 def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
         "fabricore.strategies.registry._factories", dict(sys.modules["fabricore.strategies.registry"]._factories)
     )
+    for kind in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     names = {"__name__": "sample"}
     for sample in SAMPLES[page]:
-        if "fabric.launch()" in sample or "\ndef test_" in sample:
+        if "@hydra.main" in sample:
+            Path("sample.py").write_text(sample)
+            run_python("sample.py", "--multirun", "lr=0.1,0.2")
+            assert len(list(Path("multirun").glob("*/*/*/.hydra"))) == 2
+        elif "def test_both_branches" in sample:
+            Path("test_branches.py").write_text(sample)
+            assert re.search(r"test_branches.py .* 100%", run_python("-m", "pytest", "--cov=.").stdout)
+        elif "fabric.launch()" in sample or "\ndef test_" in sample:
             Path("test_sample.py").write_text(sample)
             done = run_python(*(["-m", "pytest"] if "\ndef test_" in sample else []), "test_sample.py")
             assert "Traceback" not in done.stderr
         else:
             exec(compile(sample, page, "exec"), names)
+
+
+def apply_diff(text, diff):
+    for hunk in diff.split("@@\n"):
+        lines = hunk.splitlines(keepends=True)
+        old, new = ("".join(line[1:] for line in lines if line[0] in kept) for kept in (" -", " +"))
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    return text
+
+
+@pytest.mark.filterwarnings("ignore:The loader was saved with a world size of 2")
+def test_the_tutorial_step_by_step(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"^```(python|diff)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.M | re.S)
+    script, reports = "", []
+    for kind, text in blocks:
+        if "def test_" in text:
+            Path("test_train.py").write_text(text)
+            assert "2 passed" in run_python("-m", "pytest").stdout
+            continue
+        Path("train.py").write_text(script := text if kind == "python" else apply_diff(script, text))
+        exec(compile(script, "train.py", "exec"), {"__name__": "__main__"})
+        output = capsys.readouterr().out
+        reports.append((output.count("epoch"), *map(int, re.search(r"(\d+) of (\d+) right", output).groups())))
+    # The last step finds the checkpoint of two ranks, and evaluates it on one.
+    assert [(epochs, total) for epochs, _, total in reports] == [(3, 201), (3, 101), (3, 201), (3, 201), (0, 201)]
+    assert reports[0][1] > 190 and reports[2][1] == reports[3][1] == reports[4][1] > 190
+
+
+def test_the_readmes_error_is_real(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source, message = re.findall(r"^```(?:py|text)\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
+    with pytest.raises(DesyncError) as caught:
+        cpu_fabric().launch(runpy.run_path(str(write_script(tmp_path, source, "train.py")))["work"])
+    assert f"DesyncError: {caught.value}\n" == message
 
 
 def test_digits_reports_what_one_process_would(capsys):
