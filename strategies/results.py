@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 from fabricore._utils import torch_compat
-from fabricore._utils.tree import duck_type, find_leaves, map_leaves
+from fabricore._utils.tree import NestingError, duck_type, find_leaves, map_leaves
 from fabricore.collectives import Collective
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import Call
@@ -28,7 +28,7 @@ def plain_result(result: Any, collective: Collective) -> Any:
     """With plain modules, optimizers and loaders, and whole tensors."""
     try:
         bound = {id(leaf): torch_compat.uncompiled(leaf) for leaf in find_leaves(result, _TiedToRanks)}
-    except RecursionError:
+    except (NestingError, RecursionError):
         # It refers to itself. Pickling unwraps modules too.
         return result
     if shapes := [tuple(tensor.shape) for leaf in bound.values() for tensor in _shards_in(leaf)]:

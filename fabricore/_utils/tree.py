@@ -27,6 +27,11 @@ Rebuild = Callable[[Any, Sequence[Any], list[Any]], Any]
 _SCALARS = (type(None), bool, int, float, str, bytes)
 # What a user's mapping may keep its items in.
 _STORAGE_TYPES = (MutableMapping, list, tuple, SimpleNamespace, Namespace)
+_DEEPEST = 200  # Containers. Each takes several frames, so deeper data exhausts the stack.
+
+
+class NestingError(ValueError):
+    """Data contains itself, or is too deep to walk."""
 
 
 def children_of(node: Any) -> tuple[Sequence[Any], list[Any]] | None:
@@ -142,12 +147,22 @@ def map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
 
     A container in which nothing changes stays the very same object. One in which something does keeps its type and
     its attributes, such as the versions that a `state_dict` carries.
+
+    Raises:
+        NestingError: If `data` contains itself.
     """
+    try:
+        return _map_leaves(data, kind, function)
+    except RecursionError as error:
+        raise _explained(error, data, kind) from None
+
+
+def _map_leaves(data: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     if type(data) in _SCALARS:
         return data
     if isinstance(data, kind):
         return function(data)
-    return _map_children(data, lambda _, child: map_leaves(child, kind, function))
+    return _map_children(data, lambda _, child: _map_leaves(child, kind, function))
 
 
 def map_with_paths(
@@ -184,12 +199,41 @@ def name_path(path: Path) -> str:
 
 def find_leaves(data: Any, kind: Any) -> list[Any]:
     """Each instance of `kind` in `data`, in the order of `map_leaves`."""
+    if torch.compiler.is_compiling():
+        return _find_leaves(data, kind)
+    try:
+        return _find_leaves(data, kind)
+    except RecursionError as error:
+        raise _explained(error, data, kind) from None
+
+
+def _find_leaves(data: Any, kind: Any) -> list[Any]:
     if type(data) in _SCALARS:
         return []
     if isinstance(data, kind):
         return [data]
     found = children_of(data)
-    return [] if found is None else [leaf for child in found[1] for leaf in find_leaves(child, kind)]
+    return [] if found is None else [leaf for child in found[1] for leaf in _find_leaves(child, kind)]
+
+
+def _explained(error: RecursionError, data: Any, kind: Any) -> Exception:
+    """An error that says where `data` contains itself. Without such a place, the recursion was not ours."""
+    pending: list[tuple[Path, Any]] = [((), data)]
+    visited: dict[int, Any] = {}
+    while pending:
+        path, node = pending.pop()
+        for depth, (ancestor, _) in enumerate(path):
+            if ancestor is node:
+                return NestingError(
+                    f"The data contains itself: data{name_path(path)} is data{name_path(path[:depth])}. Leave that "
+                    "reference out, or pass the entries that are needed."
+                )
+        if len(path) > _DEEPEST:
+            return NestingError(f"The data is nested more than {_DEEPEST} deep. Flatten it.")
+        if id(node) not in visited and not isinstance(node, kind) and (found := children_of(node)) is not None:
+            visited[id(node)] = node
+            pending += [((*path, (node, key)), child) for key, child in zip(*found, strict=True)]
+    return error
 
 
 def duck_type(name: str, test: Callable[[Any], bool]) -> Any:
@@ -209,7 +253,8 @@ _Movable = duck_type("Movable", lambda value: _has_methods(value, "to"))
 
 def cast_floats(data: Any, dtype: torch.dtype) -> Any:
     """Convert each floating-point tensor in `data`."""
-    return map_leaves(data, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    # Compiled modules run this, and the compiler cannot break its graph inside a `try` block.
+    return _map_leaves(data, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
 def move_to(data: Any, device: torch.device) -> Any:

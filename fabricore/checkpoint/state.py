@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fabricore._utils.rng import GENERATOR_TYPES, generator_state
-from fabricore._utils.tree import Stateful, find_leaves, map_leaves
+from fabricore._utils.tree import NestingError, Stateful, find_leaves, map_leaves
 from fabricore.training.dtensor import Sharded
 from fabricore.training.module import plain_module
 from fabricore.training.per_rank import PerRank, own_state
@@ -44,7 +44,13 @@ def capture(state: Mapping[str, Any], filter: Filter | None, rank: int, world_si
             return value
         return with_items(value, {name: entry for name, entry in value.items() if keeps(name, entry)})
 
-    return {key: plain(value, (filter or {}).get(key)) for key, value in state.items()}
+    content = {}
+    for key, value in state.items():
+        try:
+            content[key] = plain(value, (filter or {}).get(key))
+        except NestingError as error:
+            raise NestingError(f"state[{key!r}] cannot be saved. {error}") from None
+    return content
 
 
 def map_in_key_order(content: dict[str, Any], kind: Any, function: Callable[[Any], Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from fabricore.serialization.buffers import (
     readable,
 )
 from fabricore.transport.device import DeviceGroup, SoloDeviceGroup
-from fabricore.transport.reduce import ReduceScratch, reduce_local
+from fabricore.transport.reduce import ReduceScratch, reduce_in_pieces, reduce_local
 
 _MOST_SCRATCH_BUFFERS = 128  # Bounds the cache in a job whose small tensors keep changing size.
 _SOLO_DEVICE_GROUP = SoloDeviceGroup()
@@ -93,7 +93,12 @@ def all_reduce(work: Work, reductions: Sequence[Reduction], flag: bool | None = 
                 # A staged copy of the source is ours, so the result may overwrite it.
                 raw_target = allocate(target.shape, target.dtype) if raw_source is source else raw_source
             with torch.inference_mode():
-                group.transport.reduce(raw_source.data.view(-1), raw_target.data.view(-1), op)
+                flat = raw_source.data.view(-1), raw_target.data.view(-1)
+                # Shared memory works in small pieces by itself, and has all members' values at hand for each.
+                if group.transport.name == "shm":
+                    group.transport.reduce(*flat, op)
+                else:
+                    reduce_in_pieces(group.transport, *flat, op)
             overwrite(target, raw_target)
     return any_flag
 

@@ -36,6 +36,7 @@ class Bucket:
         self.dtype = specs[0].dtype
         self._shapes = [spec.shape for spec in specs]
         self._sizes = [math.prod(shape) for shape in self._shapes]
+        self.length = sum(self._sizes)
         self._all_scalars = not any(self._shapes)
 
     def join(self, leaves: Sequence[Any]) -> Tensor:

@@ -1,6 +1,6 @@
 """Keeping sums and products of integers exact, with at most one wait for an accelerator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from fabricore.ops.buckets import Bucket
 
 # Well below 2**63, to leave room for rounding in the float that estimates a result.
 SAFE = 2.0**62
+# In 64 bits, and with the tests of the results, an element takes up to 40 bytes. So many are reduced in pieces.
+MOST_AT_ONCE = 2**20
+_PIECE_ON_CPU = 2**16  # Elements. Longer ones leave the cache, and the allocator keeps many times their size.
 
 
 def is_integer(dtype: torch.dtype) -> bool:
@@ -33,6 +36,30 @@ def magnitude(source: Tensor) -> Tensor:
     if not source.numel():
         return torch.zeros((), dtype=torch.float32, device=source.device)
     return source.float().abs().amax()
+
+
+def is_widened(dtype: torch.dtype, op: str) -> bool:
+    return op in ("sum", "product", "mean") and is_integer(dtype)
+
+
+def reduce_in_pieces(bucket: Bucket, source: Tensor, op: str, reduce: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:
+    """The results of a bucket, from a function that reduces one piece. All ranks see the same, so all widen alike."""
+    flat = source.contiguous().view(-1)
+    length = _PIECE_ON_CPU if flat.is_cpu else MOST_AT_ONCE
+    is_copy = len(bucket.members) > 1 or not source.is_contiguous()
+    total = None
+    for start in range(0, max(len(flat), 1), length):
+        piece = reduce(flat[start : start + length])
+        if total is None:
+            total = flat if is_copy and piece.dtype is flat.dtype else piece.new_empty(flat.shape)
+        elif piece.element_size() > total.element_size():
+            total = total.to(piece.dtype)
+        total[start : start + length] = piece
+    assert total is not None
+    pieces = bucket.split(total.view(source.shape))
+    # Of several members, those whose values fit keep their dtype.
+    is_mixed = len(pieces) > 1 and _goes_back(bucket, total, op)
+    return [_narrowed(piece, bucket.dtype) for piece in pieces] if is_mixed else pieces
 
 
 def has_wrapped(total: Tensor, estimate: Tensor) -> bool:

@@ -14,7 +14,7 @@ from fabricore.collectives.communicator import Communicator
 from fabricore.control.fingerprint import UNEVEN_GATHER, Call
 from fabricore.ops import integers
 from fabricore.ops.autograd import Origin, Transpose, connect, needs_grad
-from fabricore.ops.buckets import Spec, make_buckets
+from fabricore.ops.buckets import Bucket, Spec, make_buckets
 from fabricore.ops.plan import Plan, flatten_and_plan
 from fabricore.serialization.buffers import allocate_on, is_plain_raw
 from fabricore.transport.reduce import accumulator_of, op_error, resolve_op
@@ -52,7 +52,8 @@ def reduce(communicator: Communicator, origin: Origin, data: Any, op: str, sync_
     reductions: list[_Reduction] = []
     at_risk: list[_Reduction] = []
     has_integers = False
-    for bucket in plan.buckets:
+    buckets, in_pieces = _at_once_and_in_pieces(plan, op)
+    for bucket in buckets:
         source = bucket.join(leaves)
         if integers.is_integer(bucket.dtype):
             source, has_integers = integers.widen(source, op), True
@@ -69,13 +70,14 @@ def reduce(communicator: Communicator, origin: Origin, data: Any, op: str, sync_
 
     totals = [total for _, total, _ in reductions]
     if has_integers and communicator.size > 1:
-        is_safe, pieces = integers.check_and_split(plan.buckets, totals, bounds, op)
+        is_safe, pieces = integers.check_and_split(buckets, totals, bounds, op)
         if not is_safe:
             _check_overflow(communicator, origin, at_risk)
     else:
-        pieces = [
-            integers.split_unchecked(bucket, total, op) for bucket, total in zip(plan.buckets, totals, strict=True)
-        ]
+        pieces = [integers.split_unchecked(bucket, total, op) for bucket, total in zip(buckets, totals, strict=True)]
+    for index, bucket in in_pieces:
+        reduce_piece = partial(reduce, communicator, origin, op=op, sync_grads=False)
+        pieces.insert(index, integers.reduce_in_pieces(bucket, bucket.join(leaves), op, reduce_piece))
     results = plan.arrange(leaves, pieces)
     if sync_grads and (wanted := _positions_needing_grad(masks[0], plan)):
         if op in ("sum", "mean"):
@@ -83,6 +85,15 @@ def reduce(communicator: Communicator, origin: Origin, data: Any, op: str, sync_
         else:
             _reduce_with_autograd(communicator, origin, leaves, results, wanted, op)
     return unflatten(data, iter(results))
+
+
+def _at_once_and_in_pieces(plan: Plan, op: str) -> tuple[Sequence[Bucket], Sequence[tuple[int, Bucket]]]:
+    """Many integers would take several times their memory if all were widened together. They come with their index."""
+    if plan.length > integers.MOST_AT_ONCE:
+        widened = {index: b for index, b in enumerate(plan.buckets) if integers.is_widened(b.dtype, op)}
+        if sum(bucket.length for bucket in widened.values()) > integers.MOST_AT_ONCE:
+            return [bucket for index, bucket in enumerate(plan.buckets) if index not in widened], list(widened.items())
+    return plan.buckets, ()
 
 
 def _check_overflow(communicator: Communicator, origin: Origin, reductions: Sequence[_Reduction]) -> None:

@@ -1,6 +1,7 @@
 """What `all_reduce` and `all_gather` accept, and the plan that all ranks derive from it."""
 
 import functools
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,8 @@ class Plan(NamedTuple):
     # The leaves' positions in the order that all ranks share.
     order: list[int]
     all_on_cpu: bool
+    # How many elements all leaves have together.
+    length: int
 
     def arrange(self, leaves: Sequence[Any], pieces: Iterable[Sequence[Tensor]]) -> list[Tensor]:
         """Put each bucket's pieces where its members are, and on their devices."""
@@ -102,4 +105,5 @@ def _plan(treespec: Hashable) -> Plan:
         make_buckets(specs.items()),
         list(specs),
         all(spec.place == "cpu" for spec in specs.values()),
+        sum(math.prod(spec.shape) for spec in specs.values()),
     )

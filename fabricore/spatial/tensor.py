@@ -1,6 +1,10 @@
 """The tensor that is spread over ranks, and the table of rules by which it answers torch's functions."""
 
+import dis
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -9,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 
 from fabricore._utils import torch_compat
+from fabricore._utils.stack import PACKAGE, warn_at_users_line
 from fabricore._utils.text import name_tensor
 from fabricore._utils.torch_compat import no_compile
 from fabricore._utils.tree import find_leaves
@@ -111,9 +116,29 @@ class SpatialTensor(Tensor):
                 "TorchScript, `torch.func`, `torch.tensor` or a C++ extension. Pass it `full_tensor()`, or "
                 "`to_local()` if the strip is meant."
             )
+        if func is _ATEN.alias.default and _is_conversion(args[0], sys._getframe(1)):
+            # Only one rank may be making this call, so it can neither gather nor leave the warning to another.
+            warn_at_users_line(
+                "`torch.Tensor(x)` and `x.as_subclass(...)` give only this rank's strip of a SpatialTensor. Use "
+                "`x.full_tensor()` for the whole, or `x.to_local()` if the strip is meant."
+            )
         # Autograd itself works on strips.
         result = torch_compat.call_on_plain_tensors(func, *args, **(kwargs or {}))
         return wrap(result, args[0]._spec) if func is _ATEN.detach.default else result
+
+
+def _is_conversion(tensor: Tensor, caller: FrameType) -> bool:
+    """Whether an alias is the user's. Autograd also makes one, to renew the graph of a view that was written to."""
+    if torch_compat.is_in_backward() or caller.f_code.co_filename.startswith(PACKAGE):
+        return False
+    with torch_compat.without_torch_function():
+        was_written = not tensor.is_inference() and torch_compat.version_of(tensor) > 0
+    if was_written:
+        # The two look alike here, so the names in the calling line decide.
+        spans = [range(start, end) for start, end, line in caller.f_code.co_lines() if line == caller.f_lineno]
+        steps = [step for step in dis.get_instructions(caller.f_code) if any(step.offset in span for span in spans)]
+        return any(re.fullmatch(r"\w*Tensor|as_subclass|new", str(step.argval)) for step in steps)
+    return True
 
 
 @no_compile

@@ -1,6 +1,7 @@
 """Keeping the ranks' copies of a module alike."""
 
 import functools
+import re
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,9 +18,11 @@ from fabricore.collectives import Collective
 from fabricore.collectives.c10d.ddp_group import CheckedProcessGroup, SumMode
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
-from fabricore.errors import FabricoreError
+from fabricore.errors import FabricoreError, UsageError
 from fabricore.training.drift import DriftCheck
 from fabricore.training.dtensor import is_sharded
+
+_MOST_NAMED = 8  # Parameters in an error. The first few show which layers are meant.
 
 
 class Replicated(DistributedDataParallel):
@@ -45,6 +48,10 @@ class Replicated(DistributedDataParallel):
         self._has_sync_norm = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
         self._has_comm_hook = getattr(self, "_has_comm_hook", False)
         self._may_regroup = hasattr(self, "reducer") and not self.find_unused_parameters
+        # By the reducer's index.
+        self._trained_names = [
+            name for name, p in module.named_parameters() if p.requires_grad and name not in self.parameters_to_ignore
+        ]
         # The training passes whose graphs may still read this module's buffers. They are counted, and not watched for
         # garbage collection, so that every rank comes to the same answer.
         self._open_passes: set[object] = set()
@@ -97,6 +104,24 @@ class Replicated(DistributedDataParallel):
         if has_grad:
             self._watch_backward(output, is_training)
         return output
+
+    @torch_compat.no_compile
+    def _pre_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's advice for unused parameters names an argument of a class that the user has never seen."""
+        try:
+            return super()._pre_forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        except RuntimeError as error:
+            if self.find_unused_parameters or "Expected to have finished reduction" not in str(error):
+                raise
+            listed = re.search(r"did not receive grad for rank \d+: ([\d ]+)", str(error))
+            indices = set(map(int, listed[1].split())) if listed else set()
+            names = [name for index, name in enumerate(self._trained_names) if index in indices]
+            raise UsageError(
+                f"The last backward pass gave no gradient to {', '.join(names[:_MOST_NAMED]) or 'some parameters'}"
+                f"{' and others' * (len(names) > _MOST_NAMED)} on this rank, so DDP could not average the gradients. "
+                'If the model has branches or unused layers, use strategy="ddp_find_unused_parameters_true", or '
+                "DDPStrategy(find_unused_parameters=True)."
+            ) from None
 
     @torch_compat.no_compile
     def _watch_backward(self, output: Any, is_training: bool) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fabricore._utils import torch_compat
 from fabricore._utils.accelerator import default_backend
 from fabricore.serialization.buffers import overwrite
-from fabricore.transport.reduce import accumulator_of, reduce_local
+from fabricore.transport.reduce import accumulator_of, mean_scale, reduce_local, unscaled_mean
 
 # The backends' sums of these dtypes are what the CPU path computes.
 _SUMMED_BY_BACKEND = frozenset({torch.float32, torch.float64, torch.int32, torch.int64, torch.int8, torch.uint8})
@@ -42,8 +42,10 @@ class DeviceGroup:
             total = source.detach().to(wide, memory_format=torch.contiguous_format, copy=source is not target)
             # Without a copy, `to` ignores the memory format of a tensor that has gaps.
             total = total.contiguous()
-            dist.all_reduce(total, group=self.group)
-            overwrite(target, total.div_(len(self._global_ranks)) if op == "mean" else total)
+            size = len(self._global_ranks)
+            # A mean is scaled first, since its sum may be too large for the dtype.
+            dist.all_reduce(total.mul_(mean_scale(size)) if op == "mean" else total, group=self.group)
+            overwrite(target, unscaled_mean(total, size) if op == "mean" else total)
         else:
             # The backends differ from the CPU path on NaNs, bools and bitwise ops, so do the arithmetic here.
             parts = self.all_gather_stacked(source).unbind()

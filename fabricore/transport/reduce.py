@@ -1,10 +1,12 @@
 """The reduce ops, and the arithmetic that every transport shares."""
 
+import cmath
 import contextlib
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -41,6 +43,17 @@ _ACCUMULATOR = {
     torch.uint32: torch.int64,
     torch.uint64: torch.int64,
 }
+# float16 and the float8 types are too small to overflow the float32 in which they are added.
+_OVERFLOWS_ITS_SUM = (torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+_PIECE_LENGTH = 2**22  # Elements. Long enough for the network to run at its full speed.
+
+
+class Reducer(Protocol):
+    """What this module needs of a transport."""
+
+    size: int
+
+    def reduce(self, source: Tensor, target: Tensor, op: str) -> None: ...
 
 
 def resolve_op(op: Any) -> str:
@@ -82,12 +95,14 @@ def reduce_local(parts: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
     if len(parts) == 1:
         return out.copy_(parts[0])
     wide = _ACCUMULATOR.get(out.dtype)
+    if wide is None and op == "mean":
+        return _mean(parts, out)
     if wide is None:
         combine = _COMBINE[op]
         combine(parts[0], parts[1], out=out)
         for part in parts[2:]:
             combine(out, part, out=out)
-        return out.div_(len(parts)) if op == "mean" else out
+        return out
     if out.dtype == torch.uint64:
         # Flipping the top bit makes signed order equal unsigned order. The other ops wrap alike in both.
         flip = -(2**63) if op in ("min", "max") else 0
@@ -95,6 +110,51 @@ def reduce_local(parts: Sequence[Tensor], op: str, out: Tensor) -> Tensor:
         return out.copy_((reduce_local(signed, op, signed[0]) ^ flip).view(out.dtype))
     widened = [part.to(wide) for part in parts]
     return out.copy_(reduce_local(widened, op, widened[0]))
+
+
+def _mean(parts: Sequence[Tensor], out: Tensor) -> Tensor:
+    """The sum over the count, as in torch, except where only that sum is too large for the dtype."""
+    if not out.is_cpu:
+        # Looking at the sum would wait for the device.
+        scale = mean_scale(len(parts))
+        return unscaled_mean(reduce_local([part * scale for part in parts], "sum", out), len(parts))
+    # The parts must survive until the sum is known to be finite.
+    total = _add(parts[0], parts[1], out=None if out.data_ptr() in (parts[0].data_ptr(), parts[1].data_ptr()) else out)
+    for part in parts[2:]:
+        total.add_(part)
+    if cmath.isfinite(total.item() if total.numel() == 1 else total.sum().item()):
+        return torch.div(total, len(parts), out=out)
+    scaled = [part * mean_scale(len(parts)) for part in parts]
+    repaired = unscaled_mean(reduce_local(scaled, "sum", scaled[0]), len(parts))
+    return out.copy_(torch.where(total.isfinite(), total / len(parts), repaired))
+
+
+def mean_scale(members: int) -> float:
+    """A factor that keeps a sum of the members' values finite. As a power of two, it rounds only subnormal ones."""
+    return 2.0 ** -math.ceil(math.log2(members))
+
+
+def unscaled_mean(total: Tensor, members: int) -> Tensor:
+    """In place: the mean, from the sum of values that were multiplied by `mean_scale`."""
+    return total.div_(members * mean_scale(members))
+
+
+def reduce_in_pieces(transport: Reducer, source: Tensor, target: Tensor, op: str) -> None:
+    """`transport.reduce` between hosts, whose steps widen narrow floats and add before they divide."""
+    may_overflow = op == "mean" and source.dtype in _OVERFLOWS_ITS_SUM
+    if not may_overflow and source.dtype not in _ACCUMULATOR:
+        transport.reduce(source, target, op)
+        return
+    # Pieces bound the memory of the wider values, and of the copy that a mean in place needs.
+    for piece, result in zip(source.split(_PIECE_LENGTH), target.split(_PIECE_LENGTH), strict=True):
+        kept = piece.clone() if may_overflow and piece.data_ptr() == result.data_ptr() else piece
+        transport.reduce(piece, result, op)
+        # All members have the same result, and this test is exact, so all or none go on.
+        real = torch.view_as_real(result) if result.is_complex() else result
+        if may_overflow and not all(map(math.isfinite, real.aminmax())):
+            total = kept.to(accumulator_of(kept.dtype)) * mean_scale(transport.size)
+            transport.reduce(total, total, "sum")
+            result.copy_(torch.where(result.isfinite(), result, unscaled_mean(total, transport.size)))
 
 
 @contextlib.contextmanager

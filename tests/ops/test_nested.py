@@ -1,8 +1,10 @@
 import functools
 import math
 import operator
+import re
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -206,3 +208,58 @@ def test_a_bad_leaf_raises_on_every_rank(fabric):
 def test_differences_are_listed(method, sides, message):
     with pytest.raises(DesyncError, match=f"(?s){message}"):
         cpu_fabric().launch(lambda fabric: getattr(fabric, method)(sides[fabric.global_rank]))
+
+
+@pytest.mark.distributed(world_size=[2, 5])
+def test_a_mean_is_right_at_both_ends_of_the_range(fabric, transport):
+    collective, sign = fabric.strategy.collective, (-1) ** fabric.global_rank
+    for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.complex64):
+        info = torch.finfo(dtype)
+        least, balance = info.tiny * info.eps, (fabric.world_size % 2) / fabric.world_size
+        values = torch.tensor([info.max, -info.max, info.max * sign, least, 3, math.inf, math.nan], dtype=dtype)
+        expected = torch.tensor([info.max, -info.max, info.max * balance, least, 3, math.inf, math.nan], dtype=dtype)
+        if dtype.is_complex:
+            values, expected = values[:5], expected[:5]
+        for repeats in (1, 30_000):
+            mine, wanted = values.repeat(repeats), expected.repeat(repeats)
+            scattered = collective.reduce_scatter(torch.empty_like(mine), [mine] * fabric.world_size, "mean")
+            for mean in (fabric.all_reduce(mine), collective.all_reduce(mine.clone(), "mean"), scattered):
+                assert_close(mean, wanted, rtol=2 * info.eps, atol=0, equal_nan=True)
+    assert fabric.all_reduce(1.5e308).item() == pytest.approx(1.5e308)
+
+
+@pytest.mark.distributed
+def test_many_integers_are_exact(fabric):
+    def draw(rank):
+        generator = torch.Generator().manual_seed(rank)
+        small = torch.randint(0, 100, (1100, 1000), generator=generator, dtype=torch.uint8)
+        late = small.clone()
+        late[-1, -1] = 200
+        members = {"fits": small[0].char() // 2, "does not": small[1].char() | 64, "float": torch.ones(3)}
+        return {"small": small, "late": late, "turned": small.int().T, "mask": small > 50, **members}
+
+    mine, both = draw(fabric.global_rank), [draw(0), draw(1)]
+    totals, means = fabric.all_reduce(mine, reduce_op="sum"), fabric.all_reduce(mine)
+    assert_close(mine, both[fabric.global_rank])
+    for name, value in mine.items():
+        exact = both[0][name].double() + both[1][name].double()
+        assert totals[name].dtype == (torch.int64 if name in ("late", "mask", "does not") else value.dtype)
+        assert torch.equal(totals[name].double(), exact) and torch.equal(means[name].double(), exact / 2)
+    with pytest.raises(OverflowError):
+        fabric.all_reduce(torch.arange(2**20 + 1) << 42, reduce_op="sum")
+
+
+@pytest.mark.distributed
+def test_a_reduction_takes_less_than_twice_its_result(fabric, transport):
+    def status(field):
+        return 1024 * int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1])
+
+    cases = "uint8 sum, bool sum, int32 sum, int64 sum, int16 product, int32 mean, uint8 max, bfloat16 mean"
+    for name, op in map(str.split, cases.split(", ")):
+        dtype = getattr(torch, name)
+        # Larger than the blocks that glibc keeps for reuse, which would hide the peak.
+        data = torch.ones((2**23 if dtype is torch.bool else 2**26) // dtype.itemsize, dtype=dtype)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = status("VmRSS")
+        size = fabric.all_reduce(data, reduce_op=op).nbytes
+        assert status("VmHWM") - before < 1.9 * size, (name, op)

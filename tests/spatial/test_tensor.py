@@ -267,3 +267,18 @@ def test_checkpointing_repeats_dropout_masks_also_with_empty_strips(fabric, inpl
         torch.manual_seed(0)
         grads.append(torch.autograd.grad(function(x).sum(), x)[0].full_tensor())
     assert torch.equal(*grads) and 0 < grads[0].count_nonzero() < 36
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_bare_strip_comes_with_a_warning(fabric):
+    x = shard(torch.arange(8.0).view(1, 8))
+    for convert in (torch.Tensor, torch.FloatTensor, torch.zeros(1).new, lambda x: x.as_subclass(torch.Tensor)):
+        with pytest.warns(UserWarning, match="only this rank's strip.*full_tensor") as caught:
+            assert torch.equal(convert(x), x.to_local())
+        assert [warning.filename for warning in caught] == [__file__]
+    written = (x.requires_grad_() * 2).add_(1)
+    with pytest.warns(UserWarning, match="only this rank's strip"):
+        torch.Tensor(written)
+    # Autograd makes the same call for this, which is no reason to warn.
+    written.to_local().mul_(2).sum().backward()
+    assert x.grad.full_tensor().tolist() == [[4] * 8]

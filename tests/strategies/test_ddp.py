@@ -77,6 +77,20 @@ class Branches(nn.Module):
         return self.used(x)
 
 
+@pytest.mark.parametrize("first_rank_uses_all", [False, True])
+def test_a_branch_that_differs_by_rank_names_the_strategy(first_rank_uses_all):
+    def run(fabric):
+        layers = Branches()
+        chosen = [layers.used] if fabric.global_rank else [layers.unused, *[layers.used] * first_rank_uses_all]
+        layers.forward = lambda x: sum(layer(x) for layer in chosen)
+        model = fabric.setup(layers)
+        for step in range(2):
+            fabric.backward(model(batch(step)[0]).sum())
+
+    with pytest.raises(RuntimeError, match=r'used\.weight, (un)?used\.bias .*"ddp_find_unused_parameters_true"'):
+        cpu_fabric().launch(run)
+
+
 def normalized():
     return nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 1))
 

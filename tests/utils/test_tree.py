@@ -126,3 +126,21 @@ def test_save_and_mixed_precision_leave_a_users_mapping_alone(tmp_path):
         fabric.save(tmp_path / "last.pt", {"nested": state})
     assert batch["x"] is x and state["model"] is model
     assert torch.equal(fabric.load(tmp_path / "last.pt", weights_only=False)["nested"]["model"]["weight"], model.weight)
+
+
+def test_data_that_contains_itself_is_named(tmp_path):
+    fabric, config = cpu_fabric(1, "auto"), {"x": torch.ones(1), "model": {"layers": []}}
+    config["model"]["layers"].append(config["model"])
+    place = r"contains itself: data\['model'\]\['layers'\]\[0\] is data\['model'\]\."
+    with pytest.raises(ValueError, match=place):
+        fabric.to_device(config)
+    with pytest.raises(ValueError, match=rf"state\['config'\] cannot be saved.*{place}"):
+        fabric.save(tmp_path / "last.pt", {"config": config})
+    assert not list(tmp_path.iterdir())
+    deep = []
+    for _ in range(5000):
+        deep = [deep]
+    with pytest.raises(ValueError, match="nested more than"):
+        fabric.to_device(deep)
+    shared = [torch.ones(1)]
+    assert fabric.to_device({"a": shared, "b": shared}) == {"a": shared, "b": shared}

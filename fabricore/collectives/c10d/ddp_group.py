@@ -22,7 +22,10 @@ from fabricore.transport.reduce import resolve_op
 
 _SUM = dist.ReduceOp.SUM
 _SMALLEST_OVERLAPPED_BYTES = 2**18  # A smaller sum is over before another thread has woken up.
-_MISMATCH_HINT = f"{UNEVEN_DATA} Otherwise, check that the model is the same on every rank."
+_ORDER_HINT = (
+    f'{UNEVEN_DATA} If a branch of the model runs on only some ranks, use strategy="ddp_find_unused_parameters_true".'
+)
+_MISMATCH_HINT = f"{_ORDER_HINT} Otherwise, check that the model is the same on every rank."
 
 
 class SumMode(Enum):
@@ -96,7 +99,7 @@ class CheckedProcessGroup(dist.ProcessGroup):
         self._communicator.barrier(self.call_for(op, arguments))
 
     def call_for(self, op: str, arguments: str) -> Call:
-        return Call(f"{self._label} {op}", arguments, _MISMATCH_HINT, UNEVEN_DATA)
+        return Call(f"{self._label} {op}", arguments, _MISMATCH_HINT, _ORDER_HINT)
 
     def _call(self, op: str, tensor: Tensor, options: str = "") -> Call:
         return self.call_for(op, f"{spec_of(tensor)}{options}")
