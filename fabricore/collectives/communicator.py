@@ -309,7 +309,13 @@ class Communicator:
         monitor, numbers = self._monitor, self.sequence_numbers
         if monitor is not None and self.size > 1 and self.id not in monitor.stall_checks:
             monitor.stall_checks[self.id] = StallCheck(
-                self.id, self.ranks, self.global_rank, lambda: numbers[COLLECTIVES], self._history, monitor.clock
+                self.id,
+                self.ranks,
+                self.global_rank,
+                lambda: numbers[COLLECTIVES],
+                self._history,
+                monitor.clock,
+                monitor.signer,
             )
 
     def _history(self) -> History:

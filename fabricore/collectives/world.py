@@ -26,6 +26,7 @@ from fabricore.control.monitor import Monitor
 from fabricore.control.peers import StackDump, this_process
 from fabricore.control.rendezvous import Rendezvous, StoreClosedError
 from fabricore.control.store import DEFAULT_PREFIX, StoreConnection, adopt, connect
+from fabricore.control.watchdog import add_forced_stacks, log
 from fabricore.errors import FabricoreError, copy_error
 from fabricore.serialization.buffers import CPU
 from fabricore.serialization.exceptions import ExceptionInfo
@@ -420,6 +421,9 @@ class World:
         has_failed = error is not None or any(communicator.error for communicator in communicators)
         has_device_group = any(communicator.device_group for communicator in communicators)
         try:
+            # At exit, Python has printed the error already.
+            if (stacks := add_forced_stacks(error)) and how == "exiting":
+                log.warning("%s", stacks)
             self.close(how, error)
         finally:
             if self.owns_default_group and dist.is_initialized():

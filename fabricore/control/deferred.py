@@ -5,7 +5,6 @@ such a call is only added to a rolling fingerprint, which the communicator's nex
 made different calls may never get that far, because they block in them. Their monitor threads then compare the calls.
 """
 
-import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import torch.distributed as dist
 
 from fabricore._utils.poll import Clock
 from fabricore.control.fingerprint import CallReport, explain_mismatch, fingerprint_of
+from fabricore.control.signing import Signer
 from fabricore.errors import DesyncError
 
 _STALL_SECONDS = 1.0  # A rank that has made no call for this long may be blocked. Shorter pauses are common.
@@ -68,6 +68,7 @@ class StallCheck:
         sequence_number: Returns how many collectives this rank has entered.
         history: Returns this rank's calls.
         clock: The monitor's.
+        signer: The monitor's.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class StallCheck:
         sequence_number: Callable[[], int],
         history: Callable[[], History],
         clock: Clock,
+        signer: Signer,
     ) -> None:
         position = ranks.index(rank)
         self._prefix = f"{communicator_id}/deferred"
@@ -86,6 +88,7 @@ class StallCheck:
         self._sequence_number = sequence_number
         self._history = history
         self._clock = clock
+        self._signer = signer
         self._last_number = self._published_number = -1
         self._stalled_since = self._next_look = 0.0
 
@@ -100,9 +103,11 @@ class StallCheck:
         if not mine.reports:
             return None
         if number != self._published_number:
-            store.set(f"{self._prefix}/{self._rank}", pickle.dumps(mine))  # type: ignore[arg-type]
+            own_key = f"{self._prefix}/{self._rank}"
+            store.set(own_key, self._signer.dumps(own_key, mine))  # type: ignore[arg-type]
             self._published_number = number
         # Two ranks that wait in checked calls find a mismatch by themselves, so only those with deferred ones look.
         keys = {rank: f"{self._prefix}/{rank}" for rank in self._neighbours if mine.has_deferred}
-        theirs = {rank: pickle.loads(store.get(key)).reports for rank, key in keys.items() if store.check([key])}
+        found = {rank: self._signer.loads(key, store.get(key)) for rank, key in keys.items() if store.check([key])}
+        theirs = {rank: history.reports for rank, history in found.items() if history is not None}
         return first_mismatch({self._rank: mine.reports, **theirs})

@@ -1,7 +1,5 @@
 """The events that ranks publish in the store, beside their collectives, and the log that holds them."""
 
-import io
-import pickle
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -10,6 +8,7 @@ import torch.distributed as dist
 
 from fabricore._utils.text import name_exit
 from fabricore.control.fingerprint import Call
+from fabricore.control.signing import Signer
 from fabricore.errors import FabricoreError, RankDiedError, mark_secondary, reported_exit
 from fabricore.serialization.exceptions import ExceptionInfo
 
@@ -22,6 +21,11 @@ COLLECTIVES = -1
 PlainCalls = dict[tuple[str, int], Call]
 
 LARGEST_EVENT = 2**20  # Bytes of a pickled exception. Every rank downloads the whole log, and the store has a limit.
+
+# Begins each entry of a log, so that the next one is found whatever a stranger has appended. It is random, so that no
+# entry holds it.
+_MARK = bytes.fromhex("f3a1c07e5b9d24e8861fd04a73bc59e2")
+_LENGTH_BYTES = 4  # The store takes values of a few MiB at most.
 
 
 @dataclass(frozen=True)
@@ -133,18 +137,24 @@ class RankStatus:
 class EventLog:
     """A list in the store that any process may append to, and that all read in the same order.
 
-    The entries are concatenated pickles under one key. A counter under a second key lets a reader see that nothing
-    is new without downloading them.
+    The entries are concatenated under one key, each signed, and behind a mark and its length. A counter under a second
+    key lets a reader see that nothing is new without downloading them.
+
+    Attributes:
+        has_foreign_entries: Whether an entry has been left out, because it was not signed with this secret.
     """
 
-    def __init__(self, store: dist.Store, name: str) -> None:
+    def __init__(self, store: dist.Store, name: str, signer: Signer | None = None) -> None:
+        self.has_foreign_entries = False
         self._store = store
+        self._signer = signer or Signer()
         self._entries_key, self._count_key = f"{name}/entries", f"{name}/count"
         self._count_seen = 0
         self._bytes_seen = 0
 
     def add(self, entry: object) -> None:
-        self._store.append(self._entries_key, pickle.dumps(entry))  # type: ignore[attr-defined]
+        data = self._encode(entry)
+        self._store.append(self._entries_key, _MARK + len(data).to_bytes(_LENGTH_BYTES, "little") + data)  # type: ignore[attr-defined]
         self._store.add(self._count_key, 1)
 
     def read(self) -> list[Any]:
@@ -154,10 +164,22 @@ class EventLog:
         if count == self._count_seen:
             return []
         data = self._store.get(self._entries_key)
-        stream = io.BytesIO(data)
-        stream.seek(self._bytes_seen)
+        stray, *frames = data[self._bytes_seen :].split(_MARK)
         self._count_seen, self._bytes_seen = count, len(data)
         entries = []
-        while stream.tell() < len(data):
-            entries.append(pickle.load(stream))
+        for frame in frames:
+            end = _LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES], "little")
+            entries += self._decode(frame[_LENGTH_BYTES:end])
+            stray = stray or frame[end:]
+        if stray:
+            self._signer.report_forgery()
         return entries
+
+    def _encode(self, entry: Any) -> bytes:
+        return self._signer.dumps(self._entries_key, entry)
+
+    def _decode(self, data: bytes) -> list[Any]:
+        """The entry, or none."""
+        self.has_foreign_entries |= not self._signer.is_genuine(self._entries_key, data)
+        entry = self._signer.loads(self._entries_key, data)
+        return [] if entry is None else [entry]

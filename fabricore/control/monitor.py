@@ -6,7 +6,6 @@ cut. Other threads read the monitor's attributes, which it only appends to or re
 
 import math
 import os
-import pickle
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -76,6 +75,7 @@ class Monitor:
         self.rank = rank
         self.world_size = world_size
         self.clock = clock
+        self.signer = connection.signer
         self.poll_interval = world_size / _STORE_POLLS_PER_SECOND
         # The number of the run that this process is in, if it is a lasting rank.
         self.run: int | None = None
@@ -96,7 +96,7 @@ class Monitor:
         self.store_is_lost = False
         self._connection = connection
         self._on_poll = on_poll
-        self._events = EventLog(connection.store, "events")
+        self._events = EventLog(connection.store, "events", self.signer)
         self._outbox: deque[tuple[object, threading.Event]] = deque()
         self._status_requests: dict[StatusReplies, EventLog | None] = {}
         self._edge_to_publish: WaitForEdge | None = None
@@ -220,7 +220,7 @@ class Monitor:
             self.edges = {rank: edge for rank, edge in edges.items() if edge.communicator_id not in self.aborts}
             requests = self._status_requests
             for replies, log in requests.items():
-                requests[replies] = log = log or EventLog(self._connection.store, replies.log_name)
+                requests[replies] = log = log or EventLog(self._connection.store, replies.log_name, self.signer)
                 replies.by_rank.update((status.rank, status) for status in log.read())
         except (RuntimeError, OSError, ValueError):
             self.store_is_lost = True
@@ -232,7 +232,8 @@ class Monitor:
         own, self._edge_to_publish = self._edge_to_publish, None
         if own is not None or (self.rank is not None and not self._has_edge_key):
             self._has_edge_key = True
-            store.set(f"edge/{self.rank}", pickle.dumps(own))  # type: ignore[arg-type]
+            key = f"edge/{self.rank}"
+            store.set(key, self.signer.dumps(key, own))  # type: ignore[arg-type]
         if not self._wants_edges:
             return {}
         self._wants_edges = False
@@ -241,7 +242,7 @@ class Monitor:
         if not store.check(list(keys.values())):
             keys = {rank: key for rank, key in keys.items() if store.check([key])}
         values = zip(keys, store.multi_get(list(keys.values())), strict=True)
-        return {rank: edge for rank, value in values if (edge := pickle.loads(value)) is not None}
+        return {rank: edge for rank, value in values if (edge := self.signer.loads(keys[rank], value)) is not None}
 
     def _handle(self, event: object) -> None:
         if isinstance(event, RankExit):
@@ -261,4 +262,4 @@ class Monitor:
             self._paused = earlier + max(0.0, min(now, end) - start), now, max(self._pause_ends.values())
         elif isinstance(event, StatusRequest) and self.rank is not None:
             status = RankStatus(self.rank, self.copy_sequence_numbers(), main_stack())
-            EventLog(self._connection.store, event.reply_to).add(status)
+            EventLog(self._connection.store, event.reply_to, self.signer).add(status)

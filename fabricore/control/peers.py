@@ -15,7 +15,8 @@ from typing import NamedTuple
 from fabricore._utils.poll import poll
 from fabricore._utils.stack import LAUNCHER, MAX_STACK_DEPTH, PACKAGE
 
-_STACK_SIGNAL = signal.SIGURG  # Ignored by default, so one that arrives after the handler is gone does no harm.
+# Nothing else may send this. SIGURG would not do: sockets raise it, and Go libraries send it to their own threads.
+_STACK_SIGNAL = getattr(signal, "SIGRTMIN", 0) + 8
 _DUMP_POLL_SECONDS = 0.03  # Far longer than writing a dump takes, so a poll that finds nothing new ends it.
 _DUMP_TIMEOUT_SECONDS = 0.3  # A process in uninterruptible sleep never writes one.
 
@@ -51,13 +52,17 @@ class Process(NamedTuple):
             return None
         return {b"Z": "gone", b"X": "gone", b"T": "stopped", b"t": "stopped"}.get(letter, "running")
 
+    @property
+    def can_force_stack(self) -> bool:
+        return self.stack_descriptor is not None and self.network == _network() and self.state() == "running"
+
     def force_stack(self) -> str | None:
         """The stack of a process that cannot answer for itself, because native code holds its GIL.
 
-        The dump reads frames without the GIL, and can crash a process that is running Python. So it is only for one
-        that is silent although the store answers here, and that reaches the store the way we do.
+        The dump reads frames without the GIL, and can crash a process that is running Python. So it is only for a
+        job that has failed, and for a process that is silent although it reaches the store the way we do.
         """
-        if self.stack_descriptor is None or self.network != _network() or self.state() != "running":
+        if not self.can_force_stack:
             return None
         with contextlib.suppress(OSError), open(f"/proc/{self.pid}/fd/{self.stack_descriptor}", "rb") as file:
             file.seek(0, os.SEEK_END)

@@ -1,7 +1,7 @@
 """How the members of a new group find each other in a store that may hold keys from earlier groups."""
 
 import os
-import pickle
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,12 +13,14 @@ from fabricore._utils.text import name_ranks
 from fabricore.control.events import EventLog
 from fabricore.control.fingerprint import fingerprint_of
 from fabricore.control.monitor import Monitor
+from fabricore.control.signing import SAME_SECRET
 from fabricore.control.store import StoreConnection
 from fabricore.control.watchdog import NOTICE_AFTER, log
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError
 
 _FIRST_POLL_SECONDS = 1e-4  # Ranks that a launcher starts together arrive within a millisecond.
 _LONGEST_POLL_SECONDS = 0.05  # Keeps the load on the store low while a rank is still importing.
+_ERROR_LINGER_SECONDS = 0.5  # Keeps the store up for several polls, so that the others raise the same error.
 
 
 class StoreClosedError(FabricoreError):
@@ -26,10 +28,19 @@ class StoreClosedError(FabricoreError):
 
 
 class JoinRequests(EventLog):
-    """The requests to join a group of `ranks`. Each is the key under which its sender waits for the reply."""
+    """The requests to join a group of `ranks`. Each is the key under which its sender waits for the reply.
+
+    They are plain text without a signature, so that a rank with another secret gets far enough to be told of that.
+    """
 
     def __init__(self, store: dist.Store, ranks: Sequence[int]) -> None:
         super().__init__(store, f"join/{fingerprint_of(str(tuple(ranks))).hex()}")
+
+    def _encode(self, entry: str) -> bytes:
+        return entry.encode()
+
+    def _decode(self, data: bytes) -> list[Any]:
+        return [data.decode(errors="replace")]
 
     def any_unanswered(self) -> bool:
         """Whether any request that is new since the last read has no reply."""
@@ -75,7 +86,8 @@ class Rendezvous:
         """Every member's value, in the order of `ranks`. Each topic can be used once."""
         store = self.connection.store
         keys = [f"{self.group_id}/{topic}/{rank}" for rank in self.ranks]
-        store.set(f"{self.group_id}/{topic}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+        own_key, signer = f"{self.group_id}/{topic}/{self.rank}", self.connection.signer
+        store.set(own_key, signer.dumps(own_key, value))  # type: ignore[arg-type]
 
         def missing() -> list[int]:
             return [rank for rank, key in zip(self.ranks, keys, strict=True) if not store.check([key])]
@@ -88,7 +100,12 @@ class Rendezvous:
                 break
             if reply_keys:
                 store.multi_set(reply_keys, [self.group_id] * len(reply_keys))  # type: ignore[attr-defined]
-        return [pickle.loads(value) for value in store.multi_get(keys)]
+        signed = list(zip(self.ranks, keys, store.multi_get(keys), strict=True))
+        if strangers := [rank for rank, key, data in signed if not signer.is_genuine(key, data)]:
+            if self.connection.serves:
+                time.sleep(_ERROR_LINGER_SECONDS)
+            raise FabricoreError(f"The messages of {name_ranks(strangers)} have a wrong signature. {SAME_SECRET}")
+        return [signer.loads(key, data) for _, key, data in signed]
 
     def _wait(self, missing: Callable[[], list[int]]) -> Iterator[None]:
         """Yield each time that the caller should look at the store. Raise once the `missing` ranks cannot come."""

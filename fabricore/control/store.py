@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import select
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from fabricore._utils.env import read_variable
 from fabricore._utils.poll import poll, running_clock
 from fabricore._utils.timeouts import torch_timeout
 from fabricore._utils.torch_compat import torch_is_at_least
+from fabricore.control.signing import Signer
 from fabricore.errors import CollectiveTimeoutError, FabricoreError
 
 # `port:prefix` of the store that fabricore's launcher serves to its ranks.
@@ -38,6 +39,7 @@ class StoreConnection:
     sentinel: socket.socket | None = None
     # MASTER_ADDR, if the store was reached through it.
     address: str | None = None
+    signer: Signer = field(default_factory=Signer)
 
     def is_open(self) -> bool:
         """Whether the server is still there, as far as this process can tell without calling it."""

@@ -33,6 +33,7 @@ _LONGEST_PROBE_SECONDS = 10.0  # A wait with no longer a timeout may be a probe,
 _DIAGNOSIS_SECONDS = 1.0  # The least time for the event that explains a lost connection to arrive.
 _SHORTEST_EXTENSION_SECONDS = 5.0  # For a call that every rank reached just before its deadline.
 _MOST_STACKS = 8  # Different stacks in one error. More would hide its first line.
+_SILENT = "_silent_ranks"  # The attribute of a timeout that holds the processes whose stacks could be forced.
 _CYCLE_HINT = (
     "Ranks that share groups must use them in the same order. A `send` lasts until it is received: "
     "to send and receive at once, use `exchange`."
@@ -296,17 +297,15 @@ def timeout_error(
 ) -> CollectiveTimeoutError:
     """The error for ranks that are `late`, with each one's stack or the reason why there is none."""
     ranks_by_place: dict[str, list[int]] = {}
+    silent: dict[int, Process] = {}
     for rank in late:
         process = processes[rank]
-        stack = None
-        if rank in replies.by_rank:
-            stack = replies.by_rank[rank].stack
-        elif replies.by_rank:
+        if rank in replies.by_rank and (stack := replies.by_rank[rank].stack):
+            place = f"(host {process.host}) at:\n{textwrap.indent(stack.rstrip(), '  ')}"
+        elif rank not in replies.by_rank and replies.by_rank and process.can_force_stack:
             # The store works and this rank's monitor is silent, so native code probably holds its GIL.
-            stack = process.force_stack()
-        if stack:
-            silence = "" if rank in replies.by_rank else ", silent inside native code,"
-            place = f"(host {process.host}){silence} at:\n{textwrap.indent(stack.rstrip(), '  ')}"
+            silent[rank] = process
+            place = f"(host {process.host}): silent inside native code."
         elif process.state() == "stopped":
             place = f"(host {process.host}): stopped by SIGSTOP or a debugger, so there is no stack."
         else:
@@ -316,4 +315,19 @@ def timeout_error(
     if len(lines) > _MOST_STACKS:
         lines[_MOST_STACKS:] = [f"  ... and {len(lines) - _MOST_STACKS} more places."]
     advice = "If that work is only slow, raise `timeout`, or put work for rank 0 alone under `rank_zero_first`."
-    return CollectiveTimeoutError("\n".join([headline, *lines, advice]), late)
+    error = CollectiveTimeoutError("\n".join([headline, *lines, advice]), late)
+    vars(error)[_SILENT] = silent
+    return error
+
+
+def add_forced_stacks(error: BaseException | None) -> str:
+    """Add to a `timeout_error` where its silent ranks are, and return what was added.
+
+    Only for an error that ends the job. One that is caught may be followed by hours of work, which a dump could crash.
+    """
+    silent: dict[int, Process] = vars(error).pop(_SILENT, {}) if isinstance(error, CollectiveTimeoutError) else {}
+    stacks = {rank: process.force_stack() for rank, process in list(silent.items())[:_MOST_STACKS]}
+    text = "\n".join(f"rank {rank} is in native code at:\n{stack.rstrip()}" for rank, stack in stacks.items() if stack)
+    if error is not None and text:
+        error.args = (f"{error}\n{text}",)
+    return text

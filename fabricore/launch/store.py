@@ -22,6 +22,7 @@ from fabricore._utils.text import name_ranks
 from fabricore.control.events import EventLog, RankExit
 from fabricore.control.monitor import Monitor
 from fabricore.control.network import loopback_interfaces
+from fabricore.control.signing import SAME_SECRET, SECRET, Signer, new_secret
 from fabricore.control.store import LAUNCHER_STORE, StoreConnection, await_server, client, listen, serve
 from fabricore.control.watchdog import NOTICE_AFTER, log
 from fabricore.errors import CollectiveTimeoutError, FabricoreError, UsageError
@@ -82,6 +83,7 @@ class LaunchStore:
             RANK_PROCESS: "",
         }
         if config.num_nodes == 1:
+            values[SECRET] = self.connection.signer.secret
             values.update(loopback_interfaces())
             if self.trace_path is not None:
                 values.update({trace_file.TRACE: self.trace_path, trace_file.RUN: f"{_PROCESS_TOKEN}:{self.prefix}"})
@@ -124,7 +126,10 @@ def open_launch_store(config: LaunchConfig) -> Iterator[LaunchStore]:
             listener = listen(LOOPBACK, port)
             address, port, prefix = LOOPBACK, listener.getsockname()[1], os.urandom(8).hex()
             connection = StoreConnection(
-                dist.PrefixStore(prefix, serve(listener, address, config.timeout)), serves=True, supervised=True
+                dist.PrefixStore(prefix, serve(listener, address, config.timeout)),
+                serves=True,
+                supervised=True,
+                signer=Signer(new_secret()),
             )
         else:
             address, prefix = (read_variable("MASTER_ADDR") or "").strip("[]"), _NODES_PREFIX
@@ -201,7 +206,7 @@ def _wait_for_nodes(config: LaunchConfig, me: _NodeInfo, connection: StoreConnec
 
     A node that is ahead of node 0 reaches the store of the previous launch. It then waits for that store to close.
     """
-    arrivals = EventLog(connection.store, "arrivals")
+    arrivals = EventLog(connection.store, "arrivals", connection.signer)
     seen: list[_NodeInfo] = arrivals.read()
     is_old_store = any(other.process == me.process and other != me for other in seen)
     # If the sentinel reached the old store and the client the new one, this is a second visit to the new one.
@@ -215,6 +220,9 @@ def _wait_for_nodes(config: LaunchConfig, me: _NodeInfo, connection: StoreConnec
         if not is_old_store:
             seen += arrivals.read()
             missing = sorted(set(range(config.num_nodes)) - {node.node_rank for node in seen})
+            if missing and arrivals.has_foreign_entries:
+                time.sleep(_ERROR_LINGER_SECONDS * (me.node_rank == 0))
+                raise UsageError(f"Another node's messages have a wrong signature. {SAME_SECRET}")
             # A surplus node that comes after the others have started fails alone, and leaves their launch running.
             _check_nodes(seen if me in seen[config.num_nodes :] else seen[: config.num_nodes], me, missing)
             if not missing:

@@ -11,6 +11,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from fabricore._utils.env import read_variable, where_unset
 from fabricore._utils.text import name_exit
+from fabricore.control.signing import SECRET, new_secret
 from fabricore.launch.forkserver.reaper import parents
 from fabricore.launch.signals import USER_SIGNALS
 from fabricore.launch.store import LOOPBACK
@@ -30,6 +31,8 @@ def run_script(command: list[str], local_ranks: int, num_nodes: int, node_rank: 
         flags += [f"--nnodes={num_nodes}", f"--node-rank={node_rank}", f"--rdzv-endpoint={host}:{port}"]
     # Where this is unset, torchrun sets it to 1 and leaves most cores idle.
     os.environ.update(where_unset({"OMP_NUM_THREADS": str(threads_per_rank(local_ranks))}))
+    if num_nodes == 1:
+        os.environ[SECRET] = new_secret()
     for number in USER_SIGNALS:
         # These would kill torchrun, which leaves its ranks running with nobody to watch them.
         signal.signal(number, _pass_on)

@@ -246,6 +246,18 @@ def test_a_stuck_rank_is_located(transport, stall, text):
     assert caught.value.missing_ranks == [0]
 
 
+@pytest.mark.distributed(world_size=2)
+def test_a_timeout_that_is_caught_forces_no_stack(fabric):
+    probe = fabric.new_group()
+    if fabric.global_rank == 1:
+        # A signal would end this sleep early, and it would return the seconds that were left.
+        assert ctypes.PyDLL(None).sleep(3) == 0
+    else:
+        with pytest.raises(CollectiveTimeoutError, match=r"rank 1 .* silent inside native code"):
+            fabric.monitored_barrier(0.3, group=probe)
+    fabric.barrier()
+
+
 @pytest.mark.distributed(world_size=3)
 def test_a_subgroup_inherits_the_timeout_and_reports_global_ranks(fabric, transport, tmp_path):
     group = TorchCollective().create_group(ranks=[1, 2], timeout=0.3)

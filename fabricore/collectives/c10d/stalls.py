@@ -7,7 +7,6 @@ for a cycle or a mismatch among the published ones. Until a rank stalls, this co
 
 import linecache
 import os
-import pickle
 import sys
 import threading
 from collections.abc import Hashable, Mapping
@@ -142,7 +141,8 @@ class PlainStallCheck:
             # Names of groups repeat, so an abort from before this stall is that of an earlier group.
             self._monitor.aborts.pop(edge.communicator_id, None)
         self._stall = _Stall(self._count, edge._replace(sequence_numbers=numbers), _describe(recorded[-_RECENT_CALLS:]))
-        store.set(self._key(self._monitor.rank), pickle.dumps(self._stall))  # type: ignore[arg-type]
+        key = self._key(self._monitor.rank)
+        store.set(key, self._monitor.signer.dumps(key, self._stall))  # type: ignore[arg-type]
 
     def _plain_edge(
         self, frame: FrameType, groups: Mapping[str, dist.ProcessGroup], recorded: list[torch_compat.Recorded]
@@ -187,8 +187,10 @@ class PlainStallCheck:
         stalls, unseen = {monitor.rank: mine}, list(mine.edge.required)
         for rank in unseen:
             # Unlike `get`, this does not block if the key has just been deleted.
-            if rank not in stalls and (data := store.compare_set(self._key(rank), "-", "-")) != b"-":
-                stalls[rank] = pickle.loads(data)
+            if rank in stalls or (data := store.compare_set(self._key(rank), "-", "-")) == b"-":
+                continue
+            if (stall := monitor.signer.loads(self._key(rank), data)) is not None:
+                stalls[rank] = stall
                 unseen += set(stalls[rank].edge.required) - set(unseen)
         edges = {rank: stall.edge for rank, stall in stalls.items()}
         error = plain_mismatch({rank: (stall.recent, *stall.edge.report[1:]) for rank, stall in stalls.items()})

@@ -26,6 +26,7 @@ from fabricore._utils import python_compat
 from fabricore._utils.text import name_error
 from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
+from fabricore.control.watchdog import add_forced_stacks
 from fabricore.errors import DesyncError, SerializationError
 from fabricore.launch import signals
 from fabricore.launch.console import debugger, display
@@ -175,6 +176,7 @@ def _report_failure(control: socket.socket, error: BaseException, rank: int, amb
     # The caller finds the root cause of a lost connection, but only this rank can compare its plain calls with others'.
     if is_connection_error(error) and isinstance(cause := explain(error), DesyncError):
         cause.__cause__, error = error, cause
+    add_forced_stacks(error)
     failure = failure_of(error, rank, ambient)
     world = World.current()
     flush_standard_streams()
