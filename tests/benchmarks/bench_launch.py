@@ -4,15 +4,26 @@ import contextlib
 import functools
 import multiprocessing
 import subprocess
-import sys
 import timeit
+import venv
 from pathlib import Path
 
 from fabricore import Fabric, shutdown
 from harness import Row, interleave, rows_against
 
 LIBRARIES = {"fabricore": "fabricore", "Lightning Fabric": "lightning.fabric"}
-SCRIPT = [sys.executable, str(Path(__file__).with_name("launch_script.py"))]
+ROOT = Path(__file__).parents[2]
+
+
+def lean_script():
+    """The command of the script, in an environment with only the two libraries. Lightning imports what it finds."""
+    folder = ROOT / "build/lean"
+    if not (folder / "ready").exists():
+        venv.create(folder, clear=True, with_pip=True)
+        install = ["install", "--quiet", "--constraint", ROOT / "constraints.txt", "--editable", f"{ROOT}[compat]"]
+        subprocess.run([folder / "bin/python", "-m", "pip", *install], check=True, capture_output=True)
+        (folder / "ready").touch()
+    return [folder / "bin/python", Path(__file__).with_name("launch_script.py")]
 
 
 def launch_in(caller, function):
@@ -59,11 +70,12 @@ def warm_imports():
 
 
 def measure():
+    script = lean_script()
     rows = warm_imports()
     with contextlib.ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
         callers = {
-            name: stack.enter_context(subprocess.Popen([*SCRIPT, library, "repeatedly"], **pipes))
+            name: stack.enter_context(subprocess.Popen([*script, library, "repeatedly"], **pipes))
             for name, library in LIBRARIES.items()
         }
         for work, function, target in [
@@ -74,7 +86,7 @@ def measure():
             rows += rows_against(work, interleave(contenders, 7, seconds=0), {"Lightning Fabric": target})
     rows += empty_runs()
     scripts = {
-        name: functools.partial(subprocess.run, [*SCRIPT, library], check=True, capture_output=True)
+        name: functools.partial(subprocess.run, [*script, library], check=True, capture_output=True)
         for name, library in LIBRARIES.items()
     }
     return rows + rows_against(

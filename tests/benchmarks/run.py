@@ -33,6 +33,16 @@ def table(rows):
     return "\n".join(lines)
 
 
+def table_for_the_manual(rows):
+    """Without targets, and with one kind of ratio: above 1, fabricore takes less time or memory."""
+    lines = ["| Work | fabricore | Peer | Peer's | Ratio |", "|---|---|---|---|---|"]
+    for row in rows:
+        ratio = statistics.median(row.theirs) / statistics.median(row.ours)
+        cells = [row.work, show(row.ours, row.unit), row.peer, show(row.theirs, row.unit), f"{ratio:.3g}"]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 def plot(rows, path):
     from matplotlib.figure import Figure
 
@@ -68,7 +78,9 @@ def main():
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.parts or names:
         rows = importlib.import_module(f"bench_{name}").measure()
-        report.append(f"### {name.capitalize()}\n\n{table([row for row in rows if row.size is None])}")
+        listed = [row for row in rows if row.size is None]
+        report.append(f"### {name.capitalize()}\n\n{table(listed)}")
+        (arguments.out / f"{name}.md").write_text(table_for_the_manual(listed) + "\n")
         print(f"\n{report[-1]}", flush=True)
         if drawn := [row for row in rows if row.size is not None]:
             plot(drawn, arguments.out / f"{name}.png")
