@@ -540,6 +540,8 @@ class Strategy:
     def _prepare_loader(self, loader: DataLoader[Any], **options: bool) -> FabricDataLoader:
         return self._loaders.set_up(loader, self._communicator(), self.distributed_sampler_kwargs, **options)
 
+    # A save may follow an evaluation in inference mode, where DTensors cannot be detached.
+    @torch.inference_mode(False)
     def _save(self, path: StrPath, state: Mapping[str, Any], filter: Filter | None) -> None:
         self._finish_save()
         self.save_checkpoint(path, state, filter)
@@ -547,6 +549,7 @@ class Strategy:
             warn = compare(self._communicator())
             warn()
 
+    @torch.inference_mode(False)
     def _save_in_background(
         self, path: StrPath, state: Mapping[str, Any], filter: Filter | None, then: Callable[[], None] | None = None
     ) -> Future[None]:

@@ -62,9 +62,7 @@ class Snapshots:
         buffers = []
         for tensor, layout, buffer in zip(tensors, layouts, reused, strict=True):
             if buffer is None:
-                # An inference tensor could not be filled again outside that mode.
-                with torch.inference_mode(False):
-                    buffer = torch.empty_like(tensor.detach(), device="cpu")
+                buffer = torch.empty_like(tensor.detach(), device="cpu")
             buffers.append(buffer)
             self._buffers.setdefault(layout, []).append(buffer)
         return buffers

@@ -187,6 +187,8 @@ class DDPStrategy(OnRanks, lightning.DDPStrategy):
         strategy: Any = self._core.strategy
         # Scripts change `_ddp_kwargs` between models, to find unused parameters in only one of them.
         strategy._ddp_kwargs = {**self._ddp_kwargs, **options}
+        # The warnings of drift name this argument, which Lightning takes for one of torch's.
+        strategy.check_replicas = strategy._ddp_kwargs.pop("check_replicas", True)
         replicated: nn.Module = strategy.setup_module(module)
         if replicated is not module:
             # torch copies and pickles DDP only on its default group. A copy is made without waiting for other ranks.

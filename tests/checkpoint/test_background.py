@@ -54,9 +54,10 @@ def test_a_background_save_holds_the_state_of_its_call(tmp_path, strategy, monke
         state |= {"mine": PerRank(torch.zeros(2)), "loader": fabric.setup_dataloaders(DataLoader(range(8)))}
         for number in range(3):
             train(fabric, model, optimizer)
-            fabric.save(tmp_path / f"blocking{number}", state)
-            released = hold_writes()
-            future = fabric.save(tmp_path / f"background{number}", state, blocking=False)
+            with torch.inference_mode(number == 0):
+                fabric.save(tmp_path / f"blocking{number}", state)
+                released = hold_writes()
+                future = fabric.save(tmp_path / f"background{number}", state, blocking=False)
             train(fabric, model, optimizer)
             state["history"].append(number)
             state["array"] += 1
