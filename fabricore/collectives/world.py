@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import sys
 import threading
 import weakref
@@ -221,7 +222,10 @@ class World:
         chosen = list(self._communicators.values()) if communicators is None else communicators
         if self._has_posted_final_exit or not (final or any(communicator.size > 1 for communicator in chosen)):
             return
-        if error is None or isinstance(error, SystemExit | GeneratorExit):
+        if isinstance(error, SystemExit) and error.code == 128 + signal.SIGTERM:
+            # The rank is unwinding from SIGTERM. A peer that waits for it has made no wrong call.
+            rank_exit = RankExit(self.rank, self.process.host, "died", exitcode=-signal.SIGTERM)
+        elif error is None or isinstance(error, SystemExit | GeneratorExit):
             # The others would otherwise be told that this rank never makes the calls that are still in its queues.
             for communicator in chosen:
                 communicator.drain()

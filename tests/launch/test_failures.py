@@ -1,5 +1,6 @@
 """What the caller of `launch(fn)` gets when something goes wrong, and what becomes of the ranks."""
 
+import atexit
 import dataclasses
 import json
 import multiprocessing.util
@@ -341,3 +342,15 @@ def test_a_run_killed_at_random_ends_with_the_weights_of_an_unbroken_one(tmp_pat
     restarts, weights = cpu_fabric(max_restarts=3).launch(train, tmp_path / "broken", kills)
     assert restarts == 3
     torch.testing.assert_close(weights, cpu_fabric().launch(train, tmp_path / "whole", [])[1], rtol=0, atol=0)
+
+
+def test_sigterm_to_one_rank_is_its_death_and_no_desync():
+    def work(fabric):
+        if fabric.global_rank == 1:
+            # The others learn that it has left well before its process is gone.
+            atexit.register(time.sleep, 0.5)
+            signal.raise_signal(signal.SIGTERM)
+        fabric.barrier()
+
+    with pytest.raises(RankDiedError, match=r"rank 1 .*SIGTERM"):
+        cpu_fabric().launch(work)
