@@ -117,12 +117,13 @@ class DDPStrategy(Strategy):
 
     def backward(self, tensor: Tensor, module: nn.Module | None = None, *args: Any, **kwargs: Any) -> None:
         # A model that expects no reduction may still get gradients, from a call that went round its wrapper.
-        idle = [model for model in self._models if not (model.expects_reduction or model.has_local_gradients)]
+        models = self._models
+        idle = [model for model in models if not (model.expects_reduction or model.has_local_gradients)]
         before = [gradient_versions(model) for model in idle]
         super().backward(tensor, module, *args, **kwargs)
         for model, versions in zip(idle, before, strict=True):
             model.has_local_gradients = gradient_versions(model) != versions
-        for model in self._models:
+        for model in models:
             if model.drift is not None:
                 model.drift.warn()
 

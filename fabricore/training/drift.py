@@ -1,6 +1,7 @@
 """The checks that DDP's replicas stay alike, which run by default and so must cost next to nothing."""
 
 import struct
+import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,9 +19,9 @@ from fabricore.serialization.buffers import tensor_error
 from fabricore.training.dtensor import is_sharded
 from fabricore.training.replicas import LIKELY_CAUSES, describe_difference
 
-_PERIOD_STEPS = 4  # From one sample of the weights to the next. A sample's fixed cost is 2% of the shortest steps.
-_MOST_GROUPS = 20  # The parameters are sampled a group at a time, so each has its turn within 80 steps.
-_FEWEST_GROUPS = 4  # So that a model of one large parameter does not read it at every sample.
+_PERIOD_STEPS = 9  # From one sample of the weights to the next. A sample's fixed cost is a tenth of the shortest steps.
+_MOST_GROUPS = 10  # The parameters are sampled a group at a time, so each has its turn within 90 steps.
+_FEWEST_GROUPS = 2  # So that a model of one large parameter does not read it at every sample.
 _CHUNK_BYTES = 2**22  # Of one parameter in one sample. A large sparse embedding takes longer to read than its step.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -168,14 +169,13 @@ class AveragedParameters:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._modules_added = 0
         # `None` for a parameter that is averaged, or that the user has told DDP to ignore. Otherwise its name.
         self._known = WeakIdKeyDictionary()
-        # For each optimizer: the numbers of modules and of its parameters when it was looked at, and the suspects.
-        self._suspects = WeakIdKeyDictionary()
+        # By the id of each optimizer: a weak reference to it, its groups' sizes when last seen, and the suspects.
+        self._suspects: dict[int, tuple[weakref.ref[Optimizer], list[int], list[tuple[int, Tensor]]]] = {}
 
     def add(self, module: nn.Module) -> None:
-        self._modules_added += 1
+        self._suspects.clear()
         ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
         for name, parameter in module.named_parameters():
             if parameter.requires_grad or name in ignored:
@@ -185,16 +185,14 @@ class AveragedParameters:
 
     def warn_of_others(self, optimizer: Optimizer) -> None:
         """Warn once if the optimizer has gradients of parameters that are not averaged. It reads no tensor."""
-        groups = optimizer.param_groups
-        version = (self._modules_added, sum(len(group["params"]) for group in groups))
-        seen, suspects = self._suspects.get(optimizer, (None, []))
-        if seen != version:
-            parameters = enumerate(parameter for group in groups for parameter in group["params"])
-            suspects = [(n, p) for n, p in parameters if self._known.get(p, "") is not None and not is_sharded(p)]
-            self._suspects[optimizer] = version, suspects
-        for number, parameter in suspects:
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        if (known := self._suspects.get(key := id(optimizer))) is None or known[1] != sizes:
+            parameters = enumerate(parameter for group in optimizer.param_groups for parameter in group["params"])
+            others = [(n, p) for n, p in parameters if self._known.get(p, "") is not None and not is_sharded(p)]
+            known = self._suspects[key] = weakref.ref(optimizer, lambda _: self._suspects.pop(key, None)), sizes, others
+        for number, parameter in known[2]:
             if parameter.grad is not None:
-                self._suspects[optimizer] = version, []
+                known[2].clear()
                 warn_once_for_job(self._rank, self._explain(optimizer, number, parameter))
                 return
 
