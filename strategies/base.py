@@ -371,7 +371,9 @@ class Strategy:
         """A collective of some global ranks, to pass as `group=`. Every rank calls this, member or not."""
         self._joined_collective()
         group = SingleDeviceCollective() if self.runs_in_one_process else TorchCollective(self._settings.timeout)
-        self._subgroups += (group.create_group(ranks=None if ranks is None else list(ranks)),)
+        group.create_group(ranks=None if ranks is None else list(ranks))
+        # Those that have been torn down would pile up.
+        self._subgroups = (*(other for other in self._subgroups if getattr(other, "_ranks", ()) is not None), group)
         return group
 
     @_guarded

@@ -25,6 +25,7 @@ import torch
 
 from checked_calls import COLLECTIVES
 from fabricore import Fabric
+from fabricore.collectives.world import World
 from fabricore.errors import CollectiveTimeoutError, RankDiedError
 from fabricore.launch.forkserver.client import idle_server_pid
 from fabricore.testing import assert_no_leaks
@@ -76,6 +77,19 @@ def talk_at_length(fabric, count):
     before = resident(), descriptors()
     wrong += talk(fabric, draw, count - min(count // 10, 20_000))
     return wrong, resident() - before[0], descriptors() - before[1]
+
+
+def groups_come_and_go(fabric, count):
+    """How many sums were wrong, and how many keys, bytes and descriptors were gained."""
+    store, wrong = World.current().connection.store, 0
+    for cycle in range(-20, count):
+        if cycle == 0:
+            before = store.num_keys(), resident(), descriptors()
+        group = fabric.new_group()
+        wrong += group.all_reduce(torch.tensor(cycle)).item() != cycle * fabric.world_size
+        group.teardown()
+    fabric.barrier()
+    return wrong, store.num_keys() - before[0], resident() - before[1], descriptors() - before[2]
 
 
 def one_launch(seed, faults):
@@ -154,7 +168,7 @@ def survive_kills(strategy, kills, faults):
 
 def soak(launches, collectives, kills):
     names = "hangs,wrong values,wrong errors,leaked processes,leaked descriptors,leaked segments,leaked memory"
-    faults = Counter(dict.fromkeys([*names.split(","), "leftover files"], 0))
+    faults = Counter(dict.fromkeys([*names.split(","), "leaked store keys", "leftover files"], 0))
     for strategy in ("ddp", "fsdp") if kills else ():
         survive_kills(strategy, kills, faults)
     for seed in range(-5, 0):
@@ -179,6 +193,14 @@ def soak(launches, collectives, kills):
         except CollectiveTimeoutError as error:
             faults["hangs"] += 1
             print(error)
+    for transport in ("shm", "torch"):
+        os.environ["FABRICORE_TRANSPORT"] = transport
+        fabric = Fabric(accelerator="cpu", strategy="ddp", devices=3, timeout=HANG)
+        for wrong, keys, *grown in fabric.launch_all(groups_come_and_go, launches):
+            faults["wrong values"] += wrong
+            # The event log takes one more key for every hundred events or so.
+            faults["leaked store keys"] += keys > 10 + launches // 20
+            growth.append(grown)
     faults["leaked memory"] += sum(memory > MEMORY_SLACK for memory, _ in growth)
     faults["leaked descriptors"] += sum(max(0, count) for _, count in growth)
     faults["leaked segments"] += segment_bytes() > segments

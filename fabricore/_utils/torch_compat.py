@@ -65,6 +65,16 @@ def watched_default_group(observe: Callable[[], object]) -> Iterator[None]:
         world.default_pg = original
 
 
+def gloo_address_key(group_rank: int) -> str:
+    """Under which a member of a gloo backend publishes its address, and leaves it for good."""
+    return f"0/{group_rank}"
+
+
+def address_key_of(group: dist.ProcessGroup) -> tuple[dist.Store, str]:
+    """The store of a torch group, and this rank's `gloo_address_key` in it."""
+    return dist.distributed_c10d._world.pg_map[group][1], f"cpu//{gloo_address_key(group.rank())}"
+
+
 def default_store() -> dist.Store:
     """The default group's store. The public `get_group_store` is missing in torch 2.6."""
     return dist.distributed_c10d._get_default_store()

@@ -140,7 +140,7 @@ class TorchCollective(Collective):
         world = World.current()
         if world is not None and world is self._world:
             if self._owns_group and self._group is not None:
-                world.leave(self._own_communicator)
+                world.leave(self._own_communicator, self._group())
                 self.destroy_group(self._group())
             world.collectives.discard(self)
             # The world ends with the last collective that needs it. A default group of ours also stays while the user

@@ -72,6 +72,8 @@ class World:
         # By the name of the torch group. Names are used again after a destroy, so the group itself is kept too.
         self._communicators: dict[str, Communicator] = {}
         self._groups: dict[str, weakref.ref[dist.ProcessGroup]] = {}
+        # By communicator id, what its transport has put in the store.
+        self._keys: dict[str, list[tuple[dist.Store, str]]] = {}
         # The groups of the backend whose ranks and devices torch could not yet tell when they were attached.
         self._unfinished: set[str] = set()
         self._default_group: weakref.ref[dist.ProcessGroup] | None = None
@@ -191,7 +193,7 @@ class World:
         )
         communicator.raises_root_causes = self._raises_root_causes
         communicator.device = self.device
-        self._communicators[name] = communicator
+        self._communicators[name], self._keys[communicator.id] = communicator, topology.keys
         if group is not None:
             self._groups[name] = weakref.ref(group)
             self._use_devices_of(group, communicator)
@@ -328,9 +330,14 @@ class World:
             self.monitor.nudge()
         return None
 
-    def leave(self, communicator: Communicator | None) -> None:
-        """Close one communicator, and tell its other members."""
+    def leave(self, communicator: Communicator | None, destroyed: dist.ProcessGroup | None = None) -> None:
+        """Close one communicator, and tell its other members. `destroyed` is its torch group, if that goes too."""
         if communicator is not None and not communicator.is_closed:
+            keys = self._keys.pop(communicator.id, [])
+            if destroyed is not None and destroyed in torch_compat.process_groups():
+                keys.append(torch_compat.address_key_of(destroyed))
+                self._groups.pop(destroyed.group_name, None)
+            self.monitor.forget(communicator.id, keys)
             self.announce("left", sys.exc_info()[1], [communicator])
             self._communicators = {
                 name: other for name, other in self._communicators.items() if other is not communicator

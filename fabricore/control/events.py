@@ -9,6 +9,7 @@ import torch.distributed as dist
 from fabricore._utils.text import name_exit
 from fabricore.control.fingerprint import Call
 from fabricore.control.signing import Signer
+from fabricore.control.store import delete_keys
 from fabricore.errors import FabricoreError, RankDiedError, mark_secondary, reported_exit
 from fabricore.serialization.exceptions import ExceptionInfo
 
@@ -20,12 +21,13 @@ COLLECTIVES = -1
 # A rank's latest plain torch.distributed collectives, by the name of the group and their number in it.
 PlainCalls = dict[tuple[str, int], Call]
 
-LARGEST_EVENT = 2**20  # Bytes of a pickled exception. Every rank downloads the whole log, and the store has a limit.
+LARGEST_EVENT = 2**20  # Bytes of a pickled exception. Every rank downloads each event, and the store has a limit.
 
 # Begins each entry of a log, so that the next one is found whatever a stranger has appended. It is random, so that no
 # entry holds it.
 _MARK = bytes.fromhex("f3a1c07e5b9d24e8861fd04a73bc59e2")
 _LENGTH_BYTES = 4  # The store takes values of a few MiB at most.
+_PAGE_BYTES = 2**16  # About a hundred events. A read downloads no more of the old ones than this.
 
 
 @dataclass(frozen=True)
@@ -132,29 +134,45 @@ class RankStatus:
     rank: int
     sequence_numbers: dict[str, SequenceNumbers]
     stack: str
+    # What this rank's connections have carried, by the id of each communicator that has any.
+    bytes_moved: dict[str, int] = field(default_factory=dict)
 
 
 class EventLog:
     """A list in the store that any process may append to, and that all read in the same order.
 
-    The entries are concatenated under one key, each signed, and behind a mark and its length. A counter under a second
-    key lets a reader see that nothing is new without downloading them.
+    The entries are concatenated, each signed, and behind a mark and its length. A counter lets a reader see that
+    nothing is new without downloading them.
+
+    The store can only send a whole value, so a log that `is_paged` goes on under a new key when one is full. An entry
+    counts only if it starts within `_PAGE_BYTES`, and a writer that finds its own beyond that repeats it on the next
+    page. So all readers see one order, and a writer that dies leaves no gap for them to wait at.
 
     Attributes:
         has_foreign_entries: Whether an entry has been left out, because it was not signed with this secret.
     """
 
-    def __init__(self, store: dist.Store, name: str, signer: Signer | None = None) -> None:
+    def __init__(self, store: dist.Store, name: str, signer: Signer | None = None, is_paged: bool = True) -> None:
         self.has_foreign_entries = False
         self._store = store
         self._signer = signer or Signer()
         self._entries_key, self._count_key = f"{name}/entries", f"{name}/count"
         self._count_seen = 0
-        self._bytes_seen = 0
+        self._is_paged = is_paged
+        # Where the next read begins.
+        self._page = self._bytes_seen = 0
 
     def add(self, entry: object) -> None:
         data = self._encode(entry)
-        self._store.append(self._entries_key, _MARK + len(data).to_bytes(_LENGTH_BYTES, "little") + data)  # type: ignore[attr-defined]
+        frame = _MARK + len(data).to_bytes(_LENGTH_BYTES, "little") + data
+        page = self._page
+        while True:
+            key = self._key_of(page)
+            if not self._is_paged or not self._store.check([self._key_of(page + 1)]):
+                self._store.append(key, frame)  # type: ignore[attr-defined]
+                if not self._is_paged or self._store.get(key).rfind(frame) < _PAGE_BYTES:
+                    break
+            page += 1
         self._store.add(self._count_key, 1)
 
     def read(self) -> list[Any]:
@@ -163,11 +181,33 @@ class EventLog:
         count = self._store.add(self._count_key, 0)
         if count == self._count_seen:
             return []
-        data = self._store.get(self._entries_key)
-        stray, *frames = data[self._bytes_seen :].split(_MARK)
-        self._count_seen, self._bytes_seen = count, len(data)
+        self._count_seen, entries = count, []
+        while True:
+            if not self._is_page_full:
+                entries += self._read_page()
+            if not self._is_page_full or not self._store.check([self._key_of(self._page + 1)]):
+                return entries
+            self._page, self._bytes_seen = self._page + 1, 0
+
+    def clear(self) -> None:
+        """Delete a log that has one page, and that nobody is using."""
+        delete_keys(self._store, self._entries_key, self._count_key)
+
+    @property
+    def _is_page_full(self) -> bool:
+        return self._is_paged and self._bytes_seen >= _PAGE_BYTES
+
+    def _key_of(self, page: int) -> str:
+        return f"{self._entries_key}/{page}" if page else self._entries_key
+
+    def _read_page(self) -> list[Any]:
+        stray, *frames = self._store.get(self._key_of(self._page))[self._bytes_seen :].split(_MARK)
+        self._bytes_seen += len(stray)
         entries = []
         for frame in frames:
+            if self._is_page_full:
+                break
+            self._bytes_seen += len(_MARK) + len(frame)
             end = _LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES], "little")
             entries += self._decode(frame[_LENGTH_BYTES:end])
             stray = stray or frame[end:]

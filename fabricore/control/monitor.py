@@ -8,7 +8,7 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch.distributed as dist
 
@@ -26,7 +26,8 @@ from fabricore.control.events import (
     StatusRequest,
     WarningClaim,
 )
-from fabricore.control.store import StoreConnection
+from fabricore.control.store import StoreConnection, delete_keys
+from fabricore.control.traffic import Traffic
 from fabricore.errors import FabricoreError
 
 _IDLE_POLL_SECONDS = 0.2  # How often the log is read, unless a wait that has just begun asks for more.
@@ -88,6 +89,8 @@ class Monitor:
         self.edges: dict[int, WaitForEdge] = {}
         # By communicator id: run at each poll, and return an error to abort that communicator with.
         self.stall_checks: dict[str, Callable[[dist.Store], FabricoreError | None]] = {}
+        # By communicator id, for those that use the network.
+        self.traffic: dict[str, Traffic] = {}
         # The rank that shows each warning, by the key of its claim.
         self.warning_owners: dict[str, int] = {}
         # What this rank last published with `publish_edge`. It holds while the rank's sequence numbers are the same.
@@ -106,6 +109,9 @@ class Monitor:
         self._pause_ends: dict[str, float] = {}
         self._pause_holder = os.urandom(8).hex()
         self._repeat_pause_at = math.inf
+        # The ids of the communicators that this rank has left, and the keys of theirs that are yet to be deleted.
+        self._left: set[str] = set()
+        self._old_keys: deque[tuple[dist.Store, str]] = deque()
         self._wake = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="fabricore-monitor", daemon=True)
@@ -139,6 +145,12 @@ class Monitor:
                 self._poll()
             self.nudge()
             done.wait(patience)
+
+    def forget(self, communicator_id: str, keys: Iterable[tuple[dist.Store, str]]) -> None:
+        """This rank is leaving a communicator. The next poll deletes its `keys`, so that groups can come and go."""
+        self._left.add(communicator_id)
+        self._old_keys.extend(keys)
+        self.traffic.pop(communicator_id, None)
 
     def publish(self, event: object) -> None:
         """`post` for a stall check, which runs inside a poll."""
@@ -197,6 +209,7 @@ class Monitor:
             # A reference to the store would keep its connection, and perhaps its server, open.
             self._status_requests = {}
             self.stall_checks.clear()
+            self._old_keys.clear()
             del self._events, self._connection, self._on_poll
 
     def _poll(self) -> None:
@@ -209,6 +222,8 @@ class Monitor:
                 self._events.add(Pause(self._pause_holder, True))
             for entry, _ in posts:
                 self._events.add(entry)
+            while self._old_keys:
+                delete_keys(*self._old_keys.popleft())
             for communicator_id, check in self.stall_checks.copy().items():
                 if communicator_id not in self.aborts and (error := check(self._connection.store)) is not None:
                     self._events.add(AbortEvent(communicator_id, error))
@@ -220,12 +235,16 @@ class Monitor:
             self.edges = {rank: edge for rank, edge in edges.items() if edge.communicator_id not in self.aborts}
             requests = self._status_requests
             for replies, log in requests.items():
-                requests[replies] = log = log or EventLog(self._connection.store, replies.log_name, self.signer)
+                requests[replies] = log = log or self._reply_log(replies.log_name)
                 replies.by_rank.update((status.rank, status) for status in log.read())
         except (RuntimeError, OSError, ValueError):
             self.store_is_lost = True
         for _, done in posts:
             done.set()
+
+    def _reply_log(self, name: str) -> EventLog:
+        """All ranks write to it at once, and would chase each other from page to page."""
+        return EventLog(self._connection.store, name, self.signer, is_paged=False)
 
     def _exchange_edges(self) -> dict[int, WaitForEdge]:
         store = self._connection.store
@@ -244,12 +263,20 @@ class Monitor:
         values = zip(keys, store.multi_get(list(keys.values())), strict=True)
         return {rank: edge for rank, value in values if (edge := self.signer.loads(keys[rank], value)) is not None}
 
+    def _is_obsolete(self, event: RankExit) -> bool:
+        """Whether it says only that a rank has left groups which this one has left too."""
+        ids = event.sequence_numbers.keys()
+        return event.how == "left" and not event.final and bool(ids) and ids <= self._left
+
     def _handle(self, event: object) -> None:
         if isinstance(event, RankExit):
             if event.run is not None:
                 # No rank is more than one run behind another, so older events would only pile up.
                 self._exits = [other for other in self._exits if other.run is None or other.run >= event.run - 1]
-            self._exits.append(event)
+            if event.how == "left":
+                self._exits = [other for other in [*self._exits, event] if not self._is_obsolete(other)]
+            else:
+                self._exits.append(event)
         elif isinstance(event, AbortEvent):
             self.aborts.setdefault(event.communicator_id, event.error)
         elif isinstance(event, WarningClaim):
@@ -261,5 +288,6 @@ class Monitor:
             self._pause_ends[event.holder] = now + _PAUSE_SECONDS * event.is_paused
             self._paused = earlier + max(0.0, min(now, end) - start), now, max(self._pause_ends.values())
         elif isinstance(event, StatusRequest) and self.rank is not None:
-            status = RankStatus(self.rank, self.copy_sequence_numbers(), main_stack())
-            EventLog(self._connection.store, event.reply_to, self.signer).add(status)
+            moved = {key: traffic.bytes_moved() for key, traffic in self.traffic.copy().items()}
+            status = RankStatus(self.rank, self.copy_sequence_numbers(), main_stack(), moved)
+            self._reply_log(event.reply_to).add(status)

@@ -1,5 +1,6 @@
 """How the members of a new group find each other in a store that may hold keys from earlier groups."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from fabricore.control.events import EventLog
 from fabricore.control.fingerprint import fingerprint_of
 from fabricore.control.monitor import Monitor
 from fabricore.control.signing import SAME_SECRET
-from fabricore.control.store import StoreConnection
+from fabricore.control.store import StoreConnection, delete_keys
 from fabricore.control.watchdog import NOTICE_AFTER, log
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError
 
@@ -34,7 +35,7 @@ class JoinRequests(EventLog):
     """
 
     def __init__(self, store: dist.Store, ranks: Sequence[int]) -> None:
-        super().__init__(store, f"join/{fingerprint_of(str(tuple(ranks))).hex()}")
+        super().__init__(store, f"join/{fingerprint_of(str(tuple(ranks))).hex()}", is_paged=False)
 
     def _encode(self, entry: str) -> bytes:
         return entry.encode()
@@ -53,6 +54,8 @@ class Rendezvous:
     Each member sends a request with a random key, and the first member replies to every request with the id. Counting
     set-ups would be simpler, but counts drift apart when a rank is restarted or reaches a server that is closing.
 
+    A rendezvous that succeeds leaves no key behind, so a job can make any number of groups.
+
     Waits are measured by the monitor's clock, and end early if it learns that a rank has failed or finished.
 
     Args:
@@ -70,8 +73,9 @@ class Rendezvous:
         self.ranks = tuple(ranks)
         self.rank = rank
         self.timeout = timeout
-        self._monitor = monitor
+        self.monitor = monitor
         self._requests = JoinRequests(connection.store, self.ranks)
+        self._has_formed = False
         self.group_id = os.urandom(8).hex() if rank == self.ranks[0] else self._request_id()
 
     def _request_id(self) -> str:
@@ -80,7 +84,9 @@ class Rendezvous:
         for _ in self._wait(lambda: [self.ranks[0]]):
             if self.connection.store.check([reply_key]):
                 break
-        return self.connection.store.get(reply_key).decode()
+        group_id = self.connection.store.get(reply_key).decode()
+        delete_keys(self.connection.store, reply_key)
+        return group_id
 
     def all_gather(self, topic: str, value: object) -> list[Any]:
         """Every member's value, in the order of `ranks`. Each topic can be used once."""
@@ -90,34 +96,43 @@ class Rendezvous:
         store.set(own_key, signer.dumps(own_key, value))  # type: ignore[arg-type]
 
         def missing() -> list[int]:
-            return [rank for rank, key in zip(self.ranks, keys, strict=True) if not store.check([key])]
+            absent = [rank for rank, key in zip(self.ranks, keys, strict=True) if not store.check([key])]
+            return absent or ([] if is_first or store.check(keys + formed) else [self.ranks[0]])
 
+        # No member may ask to join its next group until the first one has deleted the requests for this one.
+        is_first, formed = self.rank == self.ranks[0], [] if self._has_formed else [f"{self.group_id}/formed"]
         for _ in self._wait(missing):
-            # The others cannot set their keys before they have the id, so the first member replies while it waits.
-            reply_keys = self._requests.read() if self.rank == self.ranks[0] else []
-            # Once all have set their keys, a request is for the members' next group, and must not get this id.
-            if store.check(keys):
+            if store.check(keys if is_first else keys + formed):
                 break
-            if reply_keys:
+            # The others cannot set their keys before they have the id, so the first member replies while it waits.
+            if is_first and formed and (reply_keys := self._requests.read()):
                 store.multi_set(reply_keys, [self.group_id] * len(reply_keys))  # type: ignore[attr-defined]
+        if is_first and formed:
+            self._requests.clear()
+            store.set(formed[0], "")
+        self._has_formed = True
         signed = list(zip(self.ranks, keys, store.multi_get(keys), strict=True))
         if strangers := [rank for rank, key, data in signed if not signer.is_genuine(key, data)]:
             if self.connection.serves:
                 time.sleep(_ERROR_LINGER_SECONDS)
             raise FabricoreError(f"The messages of {name_ranks(strangers)} have a wrong signature. {SAME_SECRET}")
+        # The last to have read the values deletes them. By then, a member that serves the store may have closed it.
+        with contextlib.suppress(RuntimeError):
+            if store.add(readers := f"{self.group_id}/{topic}/readers", 1) == len(self.ranks):
+                delete_keys(store, *keys, *formed, readers)
         return [signer.loads(key, data) for _, key, data in signed]
 
     def _wait(self, missing: Callable[[], list[int]]) -> Iterator[None]:
         """Yield each time that the caller should look at the store. Raise once the `missing` ranks cannot come."""
         has_given_notice = False
-        began = self._monitor.deadline_time()
-        for _ in poll(_FIRST_POLL_SECONDS, max_interval=_LONGEST_POLL_SECONDS, clock=self._monitor.clock):
-            waited = self._monitor.deadline_time() - began
+        began = self.monitor.deadline_time()
+        for _ in poll(_FIRST_POLL_SECONDS, max_interval=_LONGEST_POLL_SECONDS, clock=self.monitor.clock):
+            waited = self.monitor.deadline_time() - began
             if not self.connection.is_open():
                 raise StoreClosedError("rank 0 closed the store while a group was being set up.")
             yield
             # Only final exits count. The others may be those of an earlier group on the same store.
-            for rank_exit in self._monitor.exits:
+            for rank_exit in self.monitor.exits:
                 if rank_exit.final and rank_exit.is_failure:
                     raise rank_exit.as_error()
                 if rank_exit.final and rank_exit.rank in missing():

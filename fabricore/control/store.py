@@ -1,5 +1,6 @@
 """Reaching the key-value store through which ranks find each other and publish events."""
 
+import contextlib
 import errno
 import ipaddress
 import select
@@ -161,3 +162,10 @@ def await_server(address: str, port: int, timeout: float, deadline: float | None
         "Check that it was started, and that MASTER_ADDR and MASTER_PORT are the same everywhere.",
         [0],
     )
+
+
+def delete_keys(store: dist.Store, *keys: str) -> None:
+    """Keys are only deleted to save room, so a store that cannot do it keeps them."""
+    with contextlib.suppress(RuntimeError):
+        for key in keys:
+            store.delete_key(key)

@@ -32,6 +32,8 @@ _DEADLOCK_CHECK_SECONDS = 0.2  # Shorter waits are common, and are not worth the
 _LONGEST_PROBE_SECONDS = 10.0  # A wait with no longer a timeout may be a probe, which blocks nobody for good.
 _DIAGNOSIS_SECONDS = 1.0  # The least time for the event that explains a lost connection to arrive.
 _SHORTEST_EXTENSION_SECONDS = 5.0  # For a call that every rank reached just before its deadline.
+_SLOW_REPLY_SECONDS = 6.0  # Several round trips to the store, with packets lost and sent again.
+_LEAST_TRAFFIC_BYTES = 2**15  # More than the checks of a call send, so this much is data.
 _MOST_STACKS = 8  # Different stacks in one error. More would hide its first line.
 _SILENT = "_silent_ranks"  # The attribute of a timeout that holds the processes whose stacks could be forced.
 _CYCLE_HINT = (
@@ -100,6 +102,10 @@ class Watchdog:
         self._deadline = monitor.deadline_time() - CHECK_INTERVAL_SECONDS + op.timeout
         self._notice_at = self._deadline - op.timeout + NOTICE_AFTER
         self._is_extended = False
+        # By rank, what its connections had carried when it last replied.
+        self._moved: dict[int, int] = {}
+        # The same for this rank's own. It is first read half-way to the deadline, which most waits never reach.
+        self._moved_here: int | None = None
         self._nudge_at = 0.0
         self._replies: StatusReplies | None = None
         self._edge: WaitForEdge | None = None
@@ -115,11 +121,13 @@ class Watchdog:
         self._check_events()
         self._check_for_deadlock(self._now())
         now = self._monitor.deadline_time()
+        if self._moved_here is None and now >= self._deadline - self._op.timeout / 2:
+            self._moved_here = self._own_traffic()
         # Both the notice and the timeout name the late ranks, so each first asks all ranks where they are.
         if self._replies is None:
             if now >= min(self._deadline, self._notice_at):
                 self._replies = self._monitor.request_status()
-        elif self._replies.is_over(self._op.awaited):
+        elif self._replies.is_over(self._op.awaited) and not self._may_yet_reply(self._replies, now):
             replies, self._replies = self._replies, None
             self._monitor.end_status_request(replies)
             if now >= self._deadline:
@@ -275,15 +283,33 @@ class Watchdog:
     def _time_out(self, replies: StatusReplies) -> None:
         op = self._op
         late = self._late(replies)
-        if not late and not self._is_extended:
-            # The last rank arrived just before the deadline, so give the data time to move.
-            self._is_extended = True
-            self._deadline = self._monitor.deadline_time() + max(op.timeout, _SHORTEST_EXTENSION_SECONDS)
+        extension = max(op.timeout, _SHORTEST_EXTENSION_SECONDS)
+        moved = {rank: status.bytes_moved.get(op.communicator_id, 0) for rank, status in replies.by_rank.items()}
+        here = self._own_traffic()
+        gain = max([here - (self._moved_here or 0), *(now - self._moved.get(rank, now) for rank, now in moved.items())])
+        # A rank that seems late may still be receiving the last call's data. If all are there, the last one may have
+        # arrived just before the deadline, and only a second look tells whether data moves.
+        if gain >= (_LEAST_TRAFFIC_BYTES if late else 1) or not (late or self._is_extended):
+            self._moved_here, self._moved, self._is_extended = here, self._moved | moved, not late
+            self._deadline = self._monitor.deadline_time() + extension
             return
         waited = f"rank {op.rank} waited {op.timeout:g} s in {op}"
         if not late:
-            self._abort(CollectiveTimeoutError(f"{waited}. Every rank is there, but no data moves between them."))
+            problem = f"Every rank is there, but no data moves between them: none has for {extension:g} s."
+            self._abort(CollectiveTimeoutError(f"{waited}. {problem}"))
         self._abort(timeout_error(f"{name_ranks(late)} did not arrive: {waited}.", late, replies, op.processes))
+
+    def _may_yet_reply(self, replies: StatusReplies, now: float) -> bool:
+        """Replies that cross a slow link queue behind the call's own data, so they get more time."""
+        op = self._op
+        if op.communicator_id not in self._monitor.traffic or not 0 <= now - self._deadline < _SLOW_REPLY_SECONDS:
+            return False
+        here = op.processes[op.rank].network
+        return any(op.processes[rank].network != here for rank in op.awaited if rank not in replies.by_rank)
+
+    def _own_traffic(self) -> int:
+        traffic = self._monitor.traffic.get(self._op.communicator_id)
+        return 0 if traffic is None else traffic.bytes_moved()
 
     def _abort(self, error: FabricoreError) -> NoReturn:
         """Publish `error`, and raise whichever error was published first, so that all members raise the same one."""

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from fabricore._utils import torch_compat
 from fabricore._utils.env import object_limit, variables_set, wants_shared_memory
 from fabricore._utils.text import name_bytes
 from fabricore._utils.timeouts import torch_timeout
 from fabricore.control.network import interfaces_toward, loopback_interfaces
 from fabricore.control.peers import Process
 from fabricore.control.rendezvous import Rendezvous
+from fabricore.control.traffic import Traffic
 from fabricore.transport import segment
 from fabricore.transport.base import SoloTransport, Transport
 from fabricore.transport.gloo import GlooTransport
@@ -47,6 +49,8 @@ class Topology:
         self.interfaces = loopback_interfaces() if is_one_host else interfaces_toward(rendezvous.connection.address)
         # Set by `open_transport` if the members could have shared memory, but there was no room for it.
         self.shm_was_full = False
+        # What this member's transport has put in the store, to be deleted when it leaves the group.
+        self.keys: list[tuple[dist.Store, str]] = []
         self._rendezvous = rendezvous
         self._group_rank = rendezvous.ranks.index(rendezvous.rank)
         self._can_share_memory = bool(me.pid_namespace) and all(
@@ -83,7 +87,9 @@ class Topology:
     def _open_gloo(self, name: str, members: Sequence[int], frame_limit: int | None = None) -> GlooTransport:
         store = dist.PrefixStore(f"{self.group_id}/{name}", self._rendezvous.connection.store)
         timeout = torch_timeout(max(self._rendezvous.timeout, SHORTEST_JOIN_SECONDS))
-        with variables_set(self.interfaces):
+        traffic = self._rendezvous.monitor.traffic.setdefault(self.group_id, Traffic())
+        self.keys.append((store, torch_compat.gloo_address_key(members.index(self._group_rank))))
+        with variables_set(self.interfaces), traffic.connecting():
             return GlooTransport(store, members.index(self._group_rank), len(members), timeout, frame_limit)
 
     def _open_shared_memory(

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from fabricore.collectives import TorchCollective
+from fabricore.collectives.world import World
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, RankDiedError
 from fabricore.testing import assert_no_leaks
 from support import free_port
@@ -179,3 +180,23 @@ def test_a_call_before_setup_names_the_fix():
     with pytest.raises(FabricoreError, match="setup"):
         TorchCollective().barrier()
     assert TorchCollective().teardown().group is None
+
+
+@pytest.mark.distributed(world_size=3)
+def test_groups_that_come_and_go_leave_nothing_to_grow(fabric, transport):
+    world = World.current()
+
+    def cycles(count):
+        for _ in range(count):
+            group = fabric.new_group()
+            assert group.all_reduce(torch.ones(1)) == 3
+            group.teardown()
+        fabric.barrier()
+        keys = world.connection.store.num_keys()
+        fabric.barrier()
+        return keys
+
+    before = cycles(1)
+    # A page of the event log may have been begun.
+    assert cycles(20) <= before + 1
+    assert len(world.monitor.exits) <= 2 and len(fabric.strategy._subgroups) == 1

@@ -2,13 +2,14 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from fabricore.collectives.communicator import Communicator
-from fabricore.control.events import RankExit
+from fabricore.control.events import EventLog, RankExit
 from fabricore.control.fingerprint import Call
 from fabricore.control.rendezvous import JoinRequests, Rendezvous
 from fabricore.errors import CollectiveTimeoutError, DesyncError, RankDiedError
@@ -75,3 +76,34 @@ def test_a_communicator_needs_only_a_store(transport):
 
     assert on_threads(work, range(3)) == [(transport, 6, ["rank 0", "rank 1", "rank 2"])] * 3
     assert not dist.is_initialized()
+
+
+def test_a_rendezvous_leaves_no_key(connection, monitor_of):
+    monitors = [monitor_of(rank, clock=time) for rank in range(3)]
+
+    def join_often(rank):
+        return [Rendezvous(connection, monitors[rank], range(3), rank, 60).all_gather("n", n) for n in range(30)]
+
+    assert on_threads(join_often, range(3)) == [[[n] * 3 for n in range(30)]] * 3
+    # Each monitor has one of its own, and they share the counter of the event log.
+    assert connection.store.num_keys() <= 4
+
+
+def test_a_long_log_has_one_order_and_is_not_downloaded_again():
+    store, downloads = dist.HashStore(), []
+
+    def write_and_read(writer):
+        log, seen = EventLog(store, "log"), []
+        for number in range(200):
+            log.add((writer, number, "x" * (200_000 if number == 50 else 1000)))
+            seen += log.read()
+        return log, seen
+
+    orders = [seen + log.read() for log, seen in on_threads(write_and_read, range(3))]
+    watched = mock.Mock(wraps=store, get=lambda key: downloads.append(store.get(key)) or downloads[-1])
+    late = EventLog(watched, "log")
+    assert orders == [late.read()] * 3
+    assert sorted(entry[:2] for entry in orders[0]) == [(writer, n) for writer in range(3) for n in range(200)]
+    downloads.clear()
+    EventLog(store, "log").add("last")
+    assert late.read() == ["last"] and sum(map(len, downloads)) < 70_000

@@ -52,7 +52,19 @@ def until_warned(fabric):
         time.sleep(0.005)
 
 
+def over_a_slow_link(fabric):
+    """The sum takes about 8 s, which is longer than the timeout and its first extension together."""
+    limit = "tc qdisc replace dev wire root tbf rate 1mbit burst 16kb latency 50ms"
+    if fabric.local_rank == 0:
+        subprocess.run(limit.split(), check=True)
+    fabric.barrier()
+    began = time.monotonic()
+    total = fabric.all_reduce(torch.ones(250_000), reduce_op="sum")
+    return total.unique().item(), time.monotonic() - began
+
+
 WORKS = {
+    "slow": over_a_slow_link,
     "until warned": until_warned,
     "healthy": healthy,
     "raises": last_rank_does(lambda fabric: int("bad")),

@@ -304,6 +304,19 @@ def test_two_hosts(hosts):
     assert "ranks 0-1 did not arrive" in found["cut"][0] and "ranks 2-3 did not arrive" in found["cut"][1]
 
 
+def test_a_slow_link_is_waited_for(hosts):
+    program("tc")
+    command = job(("slow", {"num_nodes": 2, "devices": 2, "timeout": 1}))
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started(*hosts[node], *command, env=rendezvous(29500, "192.0.2.1", NODE_RANK=node)))
+            for node in (0, 1)
+        ]
+        found = outcomes(*nodes)["slow"]
+    assert not any(isinstance(results, str) for results in found), found[0]
+    assert [[(total, seconds > 7) for total, seconds in results] for results in found] == [[(4, True)] * 4] * 2
+
+
 def test_a_death_on_another_host_with_no_launcher_to_report_it(hosts):
     # In a process namespace of its own, the other host's ranks cannot be looked up.
     apart = [[], ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; true', "-"]]
