@@ -5,6 +5,7 @@ waiting for them, the ranks' pipes are left unread, and the ranks wait as any pr
 signalled or one has failed they must be able to end, and the excess is dropped instead.
 """
 
+import _thread
 import codecs
 import contextlib
 import contextvars
@@ -299,7 +300,8 @@ def reopen_standard_streams() -> None:
         for buffer in buffers
     )
     vars(sys).update(__stdin__=sys.stdin, __stdout__=sys.stdout, __stderr__=sys.stderr)
-    threading.Thread(target=_keep_flushing, args=[buffers], name="fabricore-flush", daemon=True).start()
+    # `threading` does not list this one, so a rank that counts its threads after a teardown still finds only its own.
+    _thread.start_new_thread(_keep_flushing, (buffers,))
 
 
 def _keep_flushing(buffers: list[io.BufferedWriter]) -> None:
