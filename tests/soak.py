@@ -1,4 +1,4 @@
-"""A long run under CPU contention: launches and training with random kills, and verified collectives.
+"""A long run under CPU contention: random kills, failed runs and suspensions, and verified collectives.
 
 Every count must be zero.
 """
@@ -26,7 +26,7 @@ import torch
 from checked_calls import COLLECTIVES
 from fabricore import Fabric
 from fabricore.collectives.world import World
-from fabricore.errors import CollectiveTimeoutError, RankDiedError
+from fabricore.errors import CollectiveTimeoutError, DesyncError, RankDiedError
 from fabricore.launch.forkserver.client import idle_server_pid
 from fabricore.testing import assert_no_leaks
 
@@ -166,11 +166,80 @@ def survive_kills(strategy, kills, faults):
     print(f"{strategy}: {count} kills in {steps} steps; to the next step {median:.2f} s, at most {max(gaps):.2f} s")
 
 
+def set_up_training(fabric):
+    torch.manual_seed(0)
+    model = fabric.local.model = fabric.setup(torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(3))))
+    fabric.local.optimizer = fabric.setup_optimizers(torch.optim.Adam(model.parameters()))
+
+
+def train_until_disturbed(fabric, seed, caller):
+    """Some rank raises at a random instant, interrupts the caller then, or makes a call of its own."""
+    draw, local = random.Random(seed), fabric.local
+    victim, kind, delay = draw.randrange(fabric.world_size), draw.randrange(3), draw.uniform(0.001, 0.1)
+    if fabric.global_rank == victim:
+        actions = [lambda *_: {}["key"], lambda *_: os.kill(caller, signal.SIGINT), lambda *_: strays.append(True)]
+        signal.signal(signal.SIGALRM, actions[kind])
+        signal.setitimer(signal.ITIMER_REAL, delay)
+    strays = []
+    while not talk(fabric, draw, 2):
+        local.optimizer.zero_grad()
+        fabric.backward(local.model(torch.full((4, 300), fabric.global_rank + 1.0)).square().mean())
+        local.optimizer.step()
+        if strays:
+            fabric.barrier("stray")
+    raise AssertionError("a wrong value")
+
+
+def survive_failed_runs(runs, faults):
+    """Lasting ranks come out of every failure with their groups right and their replicas alike."""
+    for transport, strategy, size in [("shm", "ddp", 3), ("torch", "ddp", 2), ("shm", "fsdp", 2)]:
+        os.environ["FABRICORE_TRANSPORT"] = transport
+        with Fabric(accelerator="cpu", strategy=strategy, devices=size, timeout=HANG).start() as ranks:
+            ranks.run(set_up_training)
+            for seed in range(runs):
+                try:
+                    ranks.run(train_until_disturbed, seed, os.getpid())
+                except (KeyError, KeyboardInterrupt, DesyncError):
+                    pass
+                except Exception as error:
+                    faults["wrong errors"] += 1
+                    print(f"run {seed} of {strategy} on {transport}: {error!r}")
+                faults["wrong values"] += ranks.run(lambda fabric: talk(fabric, random.Random(0), 5))
+                if strategy == "ddp":
+                    ranks.run(lambda fabric: fabric.check_replicas(fabric.local.model, fabric.local.optimizer))
+
+
+def talk_through_suspensions(fabric, count):
+    """Each time, all ranks are stopped in the midst of their calls for longer than their timeout."""
+    pids, draw, wrong = fabric.all_gather_object(os.getpid()), random.Random(0), 0
+    script = 'sleep 0.1; kill -STOP "$@"; sleep 3; kill -CONT "$@"'
+    for _ in range(count):
+        stopper = subprocess.Popen(["sh", "-c", script, "sh", *map(str, pids)]) if fabric.is_global_zero else None
+        while fabric.broadcast(stopper and stopper.poll() is None):
+            time.sleep(0.1 * fabric.global_rank)
+            wrong += talk(fabric, draw, 5)
+    return wrong
+
+
+def survive_suspensions(count, faults):
+    for transport in ("shm", "torch"):
+        os.environ["FABRICORE_TRANSPORT"] = transport
+        try:
+            faults["wrong values"] += Fabric(accelerator="cpu", devices=2, timeout=2).launch(
+                talk_through_suspensions, count
+            )
+        except CollectiveTimeoutError as error:
+            faults["wrong errors"] += 1
+            print(error)
+
+
 def soak(launches, collectives, kills):
     names = "hangs,wrong values,wrong errors,leaked processes,leaked descriptors,leaked segments,leaked memory"
     faults = Counter(dict.fromkeys([*names.split(","), "leaked store keys", "leftover files"], 0))
     for strategy in ("ddp", "fsdp") if kills else ():
         survive_kills(strategy, kills, faults)
+    survive_failed_runs(launches // 10, faults)
+    survive_suspensions(launches // 100, faults)
     for seed in range(-5, 0):
         one_launch(seed, faults)
     watched = ["self", idle_server_pid()]
