@@ -271,8 +271,8 @@ class Fabric:
         return Job(self._strategy, function, (self, *args), kwargs, all_results, self._call_in_run)
 
     def _call_in_run(self, function: Callable[[], Any]) -> Any:
-        # The rank's own seed, which an earlier run may have changed.
-        return self._call_on_rank(chosen_seed(), False, function)
+        # The seed is the rank's own, which an earlier run may have changed. Loggers stay open for the next run.
+        return self._call_on_rank(chosen_seed(), False, function, logger_event="save")
 
     def _stop_lasting(self) -> None:
         vars(self).pop("local", None)
@@ -337,7 +337,9 @@ class Fabric:
         self._tell_loggers("_before_launch")
         return self._strategy._launch_job(job)
 
-    def _call_on_rank(self, seed: int | None, compares_loggers: bool, function: Callable[[], Any]) -> Any:
+    def _call_on_rank(
+        self, seed: int | None, compares_loggers: bool, function: Callable[[], Any], logger_event: str = "_after_launch"
+    ) -> Any:
         """`seed` is that of the caller's `seed_everything`, which decides the order of shuffled loaders."""
         remember_seed(seed)
         if compares_loggers:
@@ -350,9 +352,9 @@ class Fabric:
             self._strategy._saves.wait()
             # The logs are worth most after a failure, but an error in saving them must not hide that failure.
             with contextlib.suppress(Exception):
-                self._tell_loggers("_after_launch")
+                self._tell_loggers(logger_event)
             raise
-        self._tell_loggers("_after_launch")
+        self._tell_loggers(logger_event)
         return self._strategy._plain_result(result)
 
     # Collectives

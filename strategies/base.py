@@ -513,6 +513,7 @@ class Strategy:
         if (world := World.current()) is not None:
             world.recover()
         self.precision.abandon_step()
+        self._loaders.realign(self._communicator())
 
     def _meets_other_callers(self) -> bool:
         """Whether `_launch_job` will join processes that have each run the script, and so made their own objects."""

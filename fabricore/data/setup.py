@@ -3,6 +3,7 @@
 import copy
 import itertools
 import warnings
+import weakref
 from collections.abc import Generator, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from fabricore._utils.rng import derive_seed, fork_rng, seed_cpu
 from fabricore._utils.stack import warn_once_for_job
 from fabricore.collectives.communicator import Communicator
+from fabricore.control.events import COLLECTIVES
 from fabricore.control.fingerprint import Call
 from fabricore.data import libraries
 from fabricore.data.loader import FabricDataLoader
@@ -26,6 +28,7 @@ from fabricore.training.seed import Rank, chosen_seed
 
 COMPARED_ITEMS = 64  # How many of a sampler's first indices or batches the ranks compare.
 
+_REALIGN = Call("recovery", "loaders")
 _SETUP = Call(
     "setup_dataloaders",
     order_hint="Every rank sets up a loader that is to be divided. For one that only some ranks use, pass "
@@ -52,10 +55,39 @@ class LoaderSetup:
         self._rank = rank
         # How many loaders have been divided, so that each gets another seed.
         self._divided = 0
+        # The loaders that are divided, each with a key that is the same on all ranks.
+        self._keys: weakref.WeakKeyDictionary[FabricDataLoader, tuple[str, int, int]] = weakref.WeakKeyDictionary()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_keys"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _keys=weakref.WeakKeyDictionary())
 
     def reset(self) -> None:
         """The loaders of the next launch get the same seeds as those of this one."""
         self._divided = 0
+        self._keys.clear()
+
+    def realign(self, communicator: Communicator) -> None:
+        """After a failure that only some ranks have begun an epoch before: the others skip it. Every rank calls this.
+
+        Shards of different epochs would overlap.
+        """
+        loaders = {key: loader for loader, key in self._keys.items() if not loader._is_resuming}
+        mine = {key: loader.epoch + (loader._position.batches is not None) for key, loader in loaders.items()}
+        next_epochs = communicator.all_gather_object(_REALIGN, mine)
+        for key in sorted(set(mine).intersection(*next_epochs)):
+            epochs = [theirs[key] for theirs in next_epochs]
+            if min(epochs) == max(epochs):
+                continue
+            driver = loaders[key]._feed
+            if mine[key] < max(epochs):
+                loaders[key].epoch = max(epochs)
+            if isinstance(driver, MapDriver) and driver.sampler.division == "strided":
+                # The sampler's generators have moved on too.
+                snapshot: dict[str, Any] = driver.sampler.snapshot() | {"samplers": {}}
+                driver.sampler.restore(communicator.broadcast_object(_REALIGN, snapshot, epochs.index(max(epochs))))
 
     def set_up(
         self,
@@ -81,7 +113,12 @@ class LoaderSetup:
             elif use_distributed_sampler and (sampler_kwargs is not None or shard.has_model_parallel_peers):
                 seed = self._divide_sampler(sampler, loader, communicator, shard)
             driver = MapDriver(loader, shard, self._rank, seed, replay, sampler)
-        return FabricDataLoader(driver, self._rank, self.loops, self._rank.root_device if move_to_device else None)
+        prepared = FabricDataLoader(driver, self._rank, self.loops, self._rank.root_device if move_to_device else None)
+        if driver.common_seed is not None or (isinstance(driver, MapDriver) and driver.sampler.division == "own"):
+            # A count alone would differ from now on if some rank had set up a loader of its own.
+            place = communicator.id, communicator.sequence_numbers[COLLECTIVES]
+            self._keys[prepared] = (*place, sum(key[:2] == place for key in self._keys.values()))
+        return prepared
 
     def _divide_stream(
         self, loader: DataLoader[Any], communicator: Communicator, shard: DataShard, divide: bool, expected: bool

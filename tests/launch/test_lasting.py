@@ -13,9 +13,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler
 
 from fabricore import Fabric
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, RankDiedError, SerializationError
+from fabricore.loggers import TensorBoardLogger
 from fabricore.strategies import DDPStrategy, FSDPStrategy
 from fabricore.testing import assert_no_leaks
 from support import cpu_fabric, is_alive, run_python, started, wait_until, write_script
@@ -144,6 +146,25 @@ def test_training_goes_on_after_a_failure_in_any_part_of_a_step(kind, monkeypatc
         for model in ranks.run_all(lambda fabric: fabric.local.model):
             torch.testing.assert_close(model.state_dict(), reference.state_dict())
     assert capsys.readouterr().err.count("only some ranks had stepped Sequential") == (kind != "fsdp")
+
+
+def test_loaders_stay_in_one_epoch_and_loggers_in_one_file(tmp_path):
+    def set_up_loaders(fabric):
+        data, seeded = range(16), torch.Generator().manual_seed(0)
+        samplers = [RandomSampler(data), SubsetRandomSampler(data, seeded), DistributedSampler(data)]
+        fabric.local.loaders = fabric.setup_dataloaders(*(DataLoader(data, sampler=each) for each in samplers))
+
+    def epoch(fabric):
+        fabric.log("runs", 1.0, step=0)
+        seen = [[item.item() for item in loader] for loader in fabric.local.loaders]
+        return [sorted(first + second) for first, second in zip(*fabric.all_gather_object(seen), strict=True)]
+
+    with cpu_fabric(loggers=TensorBoardLogger(tmp_path)).start() as ranks:
+        ranks.run(set_up_loaders)
+        with pytest.raises(KeyError):
+            ranks.run(on_last_rank(fail, epoch))
+        assert ranks.run(epoch) == [list(range(16))] * 3
+    assert len(list(tmp_path.rglob("events*"))) == 1
 
 
 def test_an_interrupt_stops_all_ranks_after_the_same_step():
