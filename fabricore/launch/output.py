@@ -175,6 +175,10 @@ class OutputForwarder:
         """For a while, drop what the streams cannot take instead of making the ranks wait."""
         self._hurry_until = running_clock.monotonic() + _HURRY_SECONDS
 
+    @property
+    def is_in_a_hurry(self) -> bool:
+        return running_clock.monotonic() <= self._hurry_until
+
     def call(self, task: Callable[[], None]) -> None:
         """Have the thread of `sys.stderr` run something that may write there."""
         self._writer_of("stderr").call(task)
@@ -233,7 +237,7 @@ class OutputForwarder:
 
     def _must_wait(self, pipe: _Pipe) -> bool:
         is_full = self._writer_of(pipe.stream_name).waiting > _MAX_WAITING_CHARACTERS
-        return is_full and running_clock.monotonic() > self._hurry_until
+        return is_full and not self.is_in_a_hurry
 
     def _read(self, pipe: _Pipe) -> bool:
         """Forward the whole lines that have arrived. Returns `False` once every writer has closed the pipe."""
@@ -259,7 +263,7 @@ class OutputForwarder:
         if not text or (stream := getattr(sys, pipe.stream_name)) is None:
             return
         writer = self._writer_of(pipe.stream_name)
-        if writer.waiting > _MAX_WAITING_CHARACTERS and running_clock.monotonic() <= self._hurry_until:
+        if writer.waiting > _MAX_WAITING_CHARACTERS and self.is_in_a_hurry:
             self._dropped += len(text)
             return
         if (other := self._open_lines.pop(pipe.stream_name, pipe)) is not pipe:

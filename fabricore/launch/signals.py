@@ -56,7 +56,9 @@ def raise_on_stop(
 
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal raised
-        if not raised and sys.exc_info()[1] in (None, ambient) and (error := make_error()) is not None:
+        # Once the script has ended, an exception would only be printed from inside an exit function.
+        is_at_work = threading.main_thread().is_alive() and sys.exc_info()[1] in (None, ambient)
+        if not raised and is_at_work and (error := make_error()) is not None:
             raised = True
             raise error
 

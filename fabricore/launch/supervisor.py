@@ -68,6 +68,8 @@ class Supervisor:
         results: For each rank that has sent results, a function that unpickles them into a dict by rank.
         failed_at: When `stop` was first called, in the monitor's `deadline_time`.
         is_terminating: Whether SIGTERM has been forwarded to the ranks.
+        output: Forwards what the ranks print.
+        console: Serves their debuggers and `display`.
     """
 
     def __init__(self, reaper: ReaperHandle, store: LaunchStore) -> None:
@@ -87,7 +89,7 @@ class Supervisor:
         self._interrupt_at = self._kill_at = self._finish_by = self._warn_at = math.inf
         self._selector = selectors.PollSelector()
         self.watch(reaper.connection, self._read_from_reaper)
-        self._output = OutputForwarder(self._selector)
+        self.output = OutputForwarder(self._selector)
         self._signals: signals.DeferredSignals | None = None
         self.console = Console(self, self._selector, store.monitor)
 
@@ -110,7 +112,7 @@ class Supervisor:
             descriptors = [_standard_input(reads_stdin)]
             their_ends.callback(os.close, descriptors[0])
             for name in ("stdout", "stderr"):
-                descriptors.append(self._output.add_pipe(name))
+                descriptors.append(self.output.add_pipe(name))
                 their_ends.callback(os.close, descriptors[-1])
             if not is_script:
                 entry.control, their_control = socket.socketpair()
@@ -144,15 +146,15 @@ class Supervisor:
 
     def warn(self, message: str) -> None:
         """Log a warning, without waiting for a stream that may be stalled."""
-        self._output.call(functools.partial(log.warning, "%s", message))
+        self.output.call(functools.partial(log.warning, "%s", message))
 
     def catch_up(self) -> None:
         """Forward all that the ranks have written so far, ahead of something else that the user is to see."""
-        self._output.finish(lambda: _STALL_SECONDS_AFTER_SIGNAL)
+        self.output.finish(lambda: _STALL_SECONDS_AFTER_SIGNAL)
 
     def finish_output(self) -> None:
         """Forward all that the ranks have written so far."""
-        self._output.finish(self._output_patience)
+        self.output.finish(self._output_patience)
 
     def _output_patience(self) -> float:
         """How long a stream may take nothing before it is given up. After a success, a pager may take its time."""
@@ -169,7 +171,7 @@ class Supervisor:
             # An earlier handler of this round may have closed the source.
             if key.fd in self._selector.get_map():
                 key.data()
-        self._output.step()
+        self.output.step()
         self.console.step()
         self._read_events()
         now = self._now()
@@ -187,7 +189,7 @@ class Supervisor:
         """Begin to end all ranks: they get time to end by themselves, are then interrupted, and at last killed."""
         if self.failed_at is None:
             self.failed_at = now = self._now()
-            self._output.hurry()
+            self.output.hurry()
             self._let_returned_ranks_exit()
             if not self.is_terminating:
                 self._interrupt_at = now + INTERRUPT_AFTER_SECONDS
@@ -220,7 +222,7 @@ class Supervisor:
         """Forward SIGTERM. Every rank gets all `grace` seconds to save, even if another exits before that."""
         self.is_terminating = True
         self.console.refuse_debuggers()
-        self._output.hurry()
+        self.output.hurry()
         self._signal_all(signal.SIGTERM)
         self.kill_in(grace)
 
@@ -238,7 +240,7 @@ class Supervisor:
 
     def pass_on(self, number: int, only_if_handled: bool) -> None:
         """Send a signal to the ranks. `only_if_handled` spares those that it would kill."""
-        self._output.hurry()
+        self.output.hurry()
         with contextlib.suppress(OSError):
             for rank in self.running:
                 entry = self._ranks[rank]
@@ -281,7 +283,7 @@ class Supervisor:
         for entry in self._ranks.values():
             if entry.control is not None:
                 entry.control.close()
-        self._output.close(self._output_patience)
+        self.output.close(self._output_patience)
 
     def _signal_all(self, number: int) -> None:
         with contextlib.suppress(OSError):

@@ -31,7 +31,12 @@ FLOOD = """
             print("saving")
             (folder / f"saved {fabric.global_rank}").touch()
 
-    Fabric(accelerator="cpu", devices=2, timeout=1 if case == "times out" else 60).launch(work)
+    fabric = Fabric(accelerator="cpu", devices=2, timeout=1 if case == "times out" else 60)
+    if case == "script":
+        fabric.launch()
+        work(fabric)
+    else:
+        fabric.launch(work)
 """
 
 
@@ -48,6 +53,15 @@ def test_ranks_save_and_the_caller_ends_although_nobody_reads(tmp_path, case):
         errors = caller.stderr.read()
     assert len(list(tmp_path.glob("saved *"))) == 2
     assert "characters of output" in errors and ("CollectiveTimeoutError" in errors) == (case == "times out")
+
+
+def test_the_first_rank_of_a_script_saves_although_nobody_reads(tmp_path):
+    with started(sys.executable, write_script(tmp_path, FLOOD), tmp_path, "script") as caller:
+        wait_until((tmp_path / "started").exists)
+        time.sleep(0.5)
+        caller.terminate()
+        assert caller.wait(20) == 0 and "it is dropped" in caller.stderr.read()
+    assert len(list(tmp_path.glob("saved *"))) == 2
 
 
 def test_a_slow_reader_loses_nothing(tmp_path):

@@ -137,8 +137,7 @@ def test_breakpoints_and_a_post_mortem_in_script_mode(tmp_path):
         assert code == 1 and "KeyError" in text and "Timeout" not in text
     with terminal(sys.executable, script) as child:
         answer(child, 1, "c")
-        answer(child, 0, "c")
-        answer(child, 1, "q")
+        answer(child, 0, "q")
         assert exit_of(child) == (1, "q\r\n")
 
 

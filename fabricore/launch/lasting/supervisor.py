@@ -133,7 +133,7 @@ class RunSupervisor(Supervisor):
 
     def _fail_run(self) -> None:
         self.needs_recovery = True
-        self._output.hurry()
+        self.output.hurry()
         if self._run_failed_at == math.inf:
             self._run_failed_at = self._now()
             self._stop_at = self._run_failed_at + INTERRUPT_AFTER_SECONDS

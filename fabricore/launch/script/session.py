@@ -37,6 +37,7 @@ from fabricore.launch.forkserver.reaper import die_with_parent, use_scratch_fold
 from fabricore.launch.function import has_launched, record_launch
 from fabricore.launch.output import fill_closed_descriptors, flush_standard_streams
 from fabricore.launch.script import hydra, rerun
+from fabricore.launch.script.streams import StalledStream
 from fabricore.launch.store import check_variables, open_launch_store
 from fabricore.launch.supervisor import INTERRUPT_AFTER_SECONDS, KILL_AFTER_SECONDS, STEP_SECONDS, Supervisor
 from fabricore.launch.worker.inheritance import threads_per_rank, use_threads
@@ -177,12 +178,15 @@ class _Session:
         # What the supervisor itself has raised, for example because the reaper died.
         self._supervisor_error: BaseException | None = None
         self._grace = signals.sigterm_grace()
+        self._streams = [StalledStream(descriptor) for descriptor in (1, 2)]
         self._thread = threading.Thread(target=self._supervise, name="fabricore-supervisor", daemon=True)
         with contextlib.ExitStack() as stack:
             # The supervisor closes last, so that it forwards what the ranks' children wrote until they were ended.
             closed_last = stack.enter_context(contextlib.ExitStack())
             self._store = stack.enter_context(open_launch_store(config))
             closed_last.callback(self._store.summarise_trace)
+            for stream in self._streams:
+                closed_last.callback(stream.close)
             reaper = stack.enter_context(client.command_reaper())
             self._supervisor = closed_last.enter_context(contextlib.closing(Supervisor(reaper, self._store)))
             while not reaper.is_ready:
@@ -234,6 +238,8 @@ class _Session:
                 # Only signals with a handler arrive here. Without one, this rank has died of it.
                 if number in signals.USER_SIGNALS:
                     self._supervisor.pass_on(number, only_if_handled=True)
+            if signal.SIGINT in numbers:
+                self._supervisor.output.hurry()
             if signal.SIGTERM in numbers:
                 # A script that handles SIGTERM itself means to live on, so the ranks may take their time.
                 self._supervisor.terminate(self._grace if signal.getsignal(signal.SIGTERM) is ours else math.inf)
@@ -268,8 +274,8 @@ class _Session:
         """The failure for the main thread's signal handler to raise, unless that thread knows of it or soon will."""
         if self.is_delivered or self._is_finishing:
             return None
-        self.is_delivered = True
-        return self._error()
+        self.is_delivered = (error := self._error()) is not None
+        return error
 
     def _supervise(self) -> None:
         """The body of the supervisor's thread."""
@@ -279,12 +285,20 @@ class _Session:
             except Exception as error:
                 self._supervisor_error = error
                 self._supervisor.stop()
+            self._watch_streams()
             self._stop_main_thread_after_failure()
         # A supervisor that has raised can take no more steps, but the main thread must still learn of it.
         for _ in poll(STEP_SECONDS):
             if self._is_over:
                 return
             self._stop_main_thread_after_failure()
+
+    def _watch_streams(self) -> None:
+        """After a signal or a failure, the first rank must be able to save and end, whatever its streams do."""
+        for stream in self._streams:
+            if stream.step(self._supervisor.output.is_in_a_hurry) and callable(signal.getsignal(signals.STOP)):
+                # Any handled signal makes a blocked write start again, and this one raises only what is due anyway.
+                signal.pthread_kill(threading.main_thread().ident or 0, signals.STOP)
 
     def _stop_main_thread_after_failure(self) -> None:
         """Treat the first rank as the supervisor treats the others: wait, then interrupt it, and at last end it."""
@@ -318,7 +332,8 @@ class _Session:
                 supervisor.stop()
             supervisor.start_finish_deadline()
             for _ in poll(_FINISH_POLL_SECONDS):
-                if not supervisor.running or self._supervisor_error is not None:
+                is_stalled = supervisor.output.is_in_a_hurry and any(stream.is_blocked for stream in self._streams)
+                if not (supervisor.running or is_stalled) or self._supervisor_error is not None:
                     break
                 if supervisor.failed_at is None and join_requests.any_unanswered():
                     if may_launch_again:
