@@ -309,7 +309,10 @@ class World:
                 reopened.add(communicator)
                 rendezvous = Rendezvous(self.connection, self.monitor, communicator.ranks, self.rank, timeout)
                 topology = Topology(rendezvous, self.process)
+                old_id = communicator.id
                 communicator.reopen(topology.open_transport(self._ranks_on_host, False), topology.group_id)
+                self.monitor.forget(old_id, self._keys.pop(old_id, []))
+                self._keys[communicator.id] = topology.keys
             # A group of our backend also has connections of its own.
             if (reopen := getattr(self._groups[name](), "reopen", None)) is not None:
                 reopen()
