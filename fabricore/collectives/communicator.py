@@ -545,13 +545,15 @@ class Communicator:
         if self._monitor is None:
             return
         if isinstance(error, FabricoreError):
-            self.error = copy_error(error)
+            reason = copy_error(error)
         else:
             text = f"rank {self.global_rank} was interrupted in {call} by {name_error(error)}"
-            self.error = mark_secondary(FabricoreError(text))
+            reason = mark_secondary(FabricoreError(text))
         if self.id not in self._aborts:
-            self._monitor.post(AbortEvent(self.id, self.error))
+            self._monitor.post(AbortEvent(self.id, reason))
         self.transport.abort()
+        # This comes last. If a second interrupt cuts the above short, `interrupt` sees no error yet and repeats it.
+        self.error = reason
 
     def _raise_aborted(self) -> NoReturn:
         if self.error is not None:

@@ -4,11 +4,13 @@ Once a group is set up, all calls to the store are made on this thread, because 
 cut. Other threads read the monitor's attributes, which it only appends to or replaces, so they need no lock.
 """
 
+import contextlib
 import math
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from queue import Empty, SimpleQueue
 
 import torch.distributed as dist
 
@@ -38,6 +40,23 @@ _REPLY_SECONDS_PER_RANK = 0.005  # Added to that, since the store takes the repl
 _STOP_SECONDS = 1.0  # How long `stop` waits for a thread that may be blocked in a call to the store.
 _PAUSE_SECONDS = 30.0  # How long a `Pause` counts. Its holder may be lost with its host, and never end it.
 _REPEAT_PAUSE_SECONDS = 10.0  # Leaves room for a store that is slow.
+
+
+class _Wakeup:
+    """Wakes one waiting thread. An interrupt can leave a `threading.Event` locked for good, but not a `SimpleQueue`."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[None] = SimpleQueue()
+
+    def set(self) -> None:
+        self._queue.put(None)
+
+    def wait(self, seconds: float) -> None:
+        """Return once `set` has been called since the last wait, or after `seconds`."""
+        with contextlib.suppress(Empty):
+            self._queue.get(timeout=seconds)
+            while True:
+                self._queue.get_nowait()
 
 
 class StatusReplies:
@@ -100,7 +119,7 @@ class Monitor:
         self._connection = connection
         self._on_poll = on_poll
         self._events = EventLog(connection.store, "events", self.signer)
-        self._outbox: deque[tuple[object, threading.Event]] = deque()
+        self._outbox: deque[tuple[object, _Wakeup]] = deque()
         self._status_requests: dict[StatusReplies, EventLog | None] = {}
         self._edge_to_publish: WaitForEdge | None = None
         self._has_edge_key = self._wants_edges = False
@@ -112,7 +131,7 @@ class Monitor:
         # The ids of the communicators that this rank has left, and the keys of theirs that are yet to be deleted.
         self._left: set[str] = set()
         self._old_keys: deque[tuple[dist.Store, str]] = deque()
-        self._wake = threading.Event()
+        self._wake = _Wakeup()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="fabricore-monitor", daemon=True)
         self._thread.start()
@@ -139,7 +158,7 @@ class Monitor:
     def post(self, entry: object, patience: float = 1.0) -> None:
         """Publish an event, and wait for at most `patience` seconds until the log has been read up to it."""
         if not self.store_is_lost:
-            done = threading.Event()
+            done = _Wakeup()
             self._outbox.append((entry, done))
             if self.is_this_thread():
                 self._poll()
@@ -194,7 +213,6 @@ class Monitor:
             while True:
                 interval = _REPLY_POLL_SECONDS if self._status_requests else _IDLE_POLL_SECONDS
                 self._wake.wait(max(interval, self.poll_interval))
-                self._wake.clear()
                 if self._on_poll is not None:
                     self._on_poll()
                 if self._stopping and not self._outbox:

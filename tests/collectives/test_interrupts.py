@@ -5,10 +5,13 @@ import random
 import signal
 import sys
 import types
+from unittest import mock
 
 import pytest
 import torch
 
+from fabricore.collectives import tensors
+from fabricore.control.monitor import Monitor
 from fabricore.errors import FabricoreError, SerializationError
 from support import cpu_fabric
 
@@ -54,6 +57,27 @@ def test_an_interrupt_never_pairs_different_steps(verb, kind):
         return interrupted
 
     assert cpu_fabric(timeout=20).launch(job) >= 5
+
+
+@pytest.mark.distributed(world_size=2)
+def test_a_second_interrupt_does_not_keep_the_first_from_the_others(fabric):
+    group, post = fabric.new_group([0, 1]), Monitor.post
+
+    def interrupted_once(*_):
+        Monitor.post = post
+        raise AlarmError
+
+    if fabric.is_global_zero:
+        with (
+            mock.patch.object(tensors, "all_reduce_raw", side_effect=AlarmError),
+            mock.patch.object(Monitor, "post", interrupted_once),
+            pytest.raises(AlarmError),
+        ):
+            group.all_reduce(torch.ones(1))
+    else:
+        with pytest.raises(FabricoreError, match="rank 0 was interrupted in all_reduce"):
+            group.all_reduce(torch.ones(1))
+    fabric.barrier()
 
 
 @pytest.mark.distributed(world_size=3)
