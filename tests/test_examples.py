@@ -34,9 +34,11 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "fabricore.strategies.registry._factories", dict(sys.modules["fabricore.strategies.registry"]._factories)
     )
-    for kind in ("CACHE", "CONFIG", "DATA"):
-        monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    # Only where it is needed, because a changed environment costs a new fork server.
+    if "wandb" in "".join(SAMPLES[page]).lower():
+        for kind in ("CACHE", "CONFIG", "DATA"):
+            monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path))
+        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     names = {"__name__": "sample"}
     for sample in SAMPLES[page]:
         if "@hydra.main" in sample:
@@ -63,7 +65,7 @@ def apply_diff(text, diff):
     return text
 
 
-@pytest.mark.filterwarnings("ignore:The loader was saved with a world size of 2")
+@pytest.mark.filterwarnings("ignore:The (loader|random state) was saved with a world size of 2")
 def test_the_tutorial_step_by_step(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"^```(python|diff)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.M | re.S)

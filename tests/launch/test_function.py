@@ -316,11 +316,15 @@ def test_launches_side_by_side():
 
 
 def listening_addresses(pids):
+    """The address of each listening socket of these processes, by the inode of the socket."""
     links = {os.path.realpath(entry) for pid in pids for entry in Path(f"/proc/{pid}/fd").iterdir()}
     inodes = {link.rpartition("socket:[")[2].rstrip("]") for link in links}
     rows = [line.split() for name in ("tcp", "tcp6") for line in Path(f"/proc/net/{name}").read_text().splitlines()[1:]]
-    words = [bytes.fromhex(row[1].split(":")[0]) for row in rows if row[3] == "0A" and row[9] in inodes]
-    return [ipaddress.ip_address(b"".join(raw[i : i + 4][::-1] for i in range(0, len(raw), 4))) for raw in words]
+    words = {row[9]: bytes.fromhex(row[1].split(":")[0]) for row in rows if row[3] == "0A" and row[9] in inodes}
+    return {
+        inode: ipaddress.ip_address(b"".join(raw[i : i + 4][::-1] for i in range(0, len(raw), 4)))
+        for inode, raw in words.items()
+    }
 
 
 def test_a_local_launch_listens_on_loopback_only(transport):
@@ -330,7 +334,7 @@ def test_a_local_launch_listens_on_loopback_only(transport):
         return listening_addresses([os.getpid(), caller])
 
     before = listening_addresses([os.getpid()])
-    addresses = [address for address in cpu_fabric().launch(work, os.getpid()) if address not in before]
+    addresses = [address for inode, address in cpu_fabric().launch(work, os.getpid()).items() if inode not in before]
     assert len(addresses) >= 2 and all(address.is_loopback for address in addresses)
 
 
