@@ -28,7 +28,7 @@ def lean_script():
 
 def launch_in(caller, function):
     print(function, file=caller.stdin, flush=True)
-    assert caller.stdout.readline() == "done\n"
+    assert caller.stdout.readline() == "done\n", f"{function} failed in {caller.args}"
 
 
 def empty_runs():
@@ -73,7 +73,7 @@ def measure():
     script = lean_script()
     rows = warm_imports()
     with contextlib.ExitStack() as stack:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         callers = {
             name: stack.enter_context(subprocess.Popen([*script, library, "repeatedly"], **pipes))
             for name, library in LIBRARIES.items()
