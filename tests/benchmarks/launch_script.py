@@ -26,6 +26,8 @@ def one_step(fabric):
     # The gradients are -1 and -3, so one averaged step ends at 2.
     fabric.backward(model(torch.tensor([-1.0 - 2 * fabric.global_rank])).sum())
     optimizer.step()
+    # Without this, a rank of Lightning sometimes aborts as it exits right after the gradients' reduction.
+    fabric.barrier()
     return model.weight.item()
 
 
