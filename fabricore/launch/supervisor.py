@@ -243,10 +243,9 @@ class Supervisor:
         self.output.hurry()
         with contextlib.suppress(OSError):
             for rank in self.running:
-                entry = self._ranks[rank]
                 # A rank that has returned is only waiting for the others, with its result delivered.
-                if not entry.has_returned and (not only_if_handled or signals.has_handler(entry.pid or 0, number)):
-                    messages.send(self._reaper.connection, messages.SignalRank(rank, number))
+                if not self._ranks[rank].has_returned:
+                    messages.send(self._reaper.connection, messages.SignalRank(rank, number, only_if_handled))
 
     def kill_in(self, seconds: float) -> None:
         """Kill the ranks that are left after `seconds`, unless an earlier time is set already."""

@@ -14,6 +14,7 @@ from fabricore import Fabric, ops
 from fabricore._utils.stack import warn_once_for_job
 from fabricore.collectives import TorchCollective
 from fabricore.errors import CollectiveTimeoutError, RankDiedError
+from fabricore.launch.function import Attempt
 from fabricore.strategies import FSDPStrategy
 from support import cpu_fabric, free_port, wait_until
 
@@ -104,6 +105,23 @@ def test_user_signals_reach_the_ranks_and_the_callers_handler(strategy):
         signal.signal(signal.SIGUSR2, previous)
     assert (seen, here) == ([[signal.SIGUSR2, signal.SIGUSR1], [signal.SIGUSR1]], [signal.SIGUSR2])
     assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+
+
+def test_a_user_signal_is_passed_on_before_the_caller_has_heard_that_the_rank_runs(monkeypatch):
+    def work(_, caller):
+        seen = []
+        signal.signal(signal.SIGUSR2, lambda number, _: seen.append(number))
+        os.kill(caller, signal.SIGUSR2)
+        return wait_until(lambda: seen, timeout=20)
+
+    # A busy host may not run the caller again until its rank is at work.
+    here, send_work = [], Attempt._send_work
+    monkeypatch.setattr(Attempt, "_send_work", lambda *args: (send_work(*args), wait_until(lambda: here)))
+    previous = signal.signal(signal.SIGUSR2, lambda number, _: here.append(number))
+    try:
+        assert cpu_fabric(1).launch(work, os.getpid()) == [signal.SIGUSR2]
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
 
 
 def test_a_user_signal_that_nobody_handles_is_named():

@@ -66,6 +66,8 @@ class SignalRank:
 
     rank: int
     number: int
+    # Spare a rank that has no handler for the signal, and would die of it.
+    only_if_handled: bool = False
 
 
 @dataclass(frozen=True)

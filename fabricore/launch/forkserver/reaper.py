@@ -22,6 +22,7 @@ from fabricore._utils.poll import poll
 from fabricore._utils.python_compat import set_multiprocessing_temp_folder
 from fabricore.launch.forkserver import messages
 from fabricore.launch.forkserver.messages import Command
+from fabricore.launch.signals import has_handler
 
 PARENT_CHECK_SECONDS = 0.2  # A fork of a dead caller may hold its socket open, so the parent's id is checked too.
 _SIGTERM_GRACE_SECONDS = 0.5  # Lets multiprocessing's resource tracker remove its semaphores before it is killed.
@@ -125,9 +126,10 @@ class Reaper:
             match messages.receive(self._connection, descriptors):
                 case messages.StartRank(rank, command):
                     self._start(rank, command, descriptors)
-                case messages.SignalRank(rank, number):
+                case messages.SignalRank(rank, number, only_if_handled):
                     for pid in [pid for pid, its_rank in self._running.items() if its_rank == rank]:
-                        os.kill(pid, number)
+                        if not only_if_handled or has_handler(pid, number):
+                            os.kill(pid, number)
         for pid, exitcode in _reap()[0]:
             if pid in self._running:
                 messages.send(self._connection, messages.RankExited(self._running.pop(pid), exitcode))
