@@ -5,13 +5,16 @@ BIN := $(VENV)/bin
 # Tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-projects lint installs bench soak
+.PHONY: demo test test-slow test-gpu test-projects lint installs bench soak
 
 demo: $(VENV)/.examples
 	$(BIN)/python docs/examples/digits.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not gpu and not projects" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not gpu and not projects and not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "slow and not gpu" $(ARGS)
 
 # Apart from the others, because a process that has used CUDA cannot fork ranks.
 test-gpu: $(VENV)/.dev

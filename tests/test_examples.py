@@ -142,6 +142,7 @@ def downloaded(name):
 
 @pytest.mark.timeout(300)
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_embeddings_equal_those_of_one_process(tmp_path, capsys):
     embed = example("embed")
     folder = downloaded(embed["MODEL"])
@@ -167,6 +168,7 @@ def test_embeddings_equal_those_of_one_process(tmp_path, capsys):
 @pytest.mark.timeout(400)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.slow
 def test_fine_tuning_validates_exactly_and_resumes_after_a_kill(strategy, tmp_path, capsys):
     folder = downloaded("distilbert/distilgpt2")
     import transformers
@@ -213,6 +215,7 @@ def test_fine_tuning_validates_exactly_and_resumes_after_a_kill(strategy, tmp_pa
     assert resumed_log.splitlines() == ["resumed at step 2", *log.splitlines()[-2:]] and resumed_loss == loss
 
 
+@pytest.mark.slow
 def test_a_real_model_is_tuned_in_shards_and_exported(tmp_path, capsys):
     sharded = example("sharded_model")
     folder = downloaded(sharded["MODEL"])

@@ -21,4 +21,5 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends openmpi-bin
       - run: make lint
       - run: make test
+      - run: make test-slow
       - run: make installs

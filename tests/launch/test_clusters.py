@@ -304,6 +304,7 @@ def test_two_hosts(hosts):
     assert "ranks 0-1 did not arrive" in found["cut"][0] and "ranks 2-3 did not arrive" in found["cut"][1]
 
 
+@pytest.mark.slow
 def test_a_slow_link_is_waited_for(hosts):
     program("tc")
     command = job(("slow", {"num_nodes": 2, "devices": 2, "timeout": 1}))

@@ -158,6 +158,7 @@ HYDRA_JOB = """
 
 
 @pytest.mark.parametrize("is_sweep", [False, True], ids=["run", "multirun"])
+@pytest.mark.slow
 def test_under_hydra_all_ranks_run_one_job_in_one_folder(tmp_path, is_sweep):
     (tmp_path / "settings.yaml").write_text("lr: 0\nname: ${hydra:job.name}\n")
     sweep = ["-m", "lr=1,2", "hydra.sweep.subdir='it\\'s ${hydra.job.override_dirname},'"]

@@ -55,6 +55,7 @@ def values_of(items):
 
 
 @pytest.mark.parametrize("ways", [["function", "early", "early-fork"], ["script"]])
+@pytest.mark.slow
 def test_a_job_is_one_run_with_the_values_of_rank_zero(tmp_path, ways):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
     environment |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
