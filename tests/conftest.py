@@ -19,6 +19,15 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
 
 
+# Ahead of pytest's own hook, which selects by marker.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marker = item.get_closest_marker("slow_unless")
+        if marker is not None and not any(word in item.callspec.id for word in marker.args):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     """Tests of FSDP skip on a torch that fabricore refuses for it."""

@@ -16,6 +16,7 @@ def own_environment():
     os.environ.update(before)
 
 
+@pytest.mark.slow
 def test_run_gives_its_flags_to_a_script_that_may_or_may_not_launch(tmp_path):
     source = """
         import sys

@@ -114,6 +114,7 @@ def test_files_without_crcs_load(tmp_path):
 
 
 @pytest.mark.parametrize("has_locks", [True, False])
+@pytest.mark.slow
 def test_two_jobs_that_save_to_one_path_leave_a_whole_checkpoint(tmp_path, has_locks):
     rounds = 8
 

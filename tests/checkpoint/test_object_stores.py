@@ -156,6 +156,7 @@ def save_and_load(fabric, store_url, names, steps):
     return weights(model)
 
 
+@pytest.mark.slow
 def test_plain_and_sharded_checkpoints_replace_each_other_and_nothing_else(store):
     # The second name, taken for a pattern, matches these.
     neighbours = ["run1/last#1", "run1/lost-one#1/index.pt", "run[1]/list#1"]
@@ -186,6 +187,7 @@ class Unpicklable:
         raise RuntimeError("cannot be saved")
 
 
+@pytest.mark.slow
 def test_failures_keep_the_old_checkpoint_and_name_no_password(store):
     fabric, url = cpu_fabric(1, "auto"), f"{store.url}/{NAMES[1]}"
     fabric.save(url, {"step": 1})

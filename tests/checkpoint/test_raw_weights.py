@@ -181,6 +181,7 @@ def continued(model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_a_model_is_loaded_trained_and_exported_in_shards(tmp_path, family):
     whole = pretrained(family)
     whole.save_pretrained(tmp_path / "in", max_shard_size="20KB")

@@ -24,6 +24,7 @@ def test_single_device():
 
 
 @pytest.mark.distributed(world_size=[1, 2, 3, 4])
+@pytest.mark.slow_unless("world_size=1", "world_size=3")
 def test_world(fabric, transport):
     collective = fabric.strategy.collective
     assert collective.transport == (transport if fabric.world_size > 1 else "none")
@@ -31,6 +32,7 @@ def test_world(fabric, transport):
 
 
 @pytest.mark.distributed(world_size=4)
+@pytest.mark.slow_unless("shm")
 def test_subgroups_side_by_side(fabric, transport):
     groups = [fabric.new_group([3, 1]), fabric.new_group([0, 2])]
     (mine,) = [group for group in groups if group.rank >= 0]

@@ -36,6 +36,7 @@ def assortment(rank, length):
 
 @pytest.mark.distributed(world_size=[1, 3])
 @pytest.mark.parametrize("length", [2, 30_000])
+@pytest.mark.slow_unless("world_size=3")
 def test_tensors_and_arrays_arrive_equal_by_every_route(fabric, transport, length):
     me, ranks, last = fabric.global_rank, range(fabric.world_size), fabric.world_size - 1
     mine = assortment(me, length)
@@ -201,6 +202,7 @@ def test_no_whole_copy_is_made_besides_the_result(fabric, transport, kind):
 
 
 @pytest.mark.distributed(world_size=2)
+@pytest.mark.slow
 def test_a_payload_above_2_gib(fabric, transport):
     size = 2**31 + 12_345
     payload = None

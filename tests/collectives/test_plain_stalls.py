@@ -56,6 +56,7 @@ def other_shapes(fabric):
         (other_shapes, 2, ["(3,)", "(2,)"]),
     ],
 )
+@pytest.mark.slow_unless("other_calls")
 def test_a_stall_is_named_with_both_lines(job, devices, words):
     with pytest.raises(DesyncError) as caught:
         cpu_fabric(devices).launch(job)

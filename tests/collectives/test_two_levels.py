@@ -29,6 +29,7 @@ def group_on(fabric, hosts):
 
 
 @pytest.mark.parametrize("hosts", ["abab", "abcdb"])
+@pytest.mark.slow_unless("abab")
 def test_conformance(hosts):
     def job(fabric):
         group = group_on(fabric, hosts)

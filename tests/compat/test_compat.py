@@ -113,6 +113,7 @@ def test_lightnings_behaviour_with_our_sharding_and_checks(tmp_path):
     cpu_fabric().launch(work)
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_script_on_all_ranks(tmp_path):
     (tmp_path / "project").mkdir()
     write_script(tmp_path / "project", "from lightning.fabric import Fabric", "beside.py")

@@ -306,6 +306,7 @@ def test_one_rank_gives_the_batches_of_plain_torch():
 
 
 @pytest.mark.distributed(world_size=[2, 3])
+@pytest.mark.slow_unless("world_size=2")
 def test_several_ranks_give_each_sample_once(fabric):
     for case in cases(fabric.world_size, 30):
         fabric.seed_everything(fabric.global_rank)
@@ -341,6 +342,7 @@ def events(fabric, case, loop_draws, saved=None):
 
 
 @pytest.mark.distributed(world_size=[1, 2], strategy="auto")
+@pytest.mark.slow_unless("world_size=2")
 def test_a_resumed_run_is_the_unbroken_one(fabric):
     for number, case in enumerate(cases(3 + fabric.world_size, 30)):
         if case.kind in (Skipping, StatefulDataLoader) and not case.replay:

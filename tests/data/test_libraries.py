@@ -70,6 +70,7 @@ def assert_each_once_and_reshuffled(by_rank, size):
 
 
 @pytest.mark.parametrize(("devices", "workers"), [(1, 0), (2, 0), (2, 1)])
+@pytest.mark.slow_unless("-0")
 def test_torchdata(tmp_path, devices, workers):
     def run(fabric, has_sampler):
         def make():
@@ -123,6 +124,7 @@ def test_litdata_gives_its_own_batches(chunks, kind):
         (2, 2, litdata.StreamingDataLoader, False),
     ],
 )
+@pytest.mark.slow_unless("1-0")
 def test_litdata_resumes(chunks, tmp_path, devices, workers, kind, replay):
     def run(fabric):
         points = [24 // devices // 2, 14] if workers else [3, 12, 14]
@@ -154,6 +156,7 @@ def hub_stream(size=24):
 
 
 @pytest.mark.parametrize(("devices", "workers"), [(1, 0), (1, 2), (2, 0)])
+@pytest.mark.slow_unless("-0")
 def test_hugging_face_streams(tmp_path, devices, workers):
     def run(fabric, shuffles):
         def make():

@@ -68,6 +68,7 @@ def test_torchrun():
     check_two_ranks_under(*TORCHRUN, "--nproc-per-node=2")
 
 
+@pytest.mark.slow
 def test_torchrun_restarts():
     with started(*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", *job("dies once")) as process:
         assert outcomes(process)["dies once"][-2:] == [[1, 1], [1, 1]]
@@ -99,6 +100,7 @@ def descendants(pid):
         ("mpiexec", signal.SIGUSR1, "caller"),
     ],
 )
+@pytest.mark.slow_unless("function-15-all", "script-10-caller")
 def test_should_stop(launcher, number, whom):
     command = {
         "function": job("until warned", devices=2),
@@ -131,6 +133,7 @@ def test_mpich():
     check_two_ranks_under(program(str(Path(sys.executable).with_name("mpiexec"))), "-n", "2")
 
 
+@pytest.mark.slow
 def test_open_mpi():
     flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo"]
     check_two_ranks_under(program("mpiexec.openmpi"), *flags, "-n", "2")
@@ -182,6 +185,7 @@ def slurm(tmp_path):
 SLURM_PROBE = "from fabricore.launch.cluster import detect; print(getattr(detect(), 'rank', None))"
 
 
+@pytest.mark.slow
 def test_slurm(slurm, tmp_path):
     check_two_ranks_under("srun", "-n", "2", env=slurm)
     with started("srun", "-n", "2", "-J", "warned", *job("until warned"), env=slurm) as step:
@@ -229,6 +233,7 @@ def test_plain_variables_with_no_launcher_to_report_a_death():
         ([1, 0, 1], {"timeout": 60}, "Duplicate node rank: NODE_RANK=1"),
     ],
 )
+@pytest.mark.slow_unless("did not arrive")
 def test_nodes_that_are_missing_or_twice_there(node_ranks, options, expected):
     port, command = free_port(), job("healthy", num_nodes=3, devices=2, **options)
     with contextlib.ExitStack() as stack:
@@ -255,6 +260,7 @@ def test_a_node_that_connects_while_the_last_launchs_store_closes(monkeypatch):
         assert [results] == outcomes(node_0)["healthy"] == [[[0, 0, 0, "shm", 2], [1, 0, 1, "shm", 2]]]
 
 
+@pytest.mark.slow
 def test_nodes_in_script_mode(tmp_path):
     source = """
         from fabricore import Fabric
@@ -318,6 +324,7 @@ def test_a_slow_link_is_waited_for(hosts):
     assert [[(total, seconds > 7) for total, seconds in results] for results in found] == [[(4, True)] * 4] * 2
 
 
+@pytest.mark.slow
 def test_a_death_on_another_host_with_no_launcher_to_report_it(hosts):
     # In a process namespace of its own, the other host's ranks cannot be looked up.
     apart = [[], ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; true', "-"]]

@@ -315,6 +315,7 @@ def test_sigterm_reaches_the_ranks(tmp_path, mode):
     assert len(list(tmp_path.glob("saved*"))) == 2
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     def train(fabric, path, kills):
         fabric.seed_everything(3, verbose=False)

@@ -458,6 +458,7 @@ for context in ("fork", "spawn", "forkserver"):
 
 
 @pytest.mark.parametrize("source", ["file", "standard input"])
+@pytest.mark.slow_unless("file")
 def test_a_scripts_classes_work_with_torch_save_and_loader_workers(source, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT_CLASSES)
     done = run_python(tmp_path / "script.py") if source == "file" else run_python("-", input=SCRIPT_CLASSES)

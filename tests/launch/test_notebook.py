@@ -8,6 +8,8 @@ from jupyter_client.manager import KernelManager
 
 from support import ROOT, is_alive, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @dataclass
 class Output:

@@ -59,6 +59,7 @@ def test_the_script_runs_on_every_rank_twice_over(tmp_path):
     ],
     ids=["waiting", "busy", "after the end", "exit code", "killed", "1 ends", "0 ends", "0 raises", "deaf"],
 )
+@pytest.mark.slow_unless("waiting", "killed")
 def test_a_failure_on_any_rank_is_diagnosed_and_fails_the_script(tmp_path, first, second, expected):
     source = f"""
         import os, signal, sys, time

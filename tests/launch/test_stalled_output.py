@@ -41,6 +41,7 @@ FLOOD = """
 
 
 @pytest.mark.parametrize("case", ["SIGTERM", "SIGINT", "times out"])
+@pytest.mark.slow_unless("SIGTERM")
 def test_ranks_save_and_the_caller_ends_although_nobody_reads(tmp_path, case):
     with started(sys.executable, write_script(tmp_path, FLOOD), tmp_path, case) as caller:
         wait_until((tmp_path / "started").exists)
@@ -74,6 +75,7 @@ def test_a_slow_reader_loses_nothing(tmp_path):
         assert [line for line in lines if line[0] == rank] == [f"{rank} {n} {'x' * 1000}\n" for n in range(10**4)]
 
 
+@pytest.mark.slow
 def test_a_launch_with_all_standard_streams_closed(tmp_path):
     source = """
         import os, pathlib, sys

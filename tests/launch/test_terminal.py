@@ -110,6 +110,7 @@ def test_breakpoints_in_launched_functions(tmp_path):
     assert len(processes) == 3 and not any(is_alive(process.pid) for process in processes)
 
 
+@pytest.mark.slow
 def test_breakpoints_and_a_post_mortem_in_script_mode(tmp_path):
     source = """
         import os, sys
@@ -197,6 +198,7 @@ def test_without_a_terminal_a_breakpoint_is_an_error_that_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("launch", ["fabric.launch(work)", "fabric.launch(); work(fabric)"], ids=["function", "script"])
+@pytest.mark.slow_unless("function")
 def test_ctrl_z_suspends_the_ranks_and_uses_up_no_timeout(tmp_path, launch):
     source = f"""
         import os, time

@@ -115,6 +115,7 @@ def check_all(fabric, group, ranks, rows):
 
 
 @pytest.mark.distributed(world_size=[1, 2, 3, 4])
+@pytest.mark.slow_unless("world_size=1", "world_size=3")
 def test_values_and_gradients_of_two_orders_match_one_process(fabric, transport):
     for rows in (2, 5000):
         check_all(fabric, None, list(range(fabric.world_size)), rows)
@@ -251,6 +252,7 @@ def test_bad_arguments_raise_on_every_rank(fabric):
     assert ops.differentiable_all_reduce(good).tolist() == [2, 2]
 
 
+@pytest.mark.slow
 def test_in_a_torchrun_script_without_a_fabric(tmp_path):
     script = """
         import torch

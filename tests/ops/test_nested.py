@@ -250,6 +250,7 @@ def test_many_integers_are_exact(fabric):
 
 
 @pytest.mark.distributed
+@pytest.mark.slow_unless("shm")
 def test_a_reduction_takes_less_than_twice_its_result(fabric, transport):
     def status(field):
         return 1024 * int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1])

@@ -67,12 +67,14 @@ def check_training(fabric, make):
 
 
 @pytest.mark.distributed(world_size=[2, 4], strategy="spatial")
+@pytest.mark.slow_unless("world_size=2")
 def test_networks_follow_the_single_process(fabric):
     for make in NETWORKS.values():
         check_training(fabric, make)
 
 
 @pytest.mark.distributed(world_size=3, strategy=SpatialStrategy(dim=-2))
+@pytest.mark.slow_unless("shm")
 def test_cutting_rows(fabric, transport):
     assert fabric.strategy.shard(torch.ones(1, 1, 6, 2)).to_local().shape == (1, 1, 2, 2)
     check_training(fabric, UNet)

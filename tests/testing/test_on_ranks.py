@@ -192,6 +192,7 @@ def test_unmarked(monkeypatch, tmp_path):
 """
 
 
+@pytest.mark.slow
 def test_teardown_lists_warnings_and_coverage_in_a_users_suite(pytester):
     pytester.makepyfile(library=LIBRARY, test_user=USER_TESTS)
     result = pytester.runpytest_subprocess("-v", "--cov=library", "--cov-branch")

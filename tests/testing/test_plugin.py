@@ -79,6 +79,7 @@ def test_no_marker(fabric):
 
 
 @pytest.mark.parametrize("options", [["--import-mode=prepend"], ["--import-mode=importlib", "-n", "2"]], ids=" ".join)
+@pytest.mark.slow_unless("prepend")
 def test_a_users_suite(pytester, options):
     (pytester.mkdir("nested") / "test_user.py").write_text(USER_TESTS)
     result = pytester.runpytest_subprocess("-rs", "--strict-markers", *options)
