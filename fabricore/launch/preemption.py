@@ -14,6 +14,7 @@ from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.world import World
 from fabricore.control.events import SigtermHandled
 from fabricore.control.fingerprint import Call
+from fabricore.launch.signals import replace_handler, restore_handler
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _SHOULD_STOP = Call("should_stop")
@@ -48,7 +49,7 @@ class StopRequests:
     def _install(self, rank: int) -> None:
         self._previous_handlers, self._pid = {}, os.getpid()
         if threading.current_thread() is threading.main_thread():
-            self._previous_handlers = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+            self._previous_handlers = {number: replace_handler(number, self._handle) for number in _SIGNALS}
         else:
             warn_once_for_job(rank, "should_stop was first called outside the main thread, so it sees no signals.")
 
@@ -77,7 +78,7 @@ class StopRequests:
         if not is_stopping and threading.current_thread() is threading.main_thread():
             for number, handler in handlers.items():
                 if signal.getsignal(number) == self._handle:
-                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                    restore_handler(number, handler)
 
 
 def _await_sigterm() -> None:

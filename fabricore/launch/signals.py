@@ -5,6 +5,7 @@ In a rank, a signal becomes an exception, so that `finally` blocks run before th
 """
 
 import contextlib
+import ctypes
 import math
 import os
 import signal
@@ -24,6 +25,7 @@ STOP = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 USER_SIGNALS = tuple(number for number in (signal.SIGUSR1, signal.SIGUSR2) if number != STOP)
 
 _DEFAULT_SIGTERM_GRACE_SECONDS = 15.0  # Half of what SLURM and Kubernetes allow before they send SIGKILL.
+_SIGACTION_BYTES = 256  # Room for `struct sigaction`, which has 152 bytes on Linux. It is only copied, never read.
 
 
 class Stopped(SystemExit):
@@ -113,6 +115,47 @@ def has_handler(pid: int, number: int) -> bool:
     return False
 
 
+class _NativeHandler:
+    """A handler that native code has set, which Python takes for `SIG_DFL` and can neither call nor put back.
+
+    MPICH sets one for SIGUSR1 when mpi4py is imported, and creating Lightning's `Fabric` imports it.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.action = _exchange_action(number, None)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        ours = _exchange_action(number, self.action)
+        try:
+            signal.raise_signal(number)
+        finally:
+            self.action = _exchange_action(number, ours)
+
+
+def _exchange_action(number: int, action: bytes | None) -> bytes:
+    """Return what the system does on this signal, and replace that with `action` if one is given."""
+    previous = ctypes.create_string_buffer(_SIGACTION_BYTES)
+    ctypes.CDLL(None).sigaction(number, action, previous)
+    return previous.raw
+
+
+def replace_handler(number: int, handler: Callable[[int, FrameType | None], None]) -> Any:
+    """Like `signal.signal`, but the result also stands for a native handler. `restore_handler` puts it back."""
+    is_native = signal.getsignal(number) in (signal.SIG_DFL, None) and has_handler(os.getpid(), number)
+    native = _NativeHandler(number) if is_native else None
+    previous = signal.signal(number, handler)
+    return native or previous or signal.SIG_DFL
+
+
+def restore_handler(number: int, previous: Any) -> None:
+    """Undo `replace_handler`."""
+    if isinstance(previous, _NativeHandler):
+        signal.signal(number, signal.SIG_DFL)
+        _exchange_action(number, previous.action)
+    else:
+        signal.signal(number, previous)
+
+
 def sigterm_grace() -> float:
     """How many seconds the ranks get between SIGTERM and SIGKILL."""
     value = read_variable("FABRICORE_SIGTERM_GRACE")
@@ -188,10 +231,7 @@ class DeferredSignals:
                 suspend = suspend_with(lambda: self.ranks)
                 self._previous_handlers[signal.SIGTSTP] = signal.signal(signal.SIGTSTP, suspend)
             for number in USER_SIGNALS:
-                # Python does not know of a handler that native code has set since it started, such as faulthandler's.
-                is_native = signal.getsignal(number) == signal.SIG_DFL and has_handler(os.getpid(), number)
-                if signal.getsignal(number) is not None and not is_native:
-                    self._previous_handlers[number] = signal.signal(number, self._handle_user_signal)
+                self._previous_handlers[number] = replace_handler(number, self._handle_user_signal)
         return self
 
     def _handle_user_signal(self, number: int, frame: FrameType | None) -> None:
@@ -239,7 +279,7 @@ class DeferredSignals:
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous_handlers.items():
-            signal.signal(number, handler)
+            restore_handler(number, handler)
         self.ranks = None
         if self._terminations > self._withdrawn:
             signal.raise_signal(signal.SIGTERM)

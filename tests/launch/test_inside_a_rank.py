@@ -1,5 +1,6 @@
 """What a rank does beside its collectives: further Fabrics and collectives, warnings, signals, and finding its node."""
 
+import importlib.util
 import os
 import signal
 import time
@@ -15,8 +16,9 @@ from fabricore._utils.stack import warn_once_for_job
 from fabricore.collectives import TorchCollective
 from fabricore.errors import CollectiveTimeoutError, RankDiedError
 from fabricore.launch.function import Attempt
+from fabricore.launch.signals import replace_handler, restore_handler
 from fabricore.strategies import FSDPStrategy
-from support import cpu_fabric, free_port, wait_until
+from support import cpu_fabric, free_port, run_python, wait_until, write_script
 
 
 @pytest.mark.distributed(world_size=2)
@@ -124,7 +126,43 @@ def test_a_user_signal_is_passed_on_before_the_caller_has_heard_that_the_rank_ru
         signal.signal(signal.SIGUSR2, previous)
 
 
-def test_a_user_signal_that_nobody_handles_is_named():
+@pytest.mark.parametrize(
+    ("setup", "stacks"),
+    [("import faulthandler; faulthandler.register(signal.SIGUSR1)", 2), ("from mpi4py import MPI", 0)],
+    ids=["faulthandler", "mpi4py"],
+)
+def test_a_native_handler_in_the_caller_still_runs_and_hides_no_warning_from_the_ranks(tmp_path, setup, stacks):
+    if "mpi4py" in setup and importlib.util.find_spec("mpi4py") is None:
+        pytest.skip("needs mpi4py")
+    source = f"""
+        import os, signal, time
+        from fabricore import Fabric
+        {setup}
+
+        def work(fabric, caller):
+            assert not fabric.should_stop()
+            if fabric.is_global_zero:
+                os.kill(caller, signal.SIGUSR1)
+            return any(time.sleep(0.01) or fabric.should_stop() for _ in range(2000))
+
+        assert Fabric(accelerator="cpu", devices=2).launch(work, os.getpid())
+        assert not Fabric(accelerator="cpu", devices=1).launch(lambda fabric: fabric.should_stop())
+        # This would end the process if either launch had lost the handler.
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    assert run_python(write_script(tmp_path, source)).stderr.count("Current thread") == stacks
+
+
+@pytest.fixture
+def no_handler_for_sigusr1():
+    """Earlier tests in this process may have started MPI, which sets one."""
+    previous = replace_handler(signal.SIGUSR1, print)
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    yield
+    restore_handler(signal.SIGUSR1, previous)
+
+
+def test_a_user_signal_that_nobody_handles_is_named(no_handler_for_sigusr1):
     with pytest.raises(RankDiedError, match="SIGUSR1"):
         cpu_fabric(1).launch(lambda _, caller: (os.kill(caller, signal.SIGUSR1), time.sleep(60)), os.getpid())
 
