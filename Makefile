@@ -47,7 +47,9 @@ $(BIN)/python:
 
 # One stamp for each set of extras.
 $(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
 	@# litdata asks for torchvision and works without it. That build fails to import beside a CPU build of torch.
 	$(BIN)/python -m pip uninstall --quiet --yes torchvision 2>/dev/null
+	@# pip would compile on one core. Some packages ship files that are not valid Python.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
