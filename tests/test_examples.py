@@ -29,7 +29,6 @@ def example(name):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 @pytest.mark.parametrize("page", SAMPLES)
-@pytest.mark.slow_unless(*SAMPLES.keys() - {"recipes.md", "testing.md"})
 def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
