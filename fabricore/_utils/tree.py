@@ -172,13 +172,18 @@ def map_with_paths(
     rebuild: Rebuild = with_children,
 ) -> Any:
     """Replace every leaf by `function(path, leaf)`. A container for which `is_leaf` is true counts as a leaf."""
+    return _map_at((), data, function, is_leaf, rebuild)
 
-    def visit(path: Path, node: Any) -> Any:
-        if is_leaf(node) or children_of(node) is None:
-            return function(path, node)
-        return _map_children(node, lambda key, child: visit((*path, (node, key)), child), rebuild)
 
-    return visit((), data)
+# As a closure that calls itself, this would be a reference cycle, and keep the data until the garbage collector runs.
+def _map_at(
+    path: Path, node: Any, function: Callable[[Path, Any], Any], is_leaf: Callable[[Any], bool], rebuild: Rebuild
+) -> Any:
+    if is_leaf(node) or children_of(node) is None:
+        return function(path, node)
+    return _map_children(
+        node, lambda key, child: _map_at((*path, (node, key)), child, function, is_leaf, rebuild), rebuild
+    )
 
 
 def _map_children(node: Any, function: Callable[[Any, Any], Any], rebuild: Rebuild = with_children) -> Any:
