@@ -145,7 +145,8 @@ def recorded_collectives() -> list[Recorded]:
             entry["retired"],
         )
         for entry in pickle.loads(dump(True, False, False)).get("entries", ())
-        if entry["profiling_name"].startswith("gloo:")
+        # torch 2.16 also records sends and receives, under the number of the collective before them.
+        if entry["profiling_name"].startswith("gloo:") and not entry["is_p2p"]
     ]
 
 

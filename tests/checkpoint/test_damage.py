@@ -109,8 +109,12 @@ def test_files_without_crcs_load(tmp_path):
     finally:
         torch.serialization.set_crc32_options(True)
     fabric.save(f"{tmp_path}/new/", state)
-    for name in ("old.pt", "unsummed.pt", "new/"):
-        assert fabric.load(f"{tmp_path}/{name}")["weights"].tolist() == [0, 1, 2, 3, 4]
+    refuses_old = torch.__version__ >= (2, 16)
+    if refuses_old:
+        with pytest.raises(FabricoreError, match=r"before PyTorch 1\.6.*weights_only=False"):
+            fabric.load(tmp_path / "old.pt")
+    for name, weights_only in [("old.pt", not refuses_old), ("unsummed.pt", True), ("new/", True)]:
+        assert fabric.load(f"{tmp_path}/{name}", weights_only=weights_only)["weights"].tolist() == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("has_locks", [True, False])

@@ -88,7 +88,9 @@ def test_breakpoints_in_launched_functions(tmp_path):
         child.expect(r"\[rank (\d)\] \(Pdb\) ")
         first = int(child.match[1])
         child.sendline("n")
-        assert "-> return mine" in answer(child, first, "c")
+        # From Python 3.13 on, pdb stops at the line of the breakpoint, and not at the next.
+        next_line = "mine = fabric.global_rank" if sys.version_info >= (3, 13) else "return mine"
+        assert f"-> {next_line}" in answer(child, first, "c")
         answer(child, 1 - first, "c")
         child.expect_exact("result [0, 1]")
 
