@@ -117,6 +117,11 @@ def reading(location: StoragePath) -> Iterator[None]:
                 f"The checkpoint {location} holds {needed[1]}, and unpickling that could run any code. If you trust "
                 "the file, pass weights_only=False, or allow the type with `torch.serialization.add_safe_globals`."
             ) from None
+        if isinstance(error, pickle.UnpicklingError) and "not in the zipfile format" in str(error):
+            raise DamagedCheckpointError(
+                f"The checkpoint {location} is truncated, damaged or no checkpoint at all, unless it is in the format "
+                "from before PyTorch 1.6. If it is and you trust the file, pass weights_only=False."
+            ) from None
         if isinstance(error, ImportError | AttributeError):
             raise FabricoreError(f"The checkpoint {location} needs a class that is not here: {error}") from error
         raise DamagedCheckpointError(
