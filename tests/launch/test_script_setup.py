@@ -120,6 +120,21 @@ def test_a_patch_that_an_import_repeats_on_the_ranks_gives_no_warning(library, t
         del sys.modules["own_fixes"]
 
 
+@pytest.mark.parametrize("imported", ["own_fixes", "own_library"])
+def test_a_patch_is_compared_after_the_late_import_that_makes_it(library, tmp_path, imported):
+    (tmp_path / "own_fixes").mkdir()
+    write_script(tmp_path / "own_fixes", "import own_library\ndef forward(self): return 2", "parts.py")
+    source = "from own_fixes.parts import forward, own_library\nown_library.Model.forward = forward"
+    write_script(tmp_path / "own_fixes", source, "__init__.py")
+    importlib.invalidate_caches()
+    importlib.import_module("own_fixes")
+    try:
+        found = named_in_warnings(lambda fabric: importlib.import_module(imported).__name__)
+    finally:
+        del sys.modules["own_fixes"], sys.modules["own_fixes.parts"]
+    assert found == ([] if imported == "own_fixes" else ["own_library.Model.forward"])
+
+
 @contextlib.contextmanager
 def logging_to(logger, *handlers):
     for handler in handlers:

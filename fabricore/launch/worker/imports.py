@@ -32,6 +32,19 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
             sys.meta_path.insert(0, self)
         self._callbacks.setdefault(name, []).append(callback)
 
+    def not_during_import(self, name: str, callback: Callable[[], None]) -> Callable[[], None]:
+        """A function that calls `callback` at once or, while the module `name` is being imported, when that ends."""
+
+        def call() -> None:
+            if name in sys.modules and name in self._callbacks:
+                self._callbacks[name].append(callback)
+            else:
+                callback()
+
+        # The end of an import is seen only if the module was watched when it began.
+        self.after_import(name, lambda: None)
+        return call
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         # While the entry is taken out, the search below passes this finder by.
         callbacks = self._callbacks.pop(name, None)

@@ -52,6 +52,8 @@ class Suspect:
     module: str
     path: tuple[Step, ...]
     summary: str
+    # The module that defines the value, whose import is the likeliest to make the patch.
+    origin: str
     # Libraries add names to each other's modules as they are imported, which changes no existing behaviour.
     must_exist: bool = False
 
@@ -71,8 +73,8 @@ def find_suspects(function: Callable[..., Any]) -> list[Suspect]:
     # A module that the function imports makes its patches on the rank as well, only later.
     instructions = dis.get_instructions(code) if code is not None else ()
     own_imports = {step.argval.partition(".")[0] for step in instructions if step.opname == "IMPORT_NAME"}
-    found: dict[tuple[str, tuple[Step, ...]], bool] = {
-        (module, finding.path): finding.is_from_library
+    found: dict[tuple[str, tuple[Step, ...]], tuple[str, bool]] = {
+        (module, finding.path): (finding.origin, finding.is_from_library)
         for module, finding in _foreign_code()
         if finding.origin.partition(".")[0] not in own_imports
     }
@@ -80,8 +82,11 @@ def find_suspects(function: Callable[..., Any]) -> list[Suspect]:
         if is_in_function:
             found.pop(target, None)
         else:
-            found[target] = False
-    return [Suspect(module, path, _summary_at(module, path), flag) for (module, path), flag in found.items()]
+            found[target] = "__main__", False
+    return [
+        Suspect(module, path, _summary_at(module, path), origin, must_exist)
+        for (module, path), (origin, must_exist) in found.items()
+    ]
 
 
 # Values

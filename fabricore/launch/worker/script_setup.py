@@ -6,6 +6,7 @@ import importlib
 import os
 import socket
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -100,11 +101,11 @@ class NotInherited:
 
 def report_losses(control: socket.socket, lost: list[str], watcher: ImportWatcher) -> None:
     """On the first rank: receive the caller's suspects, and report those that differ, each when it is imported."""
-    by_module: dict[str, list[Suspect]] = {}
+    by_modules: dict[tuple[str, str], list[Suspect]] = {}
     for suspect in receive(control):
         # One library's patch of another is of no concern to a rank that has the latter only because it was preloaded.
         if not (suspect.must_exist and suspect.module in usage.preloaded):
-            by_module.setdefault(suspect.module, []).append(suspect)
+            by_modules.setdefault((suspect.module, suspect.origin), []).append(suspect)
     pid, names, is_starting = os.getpid(), list(lost), True
 
     def report() -> None:
@@ -119,7 +120,11 @@ def report_losses(control: socket.socket, lost: list[str], watcher: ImportWatche
         if not is_starting:
             report()
 
-    for module, suspects in by_module.items():
-        watcher.after_import(module, functools.partial(compare, suspects))
+    for (module, origin), suspects in by_modules.items():
+        # A library imports a module before it patches it, as setuptools does with distutils, so the comparison waits.
+        callback: Callable[[], None] = functools.partial(compare, suspects)
+        for patcher in {origin, origin.partition(".")[0]} - {module}:
+            callback = watcher.not_during_import(patcher, callback)
+        watcher.after_import(module, callback)
     is_starting = False
     report()
