@@ -20,6 +20,10 @@ T = TypeVar("T")
 # Whether a profiler is on. Opening a `record_function` regardless would cost more than a whole barrier.
 is_profiling = torch._C._autograd._profiler_enabled
 
+# When C++ calls a Python process group, torch 2.6 frees the Python half of the `Work` that it gets, and then waits for
+# ever on the other half.
+LOSES_PYTHON_WORK = torch.__version__.startswith("2.6.")
+
 
 def torch_is_at_least(version: str) -> bool:
     """A nightly or a vendor's build counts as the release that it leads to."""

@@ -112,7 +112,11 @@ def convolve(
         )
     result = divide(strips, whole.size(dim))
     if any(others := with_length(extra, axis, 0)):
-        strip = functional.pad(strip, [side for more in reversed(others) for side in (0, more)])
+        if strip.size(dim):
+            strip = functional.pad(strip, [side for more in reversed(others) for side in (0, more)])
+        else:
+            # torch 2.6 refuses to pad a tensor along an empty axis, even by nothing.
+            strip = strip.reshape(*strip.shape[:2], *with_length(sizes, axis, 0))
 
     if strip.is_complex():
         # These have no backward kernel of their own.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -138,6 +139,10 @@ class FabricoreGroup(dist.ProcessGroup):
 
     def _start(self, options: Any, function: Callable[[], object], results: Any) -> dist.Work:
         """torch 2.6 does not say whether a call is asynchronous, and calls from C++ always say that they are."""
+        # Only the functions of torch.distributed are known to keep the Python object. Other callers wait here.
+        if torch_compat.LOSES_PYTHON_WORK and sys._getframe(2).f_globals is not vars(dist.distributed_c10d):
+            function()
+            return completed_work(results)
         if getattr(options, "asyncOp", True):
             return CollectiveWork(self._communicator.submit(function), results)
         function()
@@ -372,6 +377,11 @@ class CollectiveWork(dist.Work):
         if self._future is None:
             self._future = future_of(self._handle, self._results)
         return self._future
+
+
+def completed_work(results: Any) -> dist.Work:
+    """torch's own kind of `Work`, for a call that is over."""
+    return torch_compat.work_from_future(future_of(None, results))
 
 
 def future_of(handle: Handle | None, results: Any) -> "torch.futures.Future[Any]":

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fabricore._utils import torch_compat
 from fabricore._utils.text import spec_of
-from fabricore.collectives.c10d.backend import future_of
+from fabricore.collectives.c10d.backend import completed_work, future_of
 from fabricore.collectives.collective import Collective
 from fabricore.collectives.queue import Handle
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
@@ -39,12 +38,6 @@ class SumMode(Enum):
     DEFERRED = auto()
     # Return the tensor as it is. The caller sums it later.
     SKIPPED = auto()
-
-
-def _completed(result: Any) -> dist.Work:
-    future: torch.futures.Future[Any] = torch.futures.Future()
-    future.set_result(result)
-    return torch_compat.work_from_future(future)
 
 
 class CheckedProcessGroup(dist.ProcessGroup):
@@ -111,7 +104,7 @@ class CheckedProcessGroup(dist.ProcessGroup):
         op = "sum" if options.reduceOp == _SUM else resolve_op(options.reduceOp)
         mode = self.sum_mode() if op == "sum" else SumMode.CHECKED
         if mode is SumMode.SKIPPED:
-            return _completed(tensor_list)
+            return completed_work(tensor_list)
         call = self._call("all_reduce", tensor, f", sparse {op}" if tensor.is_sparse else f", {op}")
         in_background = op == "sum" and self.sums_in_background(tensor)
         if not in_background and not tensor.is_sparse:
@@ -120,7 +113,7 @@ class CheckedProcessGroup(dist.ProcessGroup):
                 self._started.append(handle)
                 return torch_compat.work_from_future(future_of(handle, tensor_list))
             self._communicator.all_reduce(call, tensor, op)
-            return _completed(tensor_list)
+            return completed_work(tensor_list)
         if in_background and mode is SumMode.DEFERRED:
             self._communicator.defer(call)
         else:
@@ -133,12 +126,12 @@ class CheckedProcessGroup(dist.ProcessGroup):
         (tensor,) = tensor_list
         call = self._call("broadcast", tensor, f", src={self._communicator.ranks[options.rootRank]}")
         self._communicator.broadcast(call, tensor, options.rootRank)
-        return _completed(tensor_list)
+        return completed_work(tensor_list)
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], options: Any = None) -> dist.Work:  # type: ignore[override]
         self._communicator.all_gather(self._call("all_gather", inputs[0]), outputs[0], inputs[0])
-        return _completed(outputs[0])
+        return completed_work(outputs[0])
 
     def barrier(self, options: Any = None) -> dist.Work:
         self.check("barrier")
-        return _completed([])
+        return completed_work([])
