@@ -189,8 +189,9 @@ def test_torchs_own_parallelisms_equal_those_on_gloo(fabric, tmp_path):
 
     gloo = dist.new_group(backend="gloo")
     ddps = [plain_ddp(hook) for hook in (None, default_hooks.fp16_compress_hook, "power")]
-    can_shard = torch.__version__ >= "2.9"
-    for train in (*ddps, tensor_parallel, zero, pipeline, *[fully_sharded] * can_shard):
+    # In older versions of torch the pipeline drops its pending sends, and the reference on gloo hangs.
+    newer = [pipeline, fully_sharded] * (torch.__version__ >= "2.9")
+    for train in (*ddps, tensor_parallel, zero, *newer):
         assert_close(train(dist.group.WORLD), train(gloo), rtol=1e-3, atol=1e-4, msg=lambda text: f"{train}: {text}")  # noqa: B023
     mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data_parallel", "tensor_parallel"))
     assert dist.get_backend(mesh.get_group(1)) == "fabricore"
@@ -250,4 +251,7 @@ def test_under_torchrun_without_a_fabric(tmp_path):
     """
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}")
     done = run_python(*launcher, "--master-addr=127.0.0.1", write_script(tmp_path, source))
-    assert sorted(line for line in done.stdout.splitlines() if "Gloo" not in line) == ["2 1", "2 1", "4 1", "4 1"]
+    totals, threads = zip(*(line.split() for line in done.stdout.splitlines() if "Gloo" not in line), strict=True)
+    assert sorted(totals) == ["2", "2", "4", "4"]
+    # torch 2.6 does not tell a group that it is destroyed, so its threads last until the next one is made.
+    assert len(set(threads)) == 1 and (threads[0] == "1" or torch.__version__ < "2.7")
