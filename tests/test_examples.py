@@ -41,6 +41,8 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     names = {"__name__": "sample"}
     for sample in SAMPLES[page]:
+        if torch.__version__ < "2.9" and re.search(r'fully_shard|"fsdp"', sample):
+            pytest.skip("FSDP needs torch 2.9")
         if "@hydra.main" in sample:
             Path("sample.py").write_text(sample)
             run_python("sample.py", "--multirun", "lr=0.1,0.2")

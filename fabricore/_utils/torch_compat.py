@@ -207,6 +207,8 @@ def changed_options() -> list[tuple[str, str, Any]]:
         for name, module in sys.modules.copy().items()
         if issubclass(type(module), config_module) and name.startswith("torch.")
         for option, value in module._get_dict(skip_default=True).items()
+        # torch 2.6 counts a container as changed once it has been read, and each rank would import the compiler for it.
+        if not (isinstance(value, set | list | dict) and value == module._config[option].default)
     ]
 
 
@@ -247,7 +249,10 @@ def empty_parametrized(cls: type[torch.nn.Module], names: list[str]) -> torch.nn
 
 
 def default_device() -> torch.device:
-    """The default device as it was given. `torch.get_default_device` turns "cuda" into cuda:0 by starting CUDA."""
+    """The default device as it was given.
+
+    `torch.get_default_device` turns "cuda" into cuda:0 by starting CUDA, and fails in torch 2.6 after a reset.
+    """
     # The module is loaded by the first `set_default_device` or `with torch.device(...)`.
     device_mode = getattr(sys.modules.get("torch.utils._device"), "DeviceContext", ())
     modes: list[Any] = torch.overrides._get_current_function_mode_stack()

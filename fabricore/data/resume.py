@@ -268,7 +268,7 @@ class EpochIterator(ABC):
     def _draw_seed(self) -> tuple[int, torch.Tensor | None]:
         """The draw that torch's loader makes, so that dropout and shuffling get the numbers that they would there."""
         generator = self._loader.generator
-        is_reusable = self._driver.is_alone and torch.get_default_device().type == "cpu"
+        is_reusable = self._driver.is_alone and torch_compat.default_device().type == "cpu"
         source = (generator or torch.default_generator).get_state() if is_reusable else None
         for _ in range(2 if isinstance(self._loader.dataset, IterDataPipe) else 1):
             seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
@@ -287,7 +287,7 @@ class EpochIterator(ABC):
             generator.set_state(source)
             return generator
         seed = derive_seed(seed, None if self._keeps_workers else self.position.epoch, shard)
-        return torch.Generator(torch.get_default_device()).manual_seed(seed)
+        return torch.Generator(torch_compat.default_device()).manual_seed(seed)
 
     def _own_seed(self) -> int:
         """Distinct by shard and epoch, and equal for ranks that have the same shard."""

@@ -222,7 +222,8 @@ for owner, names in ((os, "fork register_at_fork killpg getuid"), (signal, "SIGK
     for name in names.split():
         delattr(owner, name)
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios"]))
-sys.exit(pytest.main(["-p", "no:xdist", "-p", "no:hypothesispytest", "-p", "no:cov", "-p", "no:anyio"]))
+# Other plugins take this for Unix, and fail on what is missing.
+sys.exit(pytest.main(["--disable-plugin-autoload", "-p", "fabricore"]))
 """
 
 
