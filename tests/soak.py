@@ -284,6 +284,8 @@ def main():
     parser.add_argument("--collectives", type=int, default=1_000_000)
     parser.add_argument("--kills", type=int, default=100, help="of a training run, for each of DDP and FSDP")
     arguments = parser.parse_args()
+    # A shell's background job ignores SIGINT, and some runs here end by it alone.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Hand large blocks back at once, so that resident memory shows leaks and not the allocator's moods.
     os.environ.update(MALLOC_MMAP_THRESHOLD_="65536", MALLOC_TRIM_THRESHOLD_="131072")
     burn = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
