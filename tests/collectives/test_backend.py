@@ -1,6 +1,7 @@
 """The torch.distributed backend. The reference is gloo, in a group of the same ranks."""
 
 import os
+import re
 import signal
 import time
 
@@ -189,8 +190,8 @@ def test_torchs_own_parallelisms_equal_those_on_gloo(fabric, tmp_path):
 
     gloo = dist.new_group(backend="gloo")
     ddps = [plain_ddp(hook) for hook in (None, default_hooks.fp16_compress_hook, "power")]
-    # In older versions of torch the pipeline drops its pending sends, and the reference on gloo hangs.
-    newer = [pipeline, fully_sharded] * (torch.__version__ >= "2.9")
+    # On gloo itself, the pipeline of torch 2.6 hangs and that of 2.9 aborts.
+    newer = [train for train, needs in ((pipeline, "2.13"), (fully_sharded, "2.9")) if torch.__version__ >= needs]
     for train in (*ddps, tensor_parallel, zero, *newer):
         assert_close(train(dist.group.WORLD), train(gloo), rtol=1e-3, atol=1e-4, msg=lambda text: f"{train}: {text}")  # noqa: B023
     mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data_parallel", "tensor_parallel"))
@@ -247,11 +248,11 @@ def test_under_torchrun_without_a_fabric(tmp_path):
             except fabricore.errors.DesyncError as error:
                 total += str(error).count("script.py:")
             dist.destroy_process_group()
-            os.write(1, f"{total.item():g} {threading.active_count()}\\n".encode())
+            os.write(1, f"total {total.item():g}, threads {threading.active_count()}\\n".encode())
     """
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}")
     done = run_python(*launcher, "--master-addr=127.0.0.1", write_script(tmp_path, source))
-    totals, threads = zip(*(line.split() for line in done.stdout.splitlines() if "Gloo" not in line), strict=True)
+    totals, threads = zip(*re.findall(r"total (\d+), threads (\d+)", done.stdout), strict=True)
     assert sorted(totals) == ["2", "2", "4", "4"]
     # torch 2.6 does not tell a group that it is destroyed, so its threads last until the next one is made.
     assert len(set(threads)) == 1 and (threads[0] == "1" or torch.__version__ < "2.7")
