@@ -182,6 +182,26 @@ def test_an_interrupt_stops_all_ranks_after_the_same_step():
         assert ranks.run_all(lambda fabric: fabric.local.steps) == [3, 3]
 
 
+@pytest.mark.parametrize("kind", [KeyError, KeyboardInterrupt])
+def test_a_failure_lets_an_import_finish(kind, tmp_path, monkeypatch):
+    begun, caller = tmp_path / "begun", os.getpid()
+    write_script(tmp_path, f"import time\nopen({str(begun)!r}, 'w').close()\ntime.sleep(2)", "slow_to_import.py")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def work(fabric):
+        if fabric.is_global_zero:
+            importlib.import_module("slow_to_import")
+        else:
+            wait_until(begun.exists)
+            {}["key"] if kind is KeyError else os.kill(caller, signal.SIGINT)
+        time.sleep(60)
+
+    with cpu_fabric().start() as ranks:
+        with pytest.raises(kind):
+            ranks.run(work)
+        assert ranks.run(lambda fabric: "slow_to_import" in sys.modules)
+
+
 def test_idle_ranks_wait_quietly_and_a_death_ends_them_all():
     with assert_no_leaks():
         ranks = cpu_fabric(timeout=0.5).start()

@@ -6,6 +6,8 @@ import os
 import signal
 import socket
 import sys
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -31,6 +33,8 @@ from fabricore.serialization import classes
 # process on purpose, as `__main__` is.
 own_names: set[str] = set()
 
+_IMPORT_GRACE_SECONDS = 15.0  # After this an import is interrupted too, since a module may train as it is imported.
+
 
 def serve(fabric: object, member: Member) -> None:
     """The launched function of a lasting rank."""
@@ -51,6 +55,7 @@ class _Worker:
         # Signals raise only in the user's code. Anywhere else they would cut a message in two.
         self._is_in_run = False
         self._is_interrupted = False
+        self._import_deadline: float | None = None
         self._module_files: ModuleFiles = {}
         self._modules = EditedModules()
         sys.meta_path.insert(0, ModuleFinder(self._module_files))
@@ -73,7 +78,8 @@ class _Worker:
         if not self._is_in_run:
             return
         self._is_interrupted = True
-        if not self._member._has_set_up or self._world.size == 1 or os.getpid() != self._pid:
+        can_wait = self._member._has_set_up or self._waits_for_import(frame)
+        if not can_wait or self._world.size == 1 or os.getpid() != self._pid:
             raise KeyboardInterrupt
         # An optimizer step needs calls that every rank has entered. If ranks stop only as they enter one, they all
         # stop after the same number of steps. `STOP` follows for a rank that makes no call.
@@ -81,14 +87,24 @@ class _Worker:
 
     def _on_stop(self, number: int, frame: FrameType | None) -> None:
         # As in any rank, the signal is repeated, and does not cut the function's own clean-up short.
-        if self._is_in_run and sys.exc_info()[1] in (None, self._ambient):
+        if self._is_in_run and sys.exc_info()[1] in (None, self._ambient) and not self._waits_for_import(frame):
             raise KeyboardInterrupt if self._is_interrupted else signals.Stopped()
+
+    def _waits_for_import(self, frame: FrameType | None) -> bool:
+        """A package whose import is cut short can often never be imported again, and this process has later runs."""
+        for caller, _ in traceback.walk_stack(frame):
+            if caller.f_code is _Worker._run.__code__:
+                break
+            if caller.f_code.co_filename == "<frozen importlib._bootstrap>":
+                self._import_deadline = self._import_deadline or time.monotonic() + _IMPORT_GRACE_SECONDS
+                return time.monotonic() < self._import_deadline
+        return False
 
     def _run(self, run: Run) -> None:
         load = receive_packed(self._control)
         world, packed, failure = self._world, None, None
         world.begin_run()
-        self._is_interrupted = False
+        self._is_interrupted, self._import_deadline = False, None
         try:
             try:
                 self._is_in_run = True
