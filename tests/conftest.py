@@ -1,4 +1,5 @@
 import os
+import secrets
 import signal
 from pathlib import Path
 
@@ -14,6 +15,8 @@ def pytest_configure():
     torch.set_num_threads(1)
     # A shell's background job ignores Ctrl-C, and so would the scripts that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Without a secret, a job under another launcher would make a key file in the real home folder.
+    os.environ["FABRICORE_SECRET"] = secrets.token_hex(32)
     # Scripts that tests start must import this checkout, wherever the package is installed from.
     root = str(Path(__file__).parent.parent)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))

@@ -86,7 +86,7 @@ class Communicator:
         # Why no more calls can be made, once the communicator has been aborted or closed.
         self.error: FabricoreError | None = None
         self.is_closed = False
-        self._group = Group(transport, processes, object_limit)
+        self._group = Group(transport, processes, object_limit, id, monitor.signer if monitor else None)
         self._recorder = recorder
         self._monitor = monitor
         self._owns_monitor = False
@@ -578,7 +578,7 @@ class Communicator:
         was_watched = monitor.stall_checks.pop(self.id, None) is not None
         transport = transport if self._recorder is None else TracingTransport(transport)
         transport.make_watchdog = self._make_watchdog
-        self._group = Group(transport, old.processes, old.object_limit)
+        self._group = Group(transport, old.processes, old.object_limit, id, monitor.signer)
         self._group.device, self._group.device_group = old.device, old.device_group
         self.id, self.error = id, None
         monitor.sequence_numbers[id] = self._group.sequence_numbers

@@ -3,6 +3,9 @@
 A small object travels inline with the fingerprint. Of a large one only the sizes do, so that every member can refuse
 it before anything is allocated. Then its head moves, which is the pickle and the specs of its tensors and arrays. Last
 comes its body, which is their bytes, straight into the tensors and arrays that the result will own.
+
+Over a network, an inline payload and a head carry a signature, with the number of the call as its topic. A body is
+never unpickled, and travels as any tensor does.
 """
 
 import pickle
@@ -43,22 +46,26 @@ class _Sizes(NamedTuple):
 class _Outgoing:
     """A large object that this member sends."""
 
-    def __init__(self, packed: Packed) -> None:
+    def __init__(self, work: Work, packed: Packed) -> None:
         self.packed = packed
         specs = pickle.dumps(packed.specs, 5)
-        self.head = [buffer_of(specs), buffer_of(packed.stream)]
+        signature = work.group.signature(work.sequence_number, work.group.group_rank, specs, packed.stream)
+        self.head = [buffer_of(part) for part in (signature, specs, packed.stream) if part]
         self.sizes = _SIZES.pack(_LARGE, len(specs), len(packed.stream), packed.body_size)
 
 
 class _Incoming:
     """A large object that this member receives."""
 
-    def __init__(self, sizes: _Sizes) -> None:
+    def __init__(self, work: Work, sender: int, sizes: _Sizes) -> None:
+        self._work, self._sender, self._signature = work, sender, bytearray(work.group.signature_size)
         self._pickled_specs, self._stream = np.empty(sizes.specs, np.uint8), np.empty(sizes.stream, np.uint8)
-        self.head = [buffer_of(self._pickled_specs), buffer_of(self._stream)]
+        self.head = [buffer_of(part) for part in (self._signature, self._pickled_specs, self._stream) if len(part)]
 
     def allocate_body(self) -> list[Buffer]:
         """Call this once the head has arrived."""
+        group, topic = self._work.group, self._work.sequence_number
+        group.check_signature(topic, self._sender, self._signature, self._pickled_specs, self._stream)
         self._specs: list[Spec] = pickle.loads(self._pickled_specs)  # type: ignore[arg-type]
         self._leaves = allocate_leaves(self._specs)
         return [buffer_of(leaf) for leaf in self._leaves]
@@ -128,13 +135,18 @@ def gather(work: Work, packed: Packed | None, root: int | None) -> Arrived:
     group = work.group
     if group.size == 1 and packed is not None:
         return [_keep(work, packed)], False
-    payload = b"" if packed is None else _inline_payload(packed, group.inline_limit - 1)
+    payload = b"" if packed is None else _inline_payload(packed, group.inline_limit - group.signature_size - 1)
     outgoing = None
     if payload is None:
         assert packed is not None
-        outgoing = _Outgoing(packed)
+        outgoing = _Outgoing(work, packed)
         payload = outgoing.sizes
-    parts: list[Any] = work.check_and_gather(_MAY_FAIL + payload if packed and packed.may_fail else payload)
+    if packed and packed.may_fail:
+        payload = _MAY_FAIL + payload
+    is_signed, topic = group.signer is not None, work.sequence_number
+    parts: list[Any] = work.check_and_gather(group.signed(topic, payload) if is_signed else payload)
+    if is_signed:
+        parts = [group.verified(topic, member, part) for member, part in enumerate(parts)]
     large, total, may_fail = {}, 0, False
     for member, part in enumerate(parts):
         if part.startswith(_MAY_FAIL):
@@ -148,14 +160,15 @@ def gather(work: Work, packed: Packed | None, root: int | None) -> Arrived:
     if total > group.object_limit:
         raise _too_large(work, total)
     if large:
-        for member, received in _gather_large(group, outgoing, large, root).items():
+        for member, received in _gather_large(work, outgoing, large, root).items():
             parts[member] = received
     return parts, may_fail
 
 
 def _gather_large(
-    group: Group, outgoing: _Outgoing | None, large: dict[int, _Sizes], root: int | None
+    work: Work, outgoing: _Outgoing | None, large: dict[int, _Sizes], root: int | None
 ) -> dict[int, Received]:
+    group = work.group
     me, transport = group.group_rank, group.transport
     is_receiver = root is None or root == me
 
@@ -165,9 +178,12 @@ def _gather_large(
         else:
             transport.send_recv({} if is_receiver else {root: mine}, recvs)
 
-    incoming = {member: _Incoming(sizes) for member, sizes in large.items() if is_receiver and member != me}
+    incoming = {
+        member: _Incoming(work, member, sizes) for member, sizes in large.items() if is_receiver and member != me
+    }
     heads = {member: theirs.head for member, theirs in incoming.items()}
-    transfer(outgoing.head if outgoing else [], heads, max(sizes.specs + sizes.stream for sizes in large.values()))
+    longest = group.signature_size + max(sizes.specs + sizes.stream for sizes in large.values())
+    transfer(outgoing.head if outgoing else [], heads, longest)
 
     results, body = {}, []
     if outgoing is not None and is_receiver:
@@ -194,7 +210,7 @@ def scatter(work: Work, packed: list[Packed], root: int) -> Arrived:
     if total > group.object_limit:
         raise _too_large(work, total)
     if group.group_rank == root:
-        outgoing = {peer: _Outgoing(packed[peer]) for peer in transport.peers}
+        outgoing = {peer: _Outgoing(work, packed[peer]) for peer in transport.peers}
         transport.send_recv({peer: [buffer_of(item.sizes)] for peer, item in outgoing.items()}, {})
         transport.send_recv({peer: item.head for peer, item in outgoing.items()}, {})
         for peer, item in outgoing.items():
@@ -204,7 +220,7 @@ def scatter(work: Work, packed: list[Packed], root: int) -> Arrived:
         return [_unpack_later(group, own.stream, own.specs, own.copy_leaves())], bool(may_fail)
     sizes = bytearray(_SIZES.size)
     transport.send_recv({}, {root: [buffer_of(sizes)]})
-    incoming = _Incoming(_Sizes(*_SIZES.unpack(sizes)[1:]))
+    incoming = _Incoming(work, root, _Sizes(*_SIZES.unpack(sizes)[1:]))
     transport.send_recv({}, {root: incoming.head})
     transport.send_recv({}, {root: incoming.allocate_body()})
     return [incoming.received(group)], bool(may_fail)

@@ -87,11 +87,14 @@ def _mismatch_error(
         parts += [f"{spec_of(recvs[peer])} from {rank}"] if peer in recvs else []
         return work.report(Call(work.call.op, f"{', '.join(parts)}, tag={tag}", _HINT, _HINT))
 
-    theirs = {peer: bytearray(_REPORT_SIZE) for peer in peers}
+    theirs = {peer: bytearray(group.signature_size + _REPORT_SIZE) for peer in peers}
     group.transport.send_recv(
-        {peer: [buffer_of(pickle.dumps(report(peer)).ljust(_REPORT_SIZE))] for peer in peers},
+        {peer: [buffer_of(group.signed("p2p", pickle.dumps(report(peer)).ljust(_REPORT_SIZE)))] for peer in peers},
         {peer: [buffer_of(pickled)] for peer, pickled in theirs.items()},
     )
     first = peers[0]
-    reports = {group.global_rank: report(first), group.ranks[first]: pickle.loads(theirs[first])}
+    reports = {
+        group.global_rank: report(first),
+        group.ranks[first]: pickle.loads(group.verified("p2p", first, theirs[first])),
+    }
     return DesyncError(explain_mismatch("in a point-to-point call", reports))

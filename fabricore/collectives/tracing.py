@@ -30,7 +30,7 @@ class TracingTransport(Transport):
     def __init__(self, inner: Transport) -> None:
         super().__init__(inner.group_rank, inner.size)
         self.name, self.frame_limit = inner.name, inner.frame_limit
-        self.supports_tags = inner.supports_tags
+        self.supports_tags, self.is_private = inner.supports_tags, inner.is_private
         self._inner = inner
         # The communicator sets `make_watchdog` on this object later, so it is looked up at each use.
         inner.make_watchdog = lambda: self.make_watchdog()

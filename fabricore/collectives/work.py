@@ -1,5 +1,6 @@
 """One call on a communicator, and the fingerprint check with which every collective begins."""
 
+import hmac
 import pickle
 from collections.abc import Mapping
 from threading import get_ident
@@ -13,7 +14,8 @@ from fabricore.control.deferred import DeferredCalls, first_mismatch
 from fabricore.control.events import COLLECTIVES, SequenceNumbers
 from fabricore.control.fingerprint import FINGERPRINT_SIZE, Call, CallReport, explain_mismatch
 from fabricore.control.peers import Process
-from fabricore.errors import DesyncError
+from fabricore.control.signing import SECRET, SIGNATURE_BYTES, Signer
+from fabricore.errors import DesyncError, FabricoreError
 from fabricore.serialization.buffers import CPU, buffer_of
 from fabricore.transport.base import Transport
 from fabricore.transport.device import DeviceGroup
@@ -27,8 +29,14 @@ _MOST_DEFERRED_CALLS = 10_000  # Bounds the log of a group that makes no checked
 class Group:
     """What lasts from one call of a communicator to the next. The algorithms reach it through their `Work`."""
 
-    def __init__(self, transport: Transport, processes: Mapping[int, Process], object_limit: int) -> None:
+    def __init__(
+        self, transport: Transport, processes: Mapping[int, Process], object_limit: int, id: str, signer: Signer | None
+    ) -> None:
         self.transport = transport
+        self.id = id
+        # Signs the pickles that members send each other, unless nobody else can write to the transport.
+        self.signer = None if transport.is_private else signer
+        self.signature_size = 0 if self.signer is None else SIGNATURE_BYTES
         # By global rank. A member's group rank is its position in `ranks`.
         self.processes = processes
         self.ranks = tuple(processes)
@@ -48,6 +56,28 @@ class Group:
         self.unmatched_headers: dict[int, bytes] = {}
         # By dtype, size in bytes and op.
         self.scratch: dict[tuple[torch.dtype, int, str], ReduceScratch] = {}
+
+    def signature(self, topic: object, sender: int, *pickles: Any) -> bytes:
+        """What must come with the pickles that a member sends. It fits no other group, topic or sender."""
+        return b"" if self.signer is None else self.signer.signature(f"{self.id}/{topic}/{sender}", *pickles)
+
+    def check_signature(self, topic: object, sender: int, signature: bytes | bytearray, *pickles: Any) -> None:
+        """Call this before unpickling. The error aborts the group, whose connections can no longer be trusted."""
+        if not hmac.compare_digest(signature, self.signature(topic, sender, *pickles)):
+            raise FabricoreError(
+                f"What rank {self.global_rank} received from rank {self.ranks[sender]} has a wrong signature, and was "
+                f"not unpickled. Both have the same {SECRET} or key file, so the data was damaged on its way, or "
+                "somebody else is writing to this job's ports."
+            )
+
+    def signed(self, topic: object, data: bytes) -> bytes:
+        return self.signature(topic, self.group_rank, data) + data
+
+    def verified(self, topic: object, sender: int, signed: bytes | bytearray) -> bytes:
+        """The data that `sender` passed to `signed`."""
+        data = bytes(signed[self.signature_size :])
+        self.check_signature(topic, sender, signed[: self.signature_size], data)
+        return data
 
 
 class AgreedError(Exception):
@@ -168,9 +198,10 @@ class Work:
         raise DesyncError(explain_mismatch(f"at collective {self.sequence_number}", reports))
 
     def _all_gather_mismatches(self, mine: _Mismatch) -> list[_Mismatch]:
-        transport, data = self.group.transport, pickle.dumps(mine)
+        group = self.group
+        transport, data = group.transport, group.signed("mismatch", pickle.dumps(mine))
         pickles = [bytearray(int(length)) for length in transport.all_gather_inline(b"%d" % len(data))]
         recvs = {peer: [buffer_of(pickles[peer])] for peer in transport.peers}
         transport.all_gather_v([buffer_of(data)], recvs, max(map(len, pickles)))
         pickles[transport.group_rank][:] = data
-        return [pickle.loads(theirs) for theirs in pickles]
+        return [pickle.loads(group.verified("mismatch", member, theirs)) for member, theirs in enumerate(pickles)]

@@ -149,11 +149,11 @@ class EventLog:
     page. So all readers see one order, and a writer that dies leaves no gap for them to wait at.
 
     Attributes:
-        has_foreign_entries: Whether an entry has been left out, because it was not signed with this secret.
+        foreign_entries: How many entries have been left out, because they were not signed with this secret.
     """
 
     def __init__(self, store: dist.Store, name: str, signer: Signer | None = None, is_paged: bool = True) -> None:
-        self.has_foreign_entries = False
+        self.foreign_entries = 0
         self._store = store
         self._signer = signer or Signer()
         self._entries_key, self._count_key = f"{name}/entries", f"{name}/count"
@@ -220,6 +220,6 @@ class EventLog:
 
     def _decode(self, data: bytes) -> list[Any]:
         """The entry, or none."""
-        self.has_foreign_entries |= not self._signer.is_genuine(self._entries_key, data)
+        self.foreign_entries += not self._signer.is_genuine(self._entries_key, data)
         entry = self._signer.loads(self._entries_key, data)
         return [] if entry is None else [entry]

@@ -13,8 +13,9 @@ from fabricore._utils.stack import call_site
 from fabricore._utils.text import name_ranks
 from fabricore.control.events import EventLog
 from fabricore.control.fingerprint import fingerprint_of
+from fabricore.control.key_file import new_secret
 from fabricore.control.monitor import Monitor
-from fabricore.control.signing import SAME_SECRET
+from fabricore.control.signing import Signer
 from fabricore.control.store import StoreConnection, delete_keys
 from fabricore.control.watchdog import NOTICE_AFTER, log
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError
@@ -35,7 +36,8 @@ class JoinRequests(EventLog):
     """
 
     def __init__(self, store: dist.Store, ranks: Sequence[int]) -> None:
-        super().__init__(store, f"join/{fingerprint_of(str(tuple(ranks))).hex()}", is_paged=False)
+        # Nothing here is signed, so the user's key file is left alone.
+        super().__init__(store, f"join/{fingerprint_of(str(tuple(ranks))).hex()}", Signer(new_secret()), is_paged=False)
 
     def _encode(self, entry: str) -> bytes:
         return entry.encode()
@@ -113,9 +115,10 @@ class Rendezvous:
         self._has_formed = True
         signed = list(zip(self.ranks, keys, store.multi_get(keys), strict=True))
         if strangers := [rank for rank, key, data in signed if not signer.is_genuine(key, data)]:
-            if self.connection.serves:
+            # Rank 0 may also be serving a store that the user has made.
+            if self.rank == 0:
                 time.sleep(_ERROR_LINGER_SECONDS)
-            raise FabricoreError(f"The messages of {name_ranks(strangers)} have a wrong signature. {SAME_SECRET}")
+            raise FabricoreError(f"The messages of {name_ranks(strangers)} have a wrong signature. {signer.advice}")
         # The last to have read the values deletes them. By then, a member that serves the store may have closed it.
         with contextlib.suppress(RuntimeError):
             if store.add(readers := f"{self.group_id}/{topic}/readers", 1) == len(self.ranks):

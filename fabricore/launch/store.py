@@ -20,9 +20,10 @@ from fabricore._utils.env import object_limit, read_integer, read_variable, want
 from fabricore._utils.poll import poll, running_clock
 from fabricore._utils.text import name_ranks
 from fabricore.control.events import EventLog, RankExit
+from fabricore.control.key_file import new_secret
 from fabricore.control.monitor import Monitor
 from fabricore.control.network import loopback_interfaces
-from fabricore.control.signing import SAME_SECRET, SECRET, Signer, new_secret
+from fabricore.control.signing import SECRET, Signer
 from fabricore.control.store import LAUNCHER_STORE, StoreConnection, await_server, client, listen, serve
 from fabricore.control.watchdog import NOTICE_AFTER, log
 from fabricore.errors import CollectiveTimeoutError, FabricoreError, UsageError
@@ -46,6 +47,7 @@ LOOPBACK_MEETING_SECONDS = 10.0
 _FIRST_POLL_SECONDS = 0.002  # Nodes that were started together arrive within milliseconds of each other.
 _LONGEST_POLL_SECONDS = 0.1  # Keeps a long wait from loading the store.
 _ERROR_LINGER_SECONDS = 0.5  # Node 0 keeps the store up for several polls, so that the others raise the same error.
+_LATE_NODE_SECONDS = 15.0  # How long after the others a node that was started with them may still be importing.
 _EXIT_LINGER_SECONDS = 2.0  # The longest that node 0 keeps the store up for others to read how the launch ended.
 _EXIT_POLL_SECONDS = 0.005  # Short, because this wait delays the return of `launch`.
 
@@ -220,9 +222,10 @@ def _wait_for_nodes(config: LaunchConfig, me: _NodeInfo, connection: StoreConnec
         if not is_old_store:
             seen += arrivals.read()
             missing = sorted(set(range(config.num_nodes)) - {node.node_rank for node in seen})
-            if missing and arrivals.has_foreign_entries:
-                time.sleep(_ERROR_LINGER_SECONDS * (me.node_rank == 0))
-                raise UsageError(f"Another node's messages have a wrong signature. {SAME_SECRET}")
+            if missing and arrivals.foreign_entries:
+                if me.node_rank == 0:
+                    _linger_for_late_nodes(arrivals, config.num_nodes - len(seen))
+                raise UsageError(f"Another node's messages have a wrong signature. {connection.signer.advice}")
             # A surplus node that comes after the others have started fails alone, and leaves their launch running.
             _check_nodes(seen if me in seen[config.num_nodes :] else seen[: config.num_nodes], me, missing)
             if not missing:
@@ -243,6 +246,15 @@ def _wait_for_nodes(config: LaunchConfig, me: _NodeInfo, connection: StoreConnec
             has_warned = True
             log.warning("node %d: waiting for %s, for a minute so far.", me.node_rank, name_ranks(missing, "node"))
     return False
+
+
+def _linger_for_late_nodes(arrivals: EventLog, unseen: int) -> None:
+    """A node that found the store closed would wait for the whole timeout, and never learn why the job has stopped."""
+    for _ in poll(_LONGEST_POLL_SECONDS, timeout=_LATE_NODE_SECONDS):
+        unseen -= len(arrivals.read())
+        if unseen <= arrivals.foreign_entries:
+            break
+    time.sleep(_ERROR_LINGER_SECONDS)
 
 
 def _check_nodes(nodes: list[_NodeInfo], me: _NodeInfo, missing: list[int]) -> None:

@@ -4,14 +4,19 @@ import contextlib
 import os
 import signal
 import sys
+import uuid
 
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from fabricore._utils.env import read_variable, where_unset
+from fabricore._utils.env import read_integer, read_variable, where_unset
 from fabricore._utils.text import name_exit
-from fabricore.control.signing import SECRET, new_secret
+from fabricore._utils.timeouts import DEFAULT_TIMEOUT
+from fabricore.control.key_file import new_secret
+from fabricore.control.network import loopback_interfaces
+from fabricore.control.signing import SECRET
+from fabricore.control.store import listen, serve
 from fabricore.launch.forkserver.reaper import parents
 from fabricore.launch.signals import USER_SIGNALS
 from fabricore.launch.store import LOOPBACK
@@ -21,18 +26,21 @@ from fabricore.launch.worker.inheritance import threads_per_rank
 def run_script(command: list[str], local_ranks: int, num_nodes: int, node_rank: int, max_restarts: int) -> int:
     """Run `command`, a script with its arguments, on this node's ranks. Returns the exit code for the shell."""
     flags = [f"--nproc-per-node={local_ranks}", f"--max-restarts={max_restarts}"]
-    port = read_variable("MASTER_PORT")
-    if port is None:
-        # torchrun picks a free port. Without an address it would use the host name, which may not resolve.
-        flags += ["--standalone", f"--local-addr={LOOPBACK}"]
-    else:
-        address = (read_variable("MASTER_ADDR") or LOOPBACK).strip("[]")
-        host = f"[{address}]" if ":" in address else address
-        flags += [f"--nnodes={num_nodes}", f"--node-rank={node_rank}", f"--rdzv-endpoint={host}:{port}"]
+    address = LOOPBACK if num_nodes == 1 else (read_variable("MASTER_ADDR") or LOOPBACK).strip("[]")
+    port = read_integer("MASTER_PORT", read_variable("MASTER_PORT") or 0, int(num_nodes > 1), 65535)
+    server = None
+    if node_rank == 0:
+        # torchrun's own store would listen on every interface. It shares one that this process has on its port.
+        server = serve(listen(address, port), address, DEFAULT_TIMEOUT)
+        port = server.port
+    host = f"[{address}]" if ":" in address else address
+    # This is torchrun's static rendezvous. The dynamic one keeps a pickle in the store, which nobody signs.
+    flags += [f"--nnodes={num_nodes}", f"--node-rank={node_rank}", f"--rdzv-endpoint={host}:{port}"]
+    if num_nodes == 1:
+        flags.append(f"--rdzv-id={uuid.uuid4()}")
+        os.environ.update({SECRET: new_secret(), **loopback_interfaces()})
     # Where this is unset, torchrun sets it to 1 and leaves most cores idle.
     os.environ.update(where_unset({"OMP_NUM_THREADS": str(threads_per_rank(local_ranks))}))
-    if num_nodes == 1:
-        os.environ[SECRET] = new_secret()
     for number in USER_SIGNALS:
         # These would kill torchrun, which leaves its ranks running with nobody to watch them.
         signal.signal(number, _pass_on)

@@ -27,6 +27,8 @@ class Transport(ABC):
     frame_limit: int
     # Whether `send_recv_tagged` works. Only a transport whose rounds are slow has a use for it.
     supports_tags = False
+    # Whether only this user's processes can write to it. On any other transport, pickles are signed.
+    is_private = False
     # Set by the communicator that owns the transport.
     make_watchdog: Callable[[], Watchdog]
 
@@ -103,6 +105,7 @@ class SoloTransport(Transport):
     """A group of one, which has nobody to send to."""
 
     name = "none"
+    is_private = True
     frame_limit = 2**15  # Bytes, as for two ranks on shared memory, so that one rank takes the same code paths.
 
     def __init__(self) -> None:

@@ -95,6 +95,7 @@ class SharedMemoryTransport(Transport):
     """Making one initialises this member's semaphores, so no member may start a round before all have made theirs."""
 
     name = "shm"
+    is_private = True
 
     def __init__(self, segment: Segment, group_rank: int, size: int, ranks_on_host: int) -> None:
         super().__init__(group_rank, size)

@@ -6,7 +6,6 @@ says nothing if it gets fewer.
 """
 
 import itertools
-import pickle
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -26,7 +25,7 @@ from fabricore.errors import DesyncError, FabricoreError
 from fabricore.serialization.buffers import OutputStaging, buffer_of, readable, tensor_error
 from fabricore.transport.gloo import close_connections
 
-_HEADER_BYTES = 512  # Room for a pickled tag, dtype, shape and file name.
+_HEADER_BYTES = 512  # Room for a tag, dtype, shape and file name, as lines of text. A pickle would need a signature.
 _LONGEST_SITE = 200  # Characters.
 _FIRST_BODY_TAG = 2**30  # Each body has a tag of its own from here on. Users' tags are below it.
 _THREAD_EXIT_SECONDS = 0.2  # After the connections are closed, a waiting thread needs a moment to let go of them.
@@ -50,8 +49,9 @@ class Messages:
     def send(self, tensor: Tensor, peer: int, tag: int) -> "Message":
         message = self._begin("send", tensor, peer, tag)
         body, body_tag = buffer_of(readable(tensor)), _FIRST_BODY_TAG + next(self._body_tags) % (_FIRST_BODY_TAG - 1)
-        header = pickle.dumps((body_tag, str(tensor.dtype), tensor.numel(), message.call.arguments, message.site))
-        works = [self._gloo.send([buffer_of(bytearray(header.ljust(_HEADER_BYTES))).as_tensor()], peer, tag)]
+        lines = f"{body_tag}\n{tensor.dtype}\n{tensor.numel()}\n{message.call.arguments}\n{message.site}"
+        header = bytearray(lines.encode(errors="replace")[:_HEADER_BYTES].ljust(_HEADER_BYTES))
+        works = [self._gloo.send([buffer_of(header).as_tensor()], peer, tag)]
         if body.size:
             works.append(self._gloo.send([body.as_tensor()], peer, body_tag))
         return self._in_thread(message, lambda: [work.wait(FOREVER) for work in works])
@@ -68,12 +68,12 @@ class Messages:
             sender = message.peer = torch_compat.source_rank(work) if peer is None else peer
             if peer is None:
                 self._count("recv", sender, tag)
-            body_tag, dtype, numel, arguments, site = pickle.loads(header)
-            if (dtype, numel) != (str(tensor.dtype), tensor.numel()):
+            body_tag, dtype, numel, arguments, site = header.decode(errors="replace").rstrip().split("\n", 4)
+            if (dtype, int(numel)) != (str(tensor.dtype), tensor.numel()):
                 self._communicator.abort(self._mismatch(message, sender, Call("send", arguments, _HINT, _HINT), site))
-            if numel:
+            if tensor.numel():
                 staging = OutputStaging()
-                self._gloo.recv([buffer_of(staging.raw_for(tensor)).as_tensor()], sender, body_tag).wait(FOREVER)
+                self._gloo.recv([buffer_of(staging.raw_for(tensor)).as_tensor()], sender, int(body_tag)).wait(FOREVER)
                 staging.finish()
 
         return self._in_thread(message, finish)
