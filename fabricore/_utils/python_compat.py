@@ -5,6 +5,7 @@ This module imports no torch, because the reaper runs without it.
 
 import atexit
 import ctypes
+import importlib
 import multiprocessing
 import multiprocessing.util
 import os
@@ -13,6 +14,7 @@ import sys
 import threading
 import traceback
 import weakref
+from collections.abc import Callable
 from types import FrameType
 
 from fabricore.errors import RemoteError
@@ -56,6 +58,13 @@ def clear_exit_functions() -> None:
 def run_exit_functions() -> None:
     """Call what `atexit` holds, ahead of an `os._exit` that would skip it. There is no public way."""
     atexit._run_exitfuncs()
+
+
+def call_before_executors_stop(function: Callable[[], object]) -> None:
+    """Call `function` at exit, while `concurrent.futures` still takes work. `atexit` is too late for that."""
+    # These functions run last to first, so that of the executors has to be registered already.
+    importlib.import_module("concurrent.futures.thread")
+    threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
 def run_threading_exit_functions() -> None:

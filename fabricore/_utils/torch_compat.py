@@ -330,6 +330,18 @@ def abandon_fsdp_pass(unit: Any) -> None:
         unit.reset_iter_state()
 
 
+def has_unreduced_gradients(unit: Any) -> bool:
+    """Whether an FSDP unit has gradients from a pass without synchronization. They are in no parameter's `grad`."""
+    state = unit._get_fsdp_state()
+    groups = filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
+    return any(
+        parameter.unsharded_accumulated_grad is not None
+        or getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
+        for group in groups
+        for parameter in group.fsdp_params
+    )
+
+
 def empty_buckets(ddp: Any) -> list[dist.GradBucket]:
     """New buckets with the reducer's present layout, which nothing public tells."""
     return ddp.reducer._get_zeros_like_grad_buckets()  # type: ignore[no-any-return]
