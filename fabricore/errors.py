@@ -102,6 +102,13 @@ class DamagedCheckpointError(FabricoreError):
 class CheckpointFileNotFoundError(FileNotFoundError):
     """A checkpoint, or one of its files, is missing."""
 
+    # The `StoragePath` of that file.
+    file: Any = None
+
+
+class UnseenCheckpointError(CheckpointFileNotFoundError):
+    """Only some ranks can see a checkpoint, which may well be whole."""
+
 
 def mark_secondary(error: FabricoreError, rank_exit: Any = None) -> FabricoreError:
     """Record that `error` only follows from a fault on another rank, with that rank's `RankExit` if it has ended."""

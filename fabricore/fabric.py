@@ -23,6 +23,7 @@ from fabricore._utils import torch_compat
 from fabricore._utils.env import check_platform
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout
 from fabricore._utils.tree import Stateful, map_leaves, move_to
+from fabricore.checkpoint.saver import Saver
 from fabricore.checkpoint.series import Checkpoints
 from fabricore.checkpoint.state import Filter
 from fabricore.checkpoint.storage import StrPath
@@ -302,7 +303,7 @@ class Fabric:
         try:
             self._tell_loggers("_after_launch")
             if sys.exc_info()[1] is None:
-                self._strategy._finish_save()
+                self._saver().background.finish()
         finally:
             self._strategy.teardown()
 
@@ -333,7 +334,7 @@ class Fabric:
         around = functools.partial(Fabric._call_on_rank, self, chosen_seed(), compares_loggers)
         job = Job(self._strategy, function, (self, *args), kwargs, all_results, around)
         job.check()
-        self._strategy._finish_save()
+        self._saver().background.finish()
         self._tell_loggers("_before_launch")
         return self._strategy._launch_job(job)
 
@@ -346,10 +347,10 @@ class Fabric:
             agree_on_versions(self._strategy._communicator(), self._loggers)
         try:
             result = function()
-            self._strategy._finish_save()
+            self._saver().background.finish()
         except BaseException:
             # Once this failure is reported, the ranks have only seconds left, which a save may outlast.
-            self._strategy._saves.wait()
+            self._saver().background.wait()
             # The logs are worth most after a failure, but an error in saving them must not hide that failure.
             with contextlib.suppress(Exception):
                 self._tell_loggers(logger_event)
@@ -921,12 +922,11 @@ class Fabric:
     def save(
         self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None, *, blocking: bool = True
     ) -> Future[None] | None:
-        """Write a checkpoint, atomically. Every rank calls this, and an error on one is raised on all.
+        """Flush the loggers and write a checkpoint, atomically. Every rank calls this, and gets the error of any.
 
         Args:
             path: A local path or an fsspec URL, the same on every rank. A sharded checkpoint is a folder.
-            state: Objects with a `state_dict` are stored as that, and anything else as it is on rank 0. Wrap
-                what differs by rank in `PerRank`.
+            state: Objects with a `state_dict` are stored as that. What differs between ranks is stored for each.
             filter: Maps keys of `state` to functions of an entry's name and value, which say whether to keep it.
             blocking: If false, the state is copied to host memory and written in the background, and the result is a
                 `Future`. The next `save` or `load`, and the end of the launch, wait for it and raise its error, unless
@@ -941,16 +941,22 @@ class Fabric:
             fabric.save("last.pt", {"model": model, "optimizer": optimizer, "loader": loader, "step": step})
             ```
         """
-        if not blocking:
-            return self._strategy._save_in_background(path, state, filter)
-        self._strategy._save(path, state, filter)
-        return None
+        future = self._saver().save(path, state, filter, blocking, self._flush_loggers)
+        return None if blocking else future
+
+    def _saver(self) -> Saver:
+        return self._strategy._saver
+
+    def _flush_loggers(self) -> None:
+        """So that a log never lacks steps that a checkpoint has."""
+        self._tell_loggers("save")
 
     def checkpoints(self, folder: StrPath, keep: int = 3) -> Checkpoints:
         """An object that saves by step in the background, keeps the newest saves, and restores the newest whole one.
 
         Args:
-            folder: A path or URL that all ranks share. Other files in it are left alone.
+            folder: A path or URL that all ranks share. If it has checkpoints, call `restore` before the first save.
+                Other files in it are left alone.
             keep: How many checkpoints stay.
 
         Raises:
@@ -965,7 +971,7 @@ class Fabric:
                     checkpoints.save(state, step)
             ```
         """
-        return Checkpoints(self._strategy, folder, keep)
+        return Checkpoints(self._saver, self._flush_loggers, folder, keep)
 
     def load(
         self,
@@ -979,13 +985,15 @@ class Fabric:
 
         Args:
             path: A checkpoint of either kind, saved by any number of ranks.
-            state: Objects with a `load_state_dict` and parameters load in place. Other values are replaced in the dict.
-            strict: Whether keys that the checkpoint lacks are an error.
+            state: Objects with a `load_state_dict`, containers, tensors and arrays are filled in place. Numbers and
+                other fixed values are replaced in the dict.
+            strict: Whether what cannot be loaded as asked is an error, which then comes before anything changes.
             weights_only: Pickled code runs only if this is `False`.
 
         Raises:
             FileNotFoundError: If there is no checkpoint.
             KeyError: If `strict` is set and a key is missing.
+            ValueError: If `strict` is set and a value does not fit, or differed by rank at another world size.
             pickle.UnpicklingError: If the file holds objects that need `weights_only=False`.
             FabricoreError: If the file is damaged, or is from a newer fabricore. Nothing has been loaded then.
 
@@ -998,8 +1006,7 @@ class Fabric:
         """
         if isinstance(state, Stateful):
             raise TypeError('load needs a dict such as {"model": model}. For a file of bare weights use `load_raw`.')
-        self._strategy._finish_save()
-        rest: dict[str, Any] = self._strategy.load_checkpoint(path, state, strict, weights_only is not False)
+        rest: dict[str, Any] = self._saver().load(path, state, strict, weights_only)
         return rest
 
     def load_raw(
@@ -1019,8 +1026,7 @@ class Fabric:
             raise TypeError(
                 f"load_raw needs a module or an optimizer, not {type(obj).__name__}. For a dict use `load`."
             )
-        self._strategy._saves.wait()
-        self._strategy.load_checkpoint(path, obj, strict, weights_only is not False)
+        self._saver().load(path, obj, strict, weights_only)
 
     def save_raw(self, path: StrPath, module: nn.Module) -> None:
         """Write a module's whole weights as one file that needs no fabricore. Every rank calls this.
@@ -1041,7 +1047,7 @@ class Fabric:
             fabric.save_raw("tuned/model.safetensors", model)
             ```
         """
-        self._strategy._save_raw(path, module)
+        self._saver().save_raw(path, module)
 
     # Output, loggers and callbacks
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, TypeVar
@@ -16,16 +15,11 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fabricore._utils import accelerator, torch_compat
-from fabricore._utils.stack import warn_once_for_job, warning_arbiters
+from fabricore._utils.stack import warning_arbiters
 from fabricore._utils.timeouts import Timeout, to_seconds
-from fabricore._utils.tree import Stateful
-from fabricore.checkpoint import io as checkpoint
-from fabricore.checkpoint import raw
-from fabricore.checkpoint.background import BackgroundSaves, Write
-from fabricore.checkpoint.snapshot import Snapshots
+from fabricore.checkpoint.saver import Saver
 from fabricore.checkpoint.state import Filter
-from fabricore.checkpoint.storage import StrPath, storage_path
-from fabricore.checkpoint.weight_files import holds_safetensors
+from fabricore.checkpoint.storage import StrPath
 from fabricore.collectives import Collective, SingleDeviceCollective, TorchCollective, groups, sync
 from fabricore.collectives.c10d import backend
 from fabricore.collectives.communicator import Communicator
@@ -135,7 +129,7 @@ class Strategy:
     def __getstate__(self) -> dict[str, Any]:
         """A copy has not joined any world."""
         state = {**vars(self), "_joined": None, "_made_the_world": False, "_subgroups": ()}
-        for name in ("_replaced_parameters", "_world_communicator", "_saves", "_stop_requests"):
+        for name in ("_replaced_parameters", "_world_communicator", "_saver", "_stop_requests"):
             state.pop(name, None)
         return state
 
@@ -256,7 +250,7 @@ class Strategy:
 
     def teardown(self) -> None:
         """Leave the world, with every group made in it. May be repeated. An override calls `super()` last."""
-        self._saves.close()
+        self._saver.close()
         self._stop_requests.close()
         self.precision.reset()
         self._loaders.reset()
@@ -355,15 +349,11 @@ class Strategy:
 
     def save_checkpoint(self, path: StrPath, state: Mapping[str, Any], filter: Filter | None = None) -> None:
         """Every rank calls this. `state` is the user's own dict. With an override, every save blocks."""
-        warn = self._prepare_save(path, state, filter)(self._communicator_or_solo())
-        warn()
+        self._saver.write(path, state, filter)
 
     def load_checkpoint(self, path: StrPath, state: Any = None, strict: bool = True, weights_only: bool = True) -> Any:
         """Every rank calls this with a dict or `None`. One module or optimizer is loaded without the other ranks."""
-        if isinstance(state, Stateful) and holds_safetensors(location := storage_path(path)):
-            return raw.load_safetensors(location, state, strict, self.global_rank)
-        communicator = Communicator.solo() if isinstance(state, Stateful) else self._communicator_or_solo()
-        return checkpoint.load(communicator, path, state, strict, weights_only)
+        return self._saver.read(path, state, strict, weights_only)
 
     # Collectives
 
@@ -509,7 +499,7 @@ class Strategy:
 
     def _recover(self) -> None:
         """On every lasting rank, after a run has failed: get back in step, and keep all that has been set up."""
-        self._saves.close()
+        self._saver.background.close()
         if (world := World.current()) is not None:
             world.recover()
         self.precision.abandon_step()
@@ -543,54 +533,6 @@ class Strategy:
     def _prepare_loader(self, loader: DataLoader[Any], **options: bool) -> FabricDataLoader:
         return self._loaders.set_up(loader, self._communicator(), self.distributed_sampler_kwargs, **options)
 
-    # A save may follow an evaluation in inference mode, where DTensors cannot be detached.
-    @torch.inference_mode(False)
-    def _save(self, path: StrPath, state: Mapping[str, Any], filter: Filter | None) -> None:
-        self._finish_save()
-        self.save_checkpoint(path, state, filter)
-        if (compare := self._prepare_comparison(lambda _: None)) is not None:
-            warn = compare(self._communicator())
-            warn()
-
-    @torch.inference_mode(False)
-    def _save_in_background(
-        self, path: StrPath, state: Mapping[str, Any], filter: Filter | None, then: Callable[[], None] | None = None
-    ) -> Future[None]:
-        """`then` runs on rank 0 once the checkpoint is whole, and an error in it counts as the save's."""
-        self._finish_save()
-        is_overridden = getattr(self.save_checkpoint, "__func__", None) is not Strategy.save_checkpoint
-        steps: list[Write | None] = []
-        if is_overridden:
-            self.save_checkpoint(path, state, filter)
-        else:
-            steps.append(self._prepare_save(path, state, filter, self._saves.snapshots))
-        steps.append(self._prepare_comparison(self._saves.snapshots.copy_of))
-        if then is not None:
-            on_this_rank = then if self.is_global_zero else _nothing
-            steps.append(lambda everyone: sync.run_or_raise_on_all(everyone, Call("save"), on_this_rank) or _nothing)
-        future = self._saves.start(self._communicator_or_solo(), [step for step in steps if step is not None])
-        if is_overridden:
-            message = f"{type(self).__name__} has its own `save_checkpoint`, so its saves do not run in the background."
-            warn_once_for_job(self.global_rank, message)
-        return future
-
-    def _prepare_save(
-        self, path: StrPath, state: Mapping[str, Any], filter: Filter | None, snapshots: Snapshots | None = None
-    ) -> Write:
-        is_sharded, communicator = self.saves_shards and self._joined is not None, self._communicator_or_solo()
-        return checkpoint.prepare_save(communicator, path, state, filter, is_sharded, self.is_global_zero, snapshots)
-
-    def _finish_save(self) -> None:
-        """Every rank calls this, to wait for a background save and raise its error."""
-        self._saves.finish()
-
-    def _prepare_comparison(self, copy_of: Callable[[Tensor], Tensor | None]) -> Write | None:
-        """A step of each save that warns if replicas differ. `copy_of` finds a parameter in the save's snapshot."""
-        return None
-
-    def _save_raw(self, path: StrPath, module: nn.Module) -> None:
-        raw.save(self._communicator_or_solo(), path, module)
-
     @_guarded
     def _check_replicas(self, objects: Sequence[Any]) -> None:
         check_replicas(self._communicator(), objects)
@@ -602,8 +544,9 @@ class Strategy:
     # Helpers
 
     @functools.cached_property
-    def _saves(self) -> BackgroundSaves:
-        return BackgroundSaves()
+    def _saver(self) -> Saver:
+        has_own_save = getattr(self.save_checkpoint, "__func__", None) is not Strategy.save_checkpoint
+        return Saver(self, has_own_save, lambda: None if self._joined is None else self._communicator())
 
     @functools.cached_property
     def _stop_requests(self) -> StopRequests:
@@ -709,12 +652,4 @@ class Strategy:
         return self._collective_for(group)._communicator()
 
     def _collective_or_solo(self) -> Collective:
-        """The caller of `launch` has no ranks, and may read and write checkpoints all the same."""
         return SingleDeviceCollective() if self._joined is None else self.collective
-
-    def _communicator_or_solo(self) -> Communicator:
-        return resolve_communicator(self._collective_or_solo())
-
-
-def _nothing() -> None:
-    pass

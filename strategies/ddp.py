@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -15,12 +14,11 @@ from torch.optim import Optimizer
 from fabricore._utils import torch_compat
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
-from fabricore.checkpoint.background import Write
 from fabricore.collectives.c10d.ddp_group import CheckedProcessGroup
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.strategies.base import Strategy
 from fabricore.training.ddp import Replicated, gradient_versions
-from fabricore.training.drift import AveragedParameters, DriftCheck, prepare_comparison
+from fabricore.training.drift import AveragedParameters, DriftCheck
 from fabricore.training.init import copy_from_first_rank
 from fabricore.training.module import FabricModule, Gather, plain_module
 from fabricore.training.recovery import Replicas
@@ -163,11 +161,6 @@ class DDPStrategy(Strategy):
     @functools.cached_property
     def _replicas(self) -> Replicas:
         return Replicas()
-
-    def _prepare_comparison(self, copy_of: Callable[[Tensor], Tensor | None]) -> Write | None:
-        if self._averaged is None:
-            return None
-        return prepare_comparison([model.drift for model in self._models if model.drift is not None], copy_of)
 
     @property
     def _models(self) -> list[Replicated]:

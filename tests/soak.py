@@ -1,9 +1,10 @@
-"""A long run under CPU contention: random kills, failed runs and suspensions, and verified collectives.
+"""A long run under CPU contention: random kills, read errors, failed runs and suspensions, and verified collectives.
 
 Every count must be zero.
 """
 
 import argparse
+import errno
 import faulthandler
 import gc
 import itertools
@@ -29,6 +30,7 @@ from fabricore.collectives.world import World
 from fabricore.errors import CollectiveTimeoutError, DesyncError, RankDiedError, SerializationError
 from fabricore.launch.forkserver.client import idle_server_pid
 from fabricore.testing import assert_no_leaks
+from read_errors import failing_reads
 
 HANG = 60
 # Allocators keep some of what they were given. A leak of even 10 bytes a collective would pass this.
@@ -113,7 +115,11 @@ def one_launch(seed, faults):
         print(f"launch {seed}: {outcome!r}")
 
 
-def train_until_killed(fabric, train, folder, steps, kills):
+def newest_step(folder):
+    return max((int(path.stem[5:]) for path in folder.glob("checkpoints/step-*")), default=0)
+
+
+def train_until_killed(fabric, train, folder, kills):
     """Each start but the last kills a rank at a random moment: in its restore, in a step or in a save."""
     draw, is_first_step = random.Random(fabric.restart_count), True
 
@@ -130,40 +136,52 @@ def train_until_killed(fabric, train, folder, steps, kills):
         if is_first_step and is_victim and not is_early:
             threading.Timer(draw.uniform(0, 0.3), die).start()
         if is_first_step and fabric.is_global_zero:
-            log("step")
-        is_first_step = False
+            log("step" if step == newest + 1 else "lost")
+        is_first_step, countdown[0] = False, -1
 
     is_doomed, is_early = fabric.restart_count < kills, draw.random() < 0.15
     is_victim = is_doomed and fabric.global_rank == draw.randrange(fabric.world_size)
     if is_victim and is_early:
         threading.Timer(draw.uniform(0, 0.3), die).start()
+    # Nothing is being written now. A rank that is killed early may die in this call.
+    newest = fabric.broadcast(newest_step(folder))
     # A run that is to be killed must not end first.
-    return train(fabric, folder / "checkpoints", 10**7 if is_doomed else steps(folder), 5, after_step)
+    last = 10**7 if is_doomed else newest + 50
+    for fails in (True, False):
+        # Most starts first meet an error at one of the reads of their restore, on one rank.
+        countdown = [draw.randint(1, 150) if fabric.global_rank == draw.randrange(fabric.world_size) and fails else -1]
+        error = draw.choice([OSError(errno.EIO, "injected"), TimeoutError("injected"), MemoryError("injected")])
+        try:
+            with failing_reads(folder / "checkpoints", countdown, error):
+                return train(fabric, folder / "checkpoints", last, 5, after_step)
+        except (OSError, MemoryError) as raised:
+            if "injected" not in str(raised):
+                raise
+            if fabric.is_global_zero:
+                log("error")
 
 
 def survive_kills(strategy, kills, faults):
     train = runpy.run_path(str(Path(__file__).parent.parent / "docs/examples/preemptible.py"))["train"]
-
-    def newest_step(folder):
-        return max((int(path.stem[5:]) for path in folder.glob("checkpoints/step-*")), default=0)
-
-    def some_more_steps(folder):
-        return newest_step(folder) + 50
 
     os.environ["FABRICORE_TRANSPORT"] = "shm"
     logging.getLogger("fabricore").setLevel(logging.ERROR)
     fabric = Fabric(accelerator="cpu", strategy=strategy, devices=2, timeout=HANG, max_restarts=kills)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        killed = fabric.launch(train_until_killed, train, folder, some_more_steps, kills)
+        killed = fabric.launch(train_until_killed, train, folder, kills)
         steps = newest_step(folder)
         unbroken = fabric.launch(train, folder / "unbroken", steps, 10**7)
         faults["wrong values"] += not all(map(torch.equal, killed.parameters(), unbroken.parameters()))
         faults["leftover files"] += len(os.listdir(folder / "checkpoints")) - 2
         events = [line.split() for line in (folder / "times").read_text().splitlines()]
+    errors = sum(event == "error" for event, _ in events)
+    faults["runs that lost a checkpoint"] += sum(event == "lost" for event, _ in events)
+    events = [event for event in events if event[0] != "error"]
     gaps = [float(b[1]) - float(a[1]) for a, b in itertools.pairwise(events) if (a[0], b[0]) == ("kill", "step")]
     count, median = sum(event == "kill" for event, _ in events), statistics.median(gaps)
-    print(f"{strategy}: {count} kills in {steps} steps; to the next step {median:.2f} s, at most {max(gaps):.2f} s")
+    print(f"{strategy}: {count} kills and {errors} read errors in {steps} steps")
+    print(f"  from a kill to the next step {median:.2f} s, at most {max(gaps):.2f} s")
 
 
 def set_up_training(fabric):
@@ -237,7 +255,9 @@ def survive_suspensions(count, faults):
 
 def soak(launches, collectives, kills):
     names = "hangs,wrong values,wrong errors,leaked processes,leaked descriptors,leaked segments,leaked memory"
-    faults = Counter(dict.fromkeys([*names.split(","), "leaked store keys", "leftover files"], 0))
+    faults = Counter(
+        dict.fromkeys([*names.split(","), "leaked store keys", "leftover files", "runs that lost a checkpoint"], 0)
+    )
     for strategy in ("ddp", "fsdp") if kills else ():
         survive_kills(strategy, kills, faults)
     survive_failed_runs(launches // 10, faults)

@@ -7,17 +7,15 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from fabricore._utils.python_compat import run_exit_functions, uncaught_exception
+from fabricore._utils.python_compat import call_before_executors_stop, run_exit_functions, uncaught_exception
 from fabricore._utils.text import name_error
+from fabricore.checkpoint.save import Save
 from fabricore.checkpoint.snapshot import Snapshots
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.world import World
 from fabricore.control.fingerprint import Call
 from fabricore.control.watchdog import log
 from fabricore.launch.output import flush_standard_streams
-
-# A step of a save, which all ranks take together. It returns what is left to do on the user's thread, such as warning.
-Write = Callable[[Communicator], Callable[[], None]]
 
 _WHO_KNOWS = Call("save", "after a background save has failed")
 
@@ -51,11 +49,11 @@ class BackgroundSaves:
         self._thread: threading.Thread | None = None
         self._future = _SaveFuture()
         self._error: BaseException | None = None
-        self._afterwards: list[Callable[[], None]] = []
+        self._save: Save | None = None
         self._pid = os.getpid()
 
-    def start(self, communicator: Communicator, steps: list[Write]) -> Future[None]:
-        """All members of `communicator` call this together, after `finish`."""
+    def start(self, communicator: Communicator, save: Save, then: Callable[[], None] | None) -> Future[None]:
+        """All members of `communicator` call this together, after `finish`. `then` is for `Save.write`."""
         if communicator.size > 1 and (communicator is not self._users_communicator or self._communicator.error):
             world = World.of_default_group(communicator.timeout)
             self._communicator = world.open(f"{communicator.id}/save", communicator.ranks, communicator.timeout)
@@ -63,24 +61,24 @@ class BackgroundSaves:
         self._future, self._pid = _SaveFuture(), os.getpid()
         self._future.set_running_or_notify_cancel()
         # It is no daemon, so that a script that ends without `teardown` still waits for it.
-        thread = threading.Thread(
-            target=self._run, args=(steps, self._communicator), name="background-save", daemon=False
-        )
+        thread = threading.Thread(target=self._run, args=(save, then), name="background-save", daemon=False)
         thread.start()
-        self._thread = thread
+        self._thread, self._save = thread, save
+        _in_flight.add(self)
         atexit.register(self._at_exit)
         return self._future
 
-    def _run(self, steps: list[Write], communicator: Communicator) -> None:
+    def _run(self, save: Save, then: Callable[[], None] | None) -> None:
         try:
-            self._afterwards = [step(communicator) for step in steps]
+            save.write(self._communicator, then)
         except BaseException as error:
-            self._error = error
             # The frames would keep the snapshot alive.
             traceback.clear_frames(error.__traceback__)
-            self._future.set_exception(error)
-        else:
-            self._future.set_result(None)
+            # A rank that dies after the write fails only the last call of the save. The user's next call reports it.
+            if not save.is_whole:
+                self._error = error
+                return self._future.set_exception(error)
+        return self._future.set_result(None)
 
     def wait(self) -> None:
         """Wait until no save is in flight. Its outcome is left for `finish`."""
@@ -100,7 +98,10 @@ class BackgroundSaves:
 
     def close(self) -> None:
         """Wait, and free the buffers. An error is only logged, since it would hide the one that ends this rank."""
-        if (error := self._take_outcome()) is not None and not self._future.is_observed:
+        error = self._take_outcome()
+        # Once the ranks have lost each other, only the one that writes knows whether the checkpoint is whole.
+        is_sure = self._communicator.error is None or self._communicator.group_rank == 0
+        if error is not None and is_sure and not self._future.is_observed:
             log.error("A background save has failed: %s", name_error(error))
         self.snapshots.clear()
         communicator, self._communicator = self._communicator, Communicator.solo()
@@ -112,11 +113,12 @@ class BackgroundSaves:
         if self._thread is None or self._pid != os.getpid():
             return None
         self.wait()
-        error, afterwards = self._error, self._afterwards
-        self._thread, self._error, self._afterwards = None, None, []
+        error, save = self._error, self._save
+        self._thread, self._error, self._save = None, None, None
+        _in_flight.discard(self)
         atexit.unregister(self._at_exit)
-        for function in afterwards:
-            function()
+        if save is not None and error is None:
+            save.warn()
         return error
 
     def _at_exit(self) -> None:
@@ -128,3 +130,15 @@ class BackgroundSaves:
             run_exit_functions()
             flush_standard_streams()
             os._exit(1)
+
+
+_in_flight: set[BackgroundSaves] = set()
+
+
+def _wait_for_all() -> None:
+    for saves in list(_in_flight):
+        saves.wait()
+
+
+# fsspec's stores need `concurrent.futures`, which takes no more work by the time that Python joins threads.
+call_before_executors_stop(_wait_for_all)

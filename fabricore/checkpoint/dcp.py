@@ -6,7 +6,6 @@
 import contextlib
 import io
 import pickle
-import zipfile
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
@@ -18,41 +17,42 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystem
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from fabricore._utils import torch_compat
-from fabricore.checkpoint import integrity
-from fabricore.checkpoint.plan import LazyTensor
-from fabricore.checkpoint.storage import RemoteStoragePath, StoragePath
+from fabricore.checkpoint.format import LazyTensor, open_part
+from fabricore.checkpoint.integrity import Archive, WrongBytes
+from fabricore.checkpoint.shield import GuardedFile
+from fabricore.checkpoint.storage import Access, StoragePath
 from fabricore.errors import FabricoreError
 
 METADATA = ".metadata"
 _MOST_OPEN_FILES = 128  # Well below the usual limit of 1,024. A checkpoint has a file for each rank that wrote it.
 
 
-class _RemoteFolder:
-    """The filesystem of torch's writer, for names in one folder.
+class _NewFolder:
+    """The filesystem of torch's writer, for names in a folder that nobody reads before the index names it.
 
-    torch's own class for URLs renames and removes by pattern, and writes the URL with any password into the metadata.
+    torch's own classes rename the metadata, which mounted buckets cannot. That for URLs also removes by pattern, and
+    writes the URL with any password into the metadata.
     """
 
-    def __init__(self, folder: RemoteStoragePath) -> None:
-        self._folder = folder
+    def __init__(self, folder: StoragePath, access: Access | None) -> None:
+        self._folder, self._access = folder, access
 
     def concat_path(self, _: str, name: str) -> str:
-        return name
+        return name.removesuffix(".tmp")
 
     def mkdir(self, _: str) -> None:
-        self._folder.make_folder()
+        self._folder.make_folder(self._access)
 
-    def create_stream(self, name: str, mode: str) -> IO[bytes]:
-        return (self._folder / name).open(mode)
+    @contextlib.contextmanager
+    def create_stream(self, name: str, mode: str) -> Iterator[GuardedFile]:
+        with (self._folder / name).creating(self._access) as file, GuardedFile(file, is_read=False) as guarded:
+            yield guarded
 
     def exists(self, name: str) -> bool:
-        return (self._folder / name).exists()
+        return False
 
     def rename(self, name: str, new_name: str) -> None:
-        (self._folder / name).move_to(self._folder / new_name)
-
-    def rm_file(self, name: str) -> None:
-        (self._folder / name).discard()
+        """`concat_path` has given the draft its final name."""
 
 
 class _OpenFiles:
@@ -66,11 +66,14 @@ class _OpenFiles:
         return name
 
     @contextlib.contextmanager
-    def create_stream(self, name: str, mode: str = "rb") -> Iterator[IO[bytes]]:
+    def create_stream(self, name: str, mode: str = "rb") -> Iterator[GuardedFile]:
+        with self.opened(name) as file, GuardedFile(file) as guarded:
+            yield guarded
+
+    def opened(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
         if name not in self._files and len(self._files) < _MOST_OPEN_FILES:
-            self._files[name] = (self._folder / name).open()
-        with contextlib.nullcontext(self._files[name]) if name in self._files else (self._folder / name).open() as file:
-            yield file
+            self._files[name] = open_part(self._folder / name)
+        return contextlib.nullcontext(self._files[name]) if name in self._files else open_part(self._folder / name)
 
     def close(self) -> None:
         while self._files:
@@ -78,14 +81,14 @@ class _OpenFiles:
 
 
 class ShardWriter:
-    def __init__(self, folder: StoragePath, tensors: dict[str, Tensor], rank: int) -> None:
-        self._folder, self._tensors, self._rank = folder, tensors, rank
+    def __init__(self, folder: StoragePath, access: Access | None, tensors: dict[str, Tensor], rank: int) -> None:
+        self._folder, self._access, self._tensors, self._rank = folder, access, tensors, rank
         self._planner = DefaultSavePlanner(flatten_state_dict=False)
 
     def local_plan(self) -> Any:
-        self._storage = FileSystemWriter(self._folder.path, sync_files=self._folder.is_local)
-        if isinstance(self._folder, RemoteStoragePath):
-            vars(self._storage).update(fs=_RemoteFolder(self._folder), path=".")
+        # Copying ahead uses the current GPU of this thread, which would be the first one on every rank.
+        self._storage = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
+        vars(self._storage).update(fs=_NewFolder(self._folder, self._access), path=".")
         self._planner.set_up_planner(self._tensors, is_coordinator=self._rank == 0)
         self._storage.set_up_storage_writer(self._rank == 0)
         return self._storage.prepare_local_plan(self._planner.create_local_plan())
@@ -107,9 +110,6 @@ class ShardWriter:
                     'filesystem that all ranks share. Save to one, or use state_dict_type="full".'
                 )
         self._storage.finish(self._metadata, results)
-        if self._folder.is_local:
-            # torch syncs this file before it has flushed it.
-            (self._folder / METADATA).sync()
         self._folder.sync()
         with (self._folder / METADATA).open() as metadata:
             return zlib.crc32(metadata.read())
@@ -148,10 +148,12 @@ class ShardReader:
     """Each rank reads what it needs by itself. `crc` is that of the metadata, if it is known."""
 
     def __init__(self, folder: StoragePath, weights_only: bool, crc: int | None = None) -> None:
-        with (folder / METADATA).open() as file:
-            pickled = file.read()
+        with open_part(folder / METADATA) as file, GuardedFile(file) as guarded:
+            pickled = guarded.read()
         if crc not in (None, zlib.crc32(pickled)):
-            raise ValueError(f"Bad CRC-32 for file {METADATA!r}")
+            raise WrongBytes(f"bad CRC-32 for {METADATA!r}")
+        if not pickled.endswith(pickle.STOP):
+            raise WrongBytes(f"{METADATA!r} has no end")
         unpickler = (_MetadataUnpickler if weights_only else pickle.Unpickler)(io.BytesIO(pickled))
         self._metadata: Metadata = unpickler.load()
         self._storage, self._files = FileSystemReader(folder.path), _OpenFiles(folder)
@@ -182,12 +184,13 @@ class ShardReader:
             if not getattr(place, "transform_descriptors", None):
                 by_file.setdefault(place.relative_path, {})[place.offset] = place.length
         for name, lengths in by_file.items():
-            with self._files.create_stream(name) as file:
+            with self._files.opened(name) as file:
                 for offset, length in sorted(lengths.items()):
                     try:
-                        integrity.verify_part(file, offset, length)
-                    except zipfile.BadZipFile as error:
-                        raise zipfile.BadZipFile(f"{name}, from byte {offset}: {error}") from None
+                        with GuardedFile(file, offset, length) as part:
+                            Archive(part).check_tensors()
+                    except WrongBytes as error:
+                        raise WrongBytes(f"{name}, from byte {offset}: {error}") from None
 
     def close(self) -> None:
         self._files.close()

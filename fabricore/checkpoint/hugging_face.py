@@ -1,18 +1,16 @@
 """Matching the names in a Hugging Face checkpoint to those of a module, as `from_pretrained` does."""
 
-import contextlib
 import copy
 import functools
 import importlib
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
-from fabricore.training.dtensor import is_fsdp_unit
-from fabricore.training.hugging_face import is_pretrained_model
+from fabricore.training.hugging_face import is_pretrained_model, without_fsdp_classes
 
 # What peft puts into the names of the layers that it wraps.
 _PEFT_WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
@@ -95,7 +93,7 @@ def _renamer(model: Any, targets: Collection[str]) -> Callable[[str], tuple[str,
     """A function from a stored name to the model's, and to the pattern and converter that apply to it, if any."""
     try:
         loading: Any = importlib.import_module("transformers.core_model_loading")
-        with _without_fsdp_classes(model):
+        with without_fsdp_classes(model):
             mapping = importlib.import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
     except ModuleNotFoundError:
         # Before version 5, transformers stores tensors as the model has them.
@@ -115,19 +113,6 @@ def _renamer(model: Any, targets: Collection[str]) -> Callable[[str], tuple[str,
         return key, None, None
 
     return rename
-
-
-@contextlib.contextmanager
-def _without_fsdp_classes(model: nn.Module) -> Iterator[None]:
-    """transformers looks a model up by its class, which `fully_shard` has replaced by a subclass."""
-    sharded = {m: type(m) for m in model.modules() if is_fsdp_unit(m)}
-    for layer, kind in sharded.items():
-        layer.__class__ = kind.__bases__[-1]
-    try:
-        yield
-    finally:
-        for layer, kind in sharded.items():
-            layer.__class__ = kind
 
 
 def tied_copies(module: nn.Module) -> Collection[str]:

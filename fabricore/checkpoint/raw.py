@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from zlib_ng.zlib_ng import crc32
 
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.text import spec_of
@@ -15,6 +16,7 @@ from fabricore._utils.tree import find_leaves
 from fabricore.checkpoint import format as file_format
 from fabricore.checkpoint import weight_files
 from fabricore.checkpoint.hugging_face import Matches, match_names, tied_copies
+from fabricore.checkpoint.shield import shielded
 from fabricore.checkpoint.state import portable_name, with_items
 from fabricore.checkpoint.storage import StoragePath, storage_path
 from fabricore.collectives.communicator import Communicator
@@ -124,19 +126,43 @@ def save(communicator: Communicator, path: Any, module: nn.Module) -> None:
         write = file_format.writing(location)(lambda: work(*args) if communicator.group_rank == 0 else None)
         return run_or_raise_on_all(communicator, call, write)
 
-    def start() -> weight_files.WeightWriter:
+    def for_each_tensor(work: Callable[[list[Tensor]], Any]) -> list[Any]:
+        return [on_first(work, _gather_pieces(communicator, call, tensor)) for tensor in tensors]
+
+    def start() -> weight_files.Streams:
         if location.is_folder():
             raise IsADirectoryError(errno.EISDIR, "It is a folder. Name a file in it, such as model.safetensors")
-        file = draft.enter_context(weight_files.seekable_replacement(location))
-        if location.path.endswith(weight_files.SAFETENSORS):
-            return weight_files.lay_out_safetensors(file, content)
-        return weight_files.lay_out_pt(file, content, tensors)
+        file = draft.enter_context(location.rewriting())
+        streams = (
+            weight_files.safetensors_streams(file, content, crcs)
+            if is_safetensors
+            else weight_files.pt_streams(file, content, tensors)
+        )
+        return draft.enter_context(contextlib.closing(streams))
 
+    def write(pieces: list[Tensor]) -> None:
+        # The first step of `pt_streams` runs torch's writer.
+        stream = shielded(lambda: next(streams))
+        for piece in filter(Tensor.numel, pieces):
+            stream.write(weight_files.bytes_of(piece))
+
+    def finish() -> None:
+        next(streams, None)
+        draft.close()
+
+    # A safetensors file has its checksums in front, so its tensors are gathered twice.
+    is_safetensors = location.path.endswith(weight_files.SAFETENSORS)
+    crcs = for_each_tensor(_crc_of_pieces) if is_safetensors else []
     with contextlib.ExitStack() as draft:
-        writer = on_first(start)
-        for number, tensor in enumerate(tensors):
-            on_first(weight_files.WeightWriter.write, writer, number, _gather_pieces(communicator, call, tensor))
-        on_first(draft.close)
+        streams = on_first(start)
+        for_each_tensor(write)
+        on_first(finish)
+
+
+def _crc_of_pieces(pieces: list[Tensor]) -> int:
+    return functools.reduce(
+        lambda crc, piece: crc32(weight_files.bytes_of(piece), crc), filter(Tensor.numel, pieces), 0
+    )
 
 
 def _prepare(path: Any, module: nn.Module) -> tuple[StoragePath, dict[str, Any]]:
@@ -153,7 +179,8 @@ def _prepare(path: Any, module: nn.Module) -> tuple[StoragePath, dict[str, Any]]
     copies, names = tied_copies(module), dict[int, str]()
     for name in sorted(content, key=lambda name: name in copies):
         names.setdefault(id(content[name]), name)
-    return location, {name: tensor for name, tensor in content.items() if names[id(tensor)] == name}
+    untied = {name: tensor for name, tensor in content.items() if names[id(tensor)] == name}
+    return location, weight_files.in_safetensors_order(untied)
 
 
 def _gather_pieces(communicator: Communicator, call: Call, tensor: Any) -> list[Tensor]:

@@ -17,15 +17,9 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._buffers: dict[object, list[Tensor]] = {}
-        # The same buffers, by `_identity_of` the tensor that each was last filled from.
-        self._copies: dict[object, Tensor] = {}
 
     def clear(self) -> None:
-        self._buffers, self._copies = {}, {}
-
-    def copy_of(self, tensor: Tensor) -> Tensor | None:
-        """The buffer that has this tensor's values, just after `take`."""
-        return self._copies.get(_identity_of(tensor))
+        self._buffers = {}
 
     @torch.no_grad()
     def take(self, content: Any, copies_shards: bool) -> Any:
@@ -33,7 +27,6 @@ class Snapshots:
 
         Without `copies_shards`, sharded tensors in it are the originals.
         """
-        self._copies = {}
         tensors = {id(tensor): tensor for tensor in find_leaves(content, Tensor)}
         memo: dict[int, Any] = {}
         # Tied weights are different objects in a `state_dict`, and get one buffer.
@@ -48,7 +41,6 @@ class Snapshots:
         groups = list(aliases.values())
         for group, buffer in zip(groups, self._buffers_for([group[0] for group in groups]), strict=True):
             local_part(buffer).copy_(local_part(group[0]))
-            self._copies[_identity_of(group[0])] = buffer
             for tensor in group:
                 view = buffer.detach().requires_grad_(tensor.requires_grad)
                 memo[id(tensor)] = nn.Parameter(view, view.requires_grad) if type(tensor) is nn.Parameter else view

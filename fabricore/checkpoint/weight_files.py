@@ -2,26 +2,33 @@
 
 import contextlib
 import errno
+import functools
 import json
 import shutil
 import struct
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fabricore._utils import torch_compat
 from fabricore._utils.tree import map_leaves
 from fabricore.checkpoint import format as file_format
+from fabricore.checkpoint.integrity import WrongBytes, crc_of_range
+from fabricore.checkpoint.shield import GuardedFile, shielded
 from fabricore.checkpoint.storage import StoragePath
 from fabricore.errors import UsageError
 
+Streams = Generator[IO[bytes], None, None]
+
 SAFETENSORS = ".safetensors"
 _INDEX = "model.safetensors.index.json"
+_CRCS = "fabricore.crc32"
+_ALIGNMENT = 64  # Bytes, as in torch's own archives.
 # The names that the safetensors format has for torch's dtypes.
 _DTYPE_NAMES = {
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
@@ -54,8 +61,7 @@ class SafetensorsReader(contextlib.ExitStack):
             for file in self._files():
                 with file_format.reading(file):
                     path = downloads.enter_context(_local_copy(file))
-                    with safe_open(path, "pt") as opened:
-                        shapes = {name: tuple(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+                    shapes = shielded(functools.partial(_checked_shapes, path))
                 if repeated := shapes.keys() & self.shapes.keys():
                     raise UsageError(f"Several files in {self._location} hold {min(repeated)}. Pass the one to load.")
                 self.shapes |= shapes
@@ -89,9 +95,27 @@ class SafetensorsReader(contextlib.ExitStack):
         return tensor
 
 
+def _checked_shapes(path: str) -> dict[str, tuple[int, ...]]:
+    """The format has no checksums, so `save_raw` puts a CRC-32 for each tensor into its metadata."""
+    try:
+        with safe_open(path, "pt") as opened:
+            shapes = {name: tuple(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+            crcs = json.loads((opened.metadata() or {}).get(_CRCS, "{}"))
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise WrongBytes(str(error)) from None
+    with open(path, "rb") as opened_file, GuardedFile(opened_file) as file:
+        start = 8 + struct.unpack("<Q", file.read(8))[0]
+        header = json.loads(file.read(start - 8)) if crcs else {}
+        for name, crc in crcs.items():
+            begin, end = header[name]["data_offsets"] if name in header else (0, 0)
+            if name not in header or crc != crc_of_range(file, start + begin, end - begin):
+                raise WrongBytes(f"bad CRC-32 for {name!r}. If it was edited, remove {_CRCS!r} from its metadata")
+    return shapes
+
+
 @contextlib.contextmanager
 def _local_copy(file: StoragePath) -> Iterator[str]:
-    with file.open() as source:
+    with file_format.open_part(file) as source:
         if file.is_local:
             yield file.path
             return
@@ -101,67 +125,57 @@ def _local_copy(file: StoragePath) -> Iterator[str]:
             yield copy.name
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
+def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-class WeightWriter:
-    """Writes a file whose layout is fixed first, and whose tensors then arrive one at a time.
-
-    The writers of safetensors and torch need all tensors at once, which is the whole model.
-    """
-
-    def __init__(self, file: IO[bytes], starts: Sequence[int]) -> None:
-        self._file, self._starts = file, starts
-
-    def write(self, number: int, pieces: Sequence[Tensor]) -> None:
-        """The tensor with this number in the layout, cut along dimension 0."""
-        self._file.seek(self._starts[number])
-        for piece in pieces:
-            if piece.numel():
-                self._file.write(_bytes_of(piece))
+# The writers of safetensors and torch need all tensors at once, which is the whole model. These two are generators
+# that yield the stream for each tensor in turn. They never seek, which an upload and a mounted bucket cannot.
 
 
-def lay_out_safetensors(file: IO[bytes], tensors: Mapping[str, Tensor]) -> WeightWriter:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    size = 0
-    # The widest first, so that each tensor is aligned.
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
-        if (dtype := _DTYPE_NAMES.get(str(tensor.dtype).removeprefix("torch."))) is None:
+def in_safetensors_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The widest first, so that each tensor is aligned."""
+    for name, tensor in tensors.items():
+        if str(tensor.dtype).removeprefix("torch.") not in _DTYPE_NAMES:
             raise TypeError(f"{name} is {tensor.dtype}, which safetensors cannot hold. Save to a .pt file.")
-        end = size + tensor.numel() * tensor.element_size()
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
+
+
+def safetensors_streams(file: IO[bytes], tensors: Mapping[str, Tensor], crcs: Sequence[int]) -> Streams:
+    header: dict[str, Any] = {
+        "__metadata__": {"format": "pt", _CRCS: json.dumps(dict(zip(tensors, crcs, strict=True)))}
+    }
+    size = 0
+    for name, tensor in tensors.items():
+        dtype, end = _DTYPE_NAMES[str(tensor.dtype).removeprefix("torch.")], size + _size_of(tensor)
         header[name], size = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [size, end]}, end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)
-    return WeightWriter(file, [8 + len(text) + header[name]["data_offsets"][0] for name in tensors])
+    for _ in tensors:
+        yield file
 
 
-def lay_out_pt(file: IO[bytes], content: Mapping[str, Any], tensors: Sequence[Tensor]) -> WeightWriter:
+def pt_streams(file: IO[bytes], content: Mapping[str, Any], tensors: Sequence[Tensor]) -> Streams:
     """`tensors` are the distinct ones in `content`, in its order, which is that in which torch numbers them."""
     blanks = dict(zip(map(id, tensors), torch_compat.fake_tensors_like(tensors), strict=True))
-    with torch.serialization.skip_data(materialize_fake_tensors=True):
-        torch.save(map_leaves(content, Tensor, lambda tensor: blanks[id(tensor)]), file)
-    file.flush()
-    starts = {}
-    with open(file.name, "rb") as written, zipfile.ZipFile(written) as archive:
-        for record in archive.infolist():
-            # A record's data follows its header of 30 bytes, which ends with the lengths of two more fields.
-            written.seek(record.header_offset + 26)
-            starts[record.filename.partition("/")[2]] = (
-                record.header_offset + 30 + sum(struct.unpack("<HH", written.read(4)))
-            )
-    return WeightWriter(file, [starts[f"data/{number}"] for number in range(len(tensors))])
+    # torch writes the pickle, and leaves holes for the tensors. zipfile then writes each record with its CRC.
+    with tempfile.TemporaryFile() as skeleton, GuardedFile(file, is_read=False) as counted:
+        with torch.serialization.skip_data(materialize_fake_tensors=True):
+            torch.save(map_leaves(content, Tensor, lambda tensor: blanks[id(tensor)]), skeleton)
+        with zipfile.ZipFile(skeleton) as source, zipfile.ZipFile(counted, "w") as archive:
+            for name in source.namelist():
+                if "/data/" in name:
+                    record = zipfile.ZipInfo(name)
+                    # For `mmap=True`. The data follows 30 bytes of header, the name, 20 of sizes, and this padding.
+                    padding = -(counted.tell() + 30 + len(name) + 20 + 4) % _ALIGNMENT
+                    record.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
+                    with archive.open(record, "w", force_zip64=True) as stream:
+                        yield stream
+                # That one promises the offsets of torch's own writer.
+                elif not name.endswith("/.format_version"):
+                    archive.writestr(zipfile.ZipInfo(name), source.read(name))
 
 
-@contextlib.contextmanager
-def seekable_replacement(location: StoragePath) -> Iterator[IO[bytes]]:
-    """`location.rewriting()`, but always a local file, since an upload cannot seek."""
-    with location.rewriting() as file:
-        if location.is_local:
-            yield file
-            return
-        with tempfile.NamedTemporaryFile() as spool:
-            yield spool
-            spool.seek(0)
-            shutil.copyfileobj(spool, file)
+def _size_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from fabricore._utils.env import read_variable
 from fabricore._utils.tree import children_of
 from fabricore.checkpoint.storage import StrPath, storage_path
 from fabricore.collectives.communicator import Communicator
@@ -20,6 +21,8 @@ from fabricore.launch import cluster
 from fabricore.launch.script import session
 
 _LAUNCH = Call("launch")
+# By experiment, the version that this process has claimed last, and the kinds of logger that use it.
+_last_claims: dict[str, tuple[int, set[type]]] = {}
 
 
 class Logger(ABC):
@@ -83,7 +86,7 @@ class Logger(ABC):
         """
 
     def save(self) -> None:  # noqa: B027
-        """Write what is buffered. `Fabric` calls this when a launch ends, and in `teardown`."""
+        """Write what is buffered. `Fabric` calls this before each checkpoint, and when a launch ends."""
 
     def finalize(self, status: str) -> None:
         """End the run. By default this calls `save`.
@@ -120,12 +123,12 @@ class FolderLogger(Logger):
 
     @property
     def version(self) -> int | str:
-        """The run's number or name. By default it is one more than the highest number in the experiment's folder."""
+        """The run's number or name. By default it is the next free number, whose folder is made to claim it."""
         if self._version is None:
             folder = os.path.join(self._root_dir, self._name) or "."
             # In script mode, rank 0 may have made its run's folder before the other ranks get to this line.
             key = f"{type(self).__name__} in {absolute(folder)}"
-            self._version = session.choose_once(key, lambda: _next_version(folder))
+            self._version = session.choose_once(key, lambda: _claim_version(folder, type(self)))
         return self._version
 
     @property
@@ -149,9 +152,21 @@ class FolderLogger(Logger):
         return {f"{self._prefix}-{name}" if self._prefix else str(name): value for name, value in metrics.items()}
 
 
-def _next_version(folder: str) -> int:
-    matches = [re.fullmatch(r"version_([0-9]+)", name) for name in storage_path(folder).names()]
-    return max((int(match[1]) for match in matches if match), default=-1) + 1
+def _claim_version(folder: str, kind: type) -> int:
+    """Of runs that start together, each gets its own number. Loggers of different kinds in one run share theirs."""
+    experiment = storage_path(absolute(folder))
+    number, kinds = _last_claims.get(experiment.path, (0, set()))
+    if kinds and kind not in kinds and (experiment / f"version_{number}").is_claimed_and_empty():
+        kinds.add(kind)
+        return number
+    matches = [re.fullmatch(r"version_([0-9]+)", name) for name in experiment.names()]
+    number = max((int(match[1]) for match in matches if match), default=-1) + 1
+    # Other ranks, and the callers on other nodes, are told the number of rank 0 when they meet.
+    if is_writer() and (read_variable("NODE_RANK") or "0") == "0":
+        while not (experiment / f"version_{number}").claim_folder():
+            number += 1
+        _last_claims[experiment.path] = number, {kind}
+    return number
 
 
 def absolute(folder: str) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fabricore._utils import torch_compat
 from fabricore._utils.stack import warn_once_for_job
 from fabricore.collectives.communicator import Communicator
 from fabricore.control.events import COLLECTIVES
@@ -105,15 +106,8 @@ class DriftCheck:
             by_rank = dict(zip(communicator.ranks, communicator.all_gather_object(_DETAILS, sums), strict=True))
             self.record(self.explain(by_rank, f"after step {self.steps - _PERIOD_STEPS + 1}."))
 
-    def sum_all(self, copy_of: Callable[[Tensor], Tensor | None]) -> Callable[[], dict[str, int]]:
-        """A function that returns the sums of all parameters as they are now. It reads the copies later."""
-        copies = {name: copy for name, parameter in self._parameters if (copy := copy_of(parameter)) is not None}
-        sums = {name: _sum_of_bits(parameter.detach()) for name, parameter in self._parameters if name not in copies}
-        # Reading a device's sums has to stay on the thread whose stream has computed them.
-        known = {name: int(total) for name, total in sums.items()}
-        return lambda: {
-            name: known[name] if name in known else int(_sum_of_bits(copies[name])) for name, _ in self._parameters
-        }
+    def checksums(self, checksum_of: Callable[[Tensor], int]) -> dict[str, int]:
+        return {name: checksum_of(parameter) for name, parameter in self._parameters}
 
     def explain(self, by_rank: Mapping[int, Mapping[str, int]], when: str) -> str | None:
         """The warning, if the sums of this module's replicas differ. Ranks without any sums are left out."""
@@ -138,30 +132,23 @@ class DriftCheck:
             warn_once_for_job(self._communicator.global_rank, warning)
 
 
-def prepare_comparison(
-    checks: Sequence[DriftCheck], copy_of: Callable[[Tensor], Tensor | None]
-) -> Callable[[Communicator], Callable[[], None]]:
-    """For a save: a collective call of the world, on any thread, whose result warns on the user's thread."""
-    pending = [(check, check.steps, check.sum_all(copy_of)) for check in checks if not check.has_warned]
+def compare_at_save(
+    world: Communicator, modules: Sequence[nn.Module], checksum_of: Callable[[Tensor], int]
+) -> Callable[[], None]:
+    """A collective call that compares all weights of the set-up ones among `modules`. Its result warns."""
+    runners = (getattr(torch_compat.uncompiled(module), "_forward_module", None) for module in modules)
+    found = (getattr(runner, "drift", None) for runner in runners)
+    checks = [check for check in found if isinstance(check, DriftCheck) and not check.has_warned]
+    gathered = world.all_gather_object(_AT_SAVE, {check.key: check.checksums(checksum_of) for check in checks})
+    for check in checks:
+        by_rank = {rank: theirs.get(check.key, {}) for rank, theirs in zip(world.ranks, gathered, strict=False)}
+        check.record(check.explain(by_rank, f"at the save after step {check.steps}."))
 
-    def compare(world: Communicator) -> Callable[[], None]:
-        # Ranks collect garbage at different times, so a module that has been dropped may still live on some.
-        gathered = world.all_gather_object(_AT_SAVE, {check.key: sums() for check, _, sums in pending})
-        warnings = []
-        for check, steps, _ in pending:
-            by_rank = {rank: theirs.get(check.key, {}) for rank, theirs in zip(world.ranks, gathered, strict=True)}
-            when = f"at the save after step {steps}. The checkpoint has the weights of rank 0."
-            warnings.append((check, check.explain(by_rank, when)))
+    def warn() -> None:
+        for check in checks:
+            check.warn()
 
-        def warn() -> None:
-            for check, warning in warnings:
-                check.record(warning)
-            for check, _ in warnings:
-                check.warn()
-
-        return warn
-
-    return compare
+    return warn
 
 
 class AveragedParameters:

@@ -18,6 +18,7 @@ from fabricore._utils.tree import cast_floats, find_leaves
 from fabricore.errors import UsageError
 from fabricore.training.dtensor import is_fsdp_unit, is_sharded
 from fabricore.training.fsdp.whole import accept_shards
+from fabricore.training.hugging_face import save_pretrained
 from fabricore.training.precision import Precision
 
 # Takes a memo as for `deepcopy`.
@@ -169,7 +170,7 @@ class FabricModule(nn.Module):
             if torch_compat.uncompiled(self._runner) is not plain:
                 return functools.wraps(value)(functools.partial(self._call_unmarked, value))
             if name == "save_pretrained" and any(map(is_sharded, plain.parameters())):
-                return functools.wraps(value)(functools.partial(_save_pretrained, value))
+                return functools.wraps(value)(functools.partial(save_pretrained, plain, value))
             if is_fsdp_unit(plain):
                 return functools.wraps(value)(functools.partial(_call_unmarked_on_shards, value))
         return value
@@ -233,15 +234,6 @@ def _call_unmarked_on_shards(method: Callable[..., Any], /, *args: Any, **kwargs
             0, f"`generate` ran outside the strategy and the precision, which not every model can. {advice}"
         )
     return result
-
-
-def _save_pretrained(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("state_dict") is None:
-        raise UsageError(
-            "`save_pretrained` cannot write a sharded model. Call `fabric.save_raw(f'{folder}/model.safetensors', "
-            "model)` on every rank, and `model.config.save_pretrained(folder)` on rank 0."
-        )
-    return method(*args, **kwargs)
 
 
 class LocalCopy(FabricModule):

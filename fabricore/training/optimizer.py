@@ -4,11 +4,13 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fabricore.training.dtensor import shard_like
+from fabricore._utils.torch_compat import version_of
+from fabricore.training.dtensor import is_sharded, shard_like
 from fabricore.training.precision import Precision
 
 SCALER_KEY = "grad_scaler"
@@ -34,7 +36,10 @@ class FabricOptimizer:
         return self.optimizer.param_groups
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step(self.optimizer, *args, **kwargs)
+        result = self._step(self.optimizer, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            _mark_gradients(self.optimizer)
+        return result
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.optimizer.zero_grad(*args, **kwargs)
@@ -67,6 +72,31 @@ class FabricOptimizer:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickles and copies are the plain optimizer."""
         return operator.getitem, ((self.optimizer,), 0)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _mark_gradients(optimizer: Optimizer) -> None:
+    """On the tensors themselves, since the next gradient often has the id and the version of the one before."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                gradient.fabricore_stepped_at = version_of(gradient)
+
+
+def pending_gradients(optimizer: Optimizer) -> dict[int, Tensor]:
+    """By the number of their parameter, the gradients that no step of a set-up optimizer is known to have used."""
+    pending = {}
+    for number, parameter in enumerate(parameters_of(optimizer)):
+        gradient = parameter.grad
+        if gradient is None or getattr(gradient, "fabricore_stepped_at", None) == version_of(gradient):
+            continue
+        # All ranks must come to one answer for a sharded gradient, and one shard may be zero by chance.
+        if is_sharded(gradient) or gradient.is_sparse or gradient.any():
+            pending[number] = gradient.detach()
+    return pending
 
 
 def record_replacements(

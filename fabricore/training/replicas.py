@@ -1,6 +1,5 @@
 """`check_replicas`: comparing checksums of everything that should be the same on several ranks."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from numbers import Number
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from zlib_ng.zlib_ng import crc32
 
 from fabricore._utils.text import name_ranks
 from fabricore._utils.tree import Stateful, children_of, find_leaves, name_path
@@ -126,7 +126,7 @@ def _values_of(obj: Any, place: str, names: Mapping[int, str]) -> Iterator[tuple
 
 def _checksum(value: Any, rank: int) -> _Checksum:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return _Checksum((), (str(value.dtype), value.shape, zlib.crc32(value.tobytes())))
+        return _Checksum((), (str(value.dtype), value.shape, crc32(value.tobytes())))
     if not isinstance(value, Tensor):
         return _Checksum((), repr(value))
     if is_lazy(value) or value.is_meta:
@@ -138,16 +138,16 @@ def _checksum(value: Any, rank: int) -> _Checksum:
         if any(placement.is_partial() for placement in value.placements) or not value.device_mesh.get_coordinate():
             shard = ("no replica", rank)
     local = local_part(value.detach())
-    return _Checksum(shard, (str(local.dtype), tuple(local.shape), _crc_of(local)))
+    return _Checksum(shard, (str(local.dtype), tuple(local.shape), crc_of(local)))
 
 
-def _crc_of(tensor: Tensor) -> int:
+def crc_of(tensor: Tensor) -> int:
     if tensor.is_quantized:
-        return _crc_of(tensor.dequantize())
+        return crc_of(tensor.dequantize())
     if tensor.layout is not torch.strided:
         sparse = tensor.to_sparse_coo().coalesce()
-        return _crc_of(sparse.indices()) ^ _crc_of(sparse.values())
+        return crc_of(sparse.indices()) ^ crc_of(sparse.values())
     if (error := tensor_error(tensor)) is not None:
         raise TypeError(f"check_replicas {error}")
     dense = readable(tensor)
-    return zlib.crc32(buffer_of(dense).as_array().data) if dense.numel() else 0
+    return crc32(buffer_of(dense).as_array().data) if dense.numel() else 0

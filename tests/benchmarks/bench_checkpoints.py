@@ -1,17 +1,16 @@
 """What the checks of a long run cost, and how long a background save blocks the loop."""
 
 import functools
+import os
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from fabricore import Fabric
-from fabricore.checkpoint import dcp, integrity
 from fabricore.strategies import DDPStrategy
 from harness import Row, interleave, rows_against
 
@@ -26,10 +25,14 @@ def blocked(start, finish):
     return seconds
 
 
+def large_model():
+    return nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(16)))
+
+
 def save_and_load(fabric, folder, kind):
     import torch.distributed.checkpoint as torch_checkpoint
 
-    model = fabric.setup(nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(16))))
+    model = fabric.setup(large_model())
     state, path, samples = {"model": model}, folder / "last.ckpt", {}
     contenders = {
         "fabricore": (lambda: fabric.save(path, state, blocking=False), lambda future: future.result()),
@@ -47,14 +50,31 @@ def save_and_load(fabric, folder, kind):
     samples = {name: seconds[1:] for name, seconds in samples.items()}
     targets = {"a blocking `save`": 0.15, "torch's `async_save`": 1}
     rows = rows_against(f"Loop blocked by a background save, 256 MiB, {kind}", samples, targets, at_most=True)
+    return rows if kind == "sharded" else rows + against_torch(fabric, folder, model)
 
-    def load_unchecked():
-        unverified = lambda file, weights_only: torch.load(file, "cpu", weights_only=weights_only)  # noqa: E731
-        with mock.patch.object(integrity, "load_verified", unverified), mock.patch.object(dcp.ShardReader, "_check"):
-            fabric.load(path, state)
 
-    samples = interleave({"fabricore": lambda: fabric.load(path, state), "the same without CRCs": load_unchecked}, 7, 0)
-    return rows + rows_against(f"`load`, 256 MiB, {kind}", samples, {"the same without CRCs": 1.6}, at_most=True)
+def against_torch(fabric, folder, model=None):
+    model = model or fabric.setup(large_model())
+    state, path = {"model": model}, folder / "last.ckpt"
+
+    def plain_save():
+        if fabric.is_global_zero:
+            with open(folder / "plain.pt", "wb") as file:
+                torch.save(model.state_dict(), file)
+                file.flush()
+                os.fsync(file.fileno())
+        fabric.barrier()
+
+    def plain_load():
+        model.load_state_dict(torch.load(folder / "plain.pt"))
+        fabric.barrier()
+
+    peer = "`torch.save` and `fsync`"
+    samples = interleave({"fabricore": lambda: fabric.save(path, state), peer: plain_save}, 7, 0)
+    rows = rows_against(f"`save`, 256 MiB, {fabric.world_size} rank(s)", samples, {peer: 1.1}, at_most=True)
+    peer = "`torch.load` and `load_state_dict`"
+    samples = interleave({"fabricore": lambda: fabric.load(path, state), peer: plain_load}, 7, 0)
+    return rows + rows_against(f"`load` with CRCs, 256 MiB, {fabric.world_size} rank(s)", samples, {peer: 1.5})
 
 
 def replica_check(fabric):
@@ -80,4 +100,6 @@ def measure():
     for strategy, kind in (("ddp", "plain"), ("fsdp", "sharded")):
         with tempfile.TemporaryDirectory() as folder:
             rows += Fabric(accelerator="cpu", devices=2, strategy=strategy).launch(save_and_load, Path(folder), kind)
+    with tempfile.TemporaryDirectory() as folder:
+        rows += Fabric(accelerator="cpu", strategy="ddp", devices=1).launch(against_torch, Path(folder))
     return rows

@@ -41,7 +41,6 @@ def assert_same(first, second):
         assert type(first) is type(second) and np.array_equal(first, second)
 
 
-@pytest.mark.filterwarnings("ignore:The checkpoint .* is saved, but holds")
 @pytest.mark.parametrize("strategy", ["single_device", "ddp", "fsdp", FSDPStrategy(state_dict_type="full")])
 def test_a_background_save_holds_the_state_of_its_call(tmp_path, strategy, monkeypatch):
     monkeypatch.setattr(file_format, "write_file", file_format.write_file)
@@ -70,7 +69,7 @@ def test_a_background_save_holds_the_state_of_its_call(tmp_path, strategy, monke
     cpu_fabric(1 if strategy == "single_device" else 2, strategy).launch(job)
     reader = Fabric(accelerator="cpu", devices=1)
     for number in range(3):
-        both = [reader.load(tmp_path / f"{kind}{number}", weights_only=False) for kind in ("blocking", "background")]
+        both = [reader.load(tmp_path / f"{kind}{number}") for kind in ("blocking", "background")]
         assert_same(*both)
         assert both[0]["model"]._metadata == both[1]["model"]._metadata
 
@@ -147,7 +146,7 @@ def test_a_strategy_with_its_own_save_checkpoint_is_called(tmp_path):
 
 def test_buffers_are_kept_and_tied_weights_share_one(tmp_path):
     fabric, weight = Fabric(accelerator="cpu", devices=1), torch.ones(500, 500)
-    snapshots = fabric.strategy._saves.snapshots
+    snapshots = fabric.strategy._saver.background.snapshots
     addresses = [snapshots.take([weight, weight.detach(), torch.ones(n)], True)[0].data_ptr() for n in (1, 2)]
     assert addresses[0] == addresses[1] != weight.data_ptr()
     assert sorted(buffer.numel() for kept in snapshots._buffers.values() for buffer in kept) == [2, 250_000]
@@ -199,7 +198,7 @@ def test_checkpoints_at_a_url_and_bad_arguments(tmp_path):
         checkpoints.save({"step": step}, step)
     state = {"step": None}
     assert checkpoints.restore(state) == state["step"] == 3
-    assert checkpoints._steps() == [3, 2]
+    assert checkpoints._listed() == {2, 3}
     with pytest.raises(KeyError, match="other"):
         checkpoints.restore({"other": 1})
     with pytest.raises(ValueError, match="keep must be at least 1"):

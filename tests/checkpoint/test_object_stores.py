@@ -1,7 +1,10 @@
 """Checkpoints at URLs, against S3 and SFTP servers that the tests start on loopback."""
 
 import contextlib
+import io
+import logging
 import os
+import re
 import socket
 import threading
 import uuid
@@ -10,12 +13,14 @@ import boto3
 import fsspec
 import paramiko
 import pytest
+import torch
 from moto.server import ThreadedMotoServer
 
 from fabricore.errors import FabricoreError
+from fabricore.loggers import CSVLogger
 from fabricore.training.sharded import consolidate
 from recipes import assert_same_bits, make_net, set_up, train, weights
-from support import cpu_fabric
+from support import cpu_fabric, run_python, write_script
 
 NAMES = ["last", "run[1]/l?st*#1"]
 
@@ -33,6 +38,9 @@ class S3:
 
     def write(self, name, content):
         self._client.put_object(Bucket=self._bucket, Key=name, Body=content)
+
+    def read(self, name):
+        return self._client.get_object(Bucket=self._bucket, Key=name)["Body"].read()
 
 
 class Sftp:
@@ -75,6 +83,7 @@ class LocalFiles(paramiko.SFTPServerInterface):
     open = answering(open_handle)
     stat = lstat = answering(attributes)
     list_folder = answering(lambda path: [attributes(entry.path) for entry in os.scandir(path)])
+    chattr = answering(lambda path, attributes: os.chmod(path, attributes.st_mode))
     mkdir = answering(lambda path, _: os.mkdir(path))
     rmdir = answering(os.rmdir)
     remove = answering(os.remove)
@@ -206,6 +215,72 @@ def test_failures_keep_the_old_checkpoint_and_name_no_password(store):
             call()
         assert "secret-word" not in str(caught.value)
     assert store.files() == ["cut", "folder/notes.txt", NAMES[1]]
+
+
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+def test_a_save_to_s3_is_one_upload_and_outlasts_its_script(store, tmp_path, caplog):
+    script = """
+        import logging, sys, time
+        from fabricore import Fabric
+
+        class Slow(dict):
+            def __reduce__(self):
+                time.sleep(0.5)
+                return dict, ()
+
+            def __deepcopy__(self, memo):
+                return self
+
+        fabric, url = Fabric(accelerator="cpu", devices=1), sys.argv[1]
+        try:
+            fabric.save("s3://mistyped/last", {})
+        except FileNotFoundError as error:
+            print(error)
+        try:
+            fabric.checkpoints("s3://mistyped/run").restore({})
+        except FileNotFoundError as error:
+            print(error)
+        fabric.save(f"{url}/last", {"step": 1})
+        fabric.save(f"{url}/last", {"step": 2, "slow": Slow()}, blocking=False)
+        """
+    # A name has to be looked up, which asyncio leaves to an executor.
+    endpoint = os.environ["AWS_ENDPOINT_URL"].replace("127.0.0.1", "localhost")
+    with caplog.at_level(logging.INFO, "werkzeug"):
+        done = run_python(write_script(tmp_path, script), store.url, env={**os.environ, "AWS_ENDPOINT_URL": endpoint})
+    assert done.stdout.count("There is no bucket 'mistyped'") == 2 and "failed" not in done.stderr
+    writes = [re.search(r"(PUT|POST|DELETE) \S+", record.getMessage()) for record in caplog.records]
+    assert [match[0] for match in writes if match] == [f"PUT /{store.url[5:]}/last"] * 2
+    assert torch.load(io.BytesIO(store.read("last")), weights_only=False)["step"] == 2
+
+
+@pytest.mark.slow
+def test_series_and_logs_at_a_url(store):
+    url = store.url
+
+    def run(fabric, steps):
+        state = {"model": fabric.setup(make_net())}
+        series = fabric.checkpoints(f"{url}/run", keep=2)
+        restored = series.restore(state)
+        for step in steps:
+            series.save(state, step)
+        return restored, [CSVLogger(f"{url}/logs").version for _ in range(2)]
+
+    assert [cpu_fabric(2, "fsdp").launch(run, steps) for steps in ([1, 2], [3])] == [(None, [0, 1]), (2, [2, 3])]
+    assert {file.split("/")[1] for file in store.files() if file.startswith("run")} == {
+        "step-00000002.ckpt",
+        "step-00000003.ckpt",
+    }
+
+
+@pytest.mark.parametrize("store", ["sftp"], indirect=True)
+def test_a_file_over_sftp_keeps_its_permissions(store, tmp_path):
+    def run(fabric):
+        fabric.save(f"{store.url}/last", {"step": 1})
+        (tmp_path / "last").chmod(0o600)
+        fabric.save(f"{store.url}/last", {"step": 2})
+
+    cpu_fabric(1).launch(run)
+    assert ((tmp_path / "last").stat().st_mode & 0o777, torch.load(tmp_path / "last")) == (0o600, {"step": 2})
 
 
 @pytest.mark.parametrize("scheme", ["memory://", "file://{}/"])

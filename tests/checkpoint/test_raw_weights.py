@@ -1,10 +1,13 @@
 """`load_raw` and `save_raw`, against the safetensors library, torch and transformers."""
 
 import errno
+import io
 import os
 import resource
 import signal
 import warnings
+import zipfile
+from pathlib import Path
 
 import fsspec
 import peft
@@ -66,6 +69,21 @@ def test_both_formats_go_out_and_come_back(tmp_path, make_fabric):
     del expected["head.weight"]
     assert_close(load_file(tmp_path / "new" / "odd.safetensors"), expected, rtol=0, atol=0)
     assert sorted(os.listdir(tmp_path / "new")) == ["odd.pt", "odd.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["w.safetensors", "w.pt"])
+def test_a_flipped_weight_in_an_export_is_refused(tmp_path, name):
+    fabric, path, model = cpu_fabric(1, "auto"), tmp_path / name, make_net(1)
+    fabric.save_raw(path, make_net(0))
+    assert name != "w.pt" or zipfile.ZipFile(io.BytesIO(path.read_bytes())).testzip() is None
+    whole = path.read_bytes()
+    for tensor in make_net(0).state_dict().values():
+        damaged = bytearray(whole)
+        damaged[whole.index(tensor.numpy().tobytes()) + 1] ^= 4
+        path.write_bytes(damaged)
+        with pytest.raises(FabricoreError, match="damaged"):
+            fabric.load_raw(path, model)
+    assert_same_bits(weights(model), weights(make_net(1)))
 
 
 def test_tensor_parallel_shards(tmp_path):
@@ -199,8 +217,7 @@ def test_a_model_is_loaded_trained_and_exported_in_shards(tmp_path, family):
         fabric.load_raw(tmp_path / "in", model)
         loaded = logits(model)
         step(model, TOKENS.chunk(2)[fabric.global_rank], fabric.backward)
-        with pytest.raises(UsageError, match="save_raw"):
-            model.save_pretrained(tmp_path / "out")
+        model.save_pretrained(tmp_path / "own")
         fabric.save_raw(tmp_path / "out" / "model.safetensors", model)
         if fabric.is_global_zero:
             model.config.save_pretrained(tmp_path / "out")
@@ -210,10 +227,43 @@ def test_a_model_is_loaded_trained_and_exported_in_shards(tmp_path, family):
     loaded, generated = forked(auto_wrap_policy=is_block).launch(run)
     assert_close(loaded, logits(whole))
     step(whole, TOKENS)
-    exported, report = auto_class(family).from_pretrained(tmp_path / "out", output_loading_info=True)
-    assert not any(report.values())
-    assert_close(logits(exported), logits(whole))
+    for folder in ("out", "own"):
+        exported, report = auto_class(family).from_pretrained(tmp_path / folder, output_loading_info=True)
+        assert not any(report.values())
+        assert_close(logits(exported), logits(whole))
     assert_close(generated, continued(whole))
+
+
+def test_save_pretrained_of_a_sharded_model_writes_what_the_whole_one_does(tmp_path):
+    def export(model, folder):
+        model.generation_config.update(eos_token_id=[2, 7])
+        model.save_pretrained(tmp_path / folder)
+
+    def adapted():
+        model = with_adapters(pretrained("llama"))
+        return model.apply(lambda layer: [p.data.add_(1) for p in layer.parameters(recurse=False)])
+
+    def run(fabric):
+        export(model := fabric.setup(pretrained("llama")), "sharded/base")
+        export(fabric.setup(adapted()), "sharded/adapters")
+        with pytest.raises(OSError, match="directory"):
+            model.save_pretrained(f"{__file__}/inside")
+        step(model, TOKENS.chunk(2)[fabric.global_rank], fabric.backward)
+        trained = logits(model)
+        with pytest.raises(DesyncError, match="every rank must call it"):
+            model.save_pretrained(tmp_path / "alone") if fabric.is_global_zero else fabric.barrier()
+        return trained
+
+    def files(folder):
+        found = (path for path in (tmp_path / folder).rglob("*") if path.is_file())
+        return {path.relative_to(tmp_path / folder): path.read_bytes() for path in found}
+
+    trained = forked(auto_wrap_policy=is_block).launch(run)
+    export(whole := pretrained("llama"), "whole/base")
+    export(adapted(), "whole/adapters")
+    assert files("sharded") == files("whole") and b"7" in files("whole")[Path("base/generation_config.json")]
+    step(whole, TOKENS)
+    assert_close(trained, logits(whole))
 
 
 def with_adapters(model):

@@ -4,6 +4,8 @@ import dataclasses
 import os
 import resource
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -190,3 +192,14 @@ def test_the_experiment_of_a_csv_logger(tmp_path):
     experiment.log_metrics({"loss": 0.5}, step=3)
     experiment.save()
     assert Path(experiment.metrics_file_path).read_text().split() == ["loss,step", "0.5,3"]
+
+
+def test_runs_that_start_together_get_their_own_versions(tmp_path):
+    def start(barrier):
+        barrier.wait()
+        return CSVLogger(tmp_path).version
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(start, [threading.Barrier(8)] * 8)) == list(range(8))
+    # The loggers of one run share its folder.
+    assert [kind(tmp_path, "both").version for kind in (CSVLogger, TensorBoardLogger) * 2] == [0, 0, 1, 1]

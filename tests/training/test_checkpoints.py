@@ -6,6 +6,7 @@ import random
 import resource
 import shutil
 import signal
+import string
 import threading
 from collections import OrderedDict
 from pathlib import Path
@@ -313,9 +314,9 @@ def test_pickled_code_runs_only_on_request(alone, tmp_path):
 
 
 def test_saving_an_object_that_needs_pickle_warns(alone, tmp_path):
-    with pytest.warns(UserWarning, match="argparse.Namespace"):
-        alone.save(tmp_path / "last.pt", {"args": argparse.Namespace(lr=1)})
-    assert alone.load(tmp_path / "last.pt", weights_only=False)["args"].lr == 1
+    with pytest.warns(UserWarning, match="string.Template"):
+        alone.save(tmp_path / "last.pt", {"args": argparse.Namespace(prompt=string.Template("$x"))})
+    assert alone.load(tmp_path / "last.pt", weights_only=False)["args"].prompt.substitute(x=1) == "1"
 
 
 @pytest.mark.parametrize("url", ["memory://runs/last", "file://{}/last"])

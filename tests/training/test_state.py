@@ -1,7 +1,6 @@
 """What users put in a checkpoint's state besides a set-up model and its optimizer."""
 
 import builtins
-import collections
 import io
 import os
 import random
@@ -16,7 +15,7 @@ from torch.testing import assert_close
 from fabricore import PerRank
 from fabricore.errors import DesyncError, FabricoreError
 from fabricore.strategies import FSDPStrategy
-from recipes import Block, adam, assert_same_bits, make_net, set_up, train, weights
+from recipes import Block, adam, assert_same_bits, make_net, set_up, weights
 from support import caught_warnings, cpu_fabric
 
 
@@ -95,31 +94,6 @@ def test_per_rank_on_one_rank_only_is_a_desync(tmp_path):
         )
 
 
-@pytest.mark.distributed(world_size=2)
-def test_small_states_that_differ_are_named(fabric, tmp_path):
-    me = fabric.global_rank
-    model, optimizer = set_up(fabric)
-    train(fabric, model, optimizer, range(1))
-    alike = {
-        "model": model,
-        "optimizer": optimizer,
-        "rng": fabric.rng,
-        "nan": [float("nan"), torch.tensor(float("nan"))],
-        "order": dict(sorted({"a": 1, "b": 2}.items(), reverse=me == 1)),
-        "names": {"a", "b", "c"},
-        "best": None if me else 0.5,
-    }
-    differing = {"counter": Counter(me), "loss": 0.5 * me, "net": make_net(me), "queue": collections.deque([me])}
-    with caught_warnings() as caught:
-        fabric.save(tmp_path / "last", alike)
-        assert not caught
-        fabric.save(tmp_path / "last", {**alike, **differing})
-    texts = [text for text in caught if "PerRank" in text]
-    assert len(texts) == (me == 0)
-    for text in texts:
-        assert "rank 0's state['counter'], state['loss'], state['net'], state['queue'], and" in text
-
-
 @pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
 def test_a_lone_parameter_loads_in_place(tmp_path, make):
     def state(value):
@@ -132,8 +106,10 @@ def test_a_lone_parameter_loads_in_place(tmp_path, make):
     first, second = fresh["opt"].param_groups[0]["params"]
     assert first is fresh["first"] and second is fresh["more"]["second"]
     assert (first.item(), second.tolist(), fresh["more"]["n"]) == (5, [5, 5], 5)
-    with pytest.warns(UserWarning, match="it is replaced"):
+    with pytest.raises(ValueError, match=r"state\['first'\] cannot be filled: it is \(3,\), and \(\)"):
         fabric.load(tmp_path / "last", {"first": make(torch.zeros(3))})
+    with pytest.warns(UserWarning, match="it is replaced"):
+        fabric.load(tmp_path / "last", {"first": make(torch.zeros(3))}, strict=False)
 
 
 def test_loading_nothing_warns(tmp_path):
