@@ -36,12 +36,12 @@ from fabricore.errors import UsageError
 from fabricore.launch import cluster
 from fabricore.launch.cluster import ClusterEnvironment
 from fabricore.launch.config import LaunchConfig
-from fabricore.launch.function import launch_function
+from fabricore.launch.in_place import InPlaceRunner
 from fabricore.launch.job import Job, explain
-from fabricore.launch.lasting.in_place import InPlaceRunner
 from fabricore.launch.lasting.processes import ProcessRunner
 from fabricore.launch.lasting.ranks import Runner
 from fabricore.launch.preemption import StopRequests
+from fabricore.launch.processes.launcher import launch_function
 from fabricore.launch.script import session
 from fabricore.launch.store import RANK_PROCESS
 from fabricore.ops import nested, uneven

@@ -7,7 +7,7 @@ they always did. What involves several ranks is fabricore's: the launch, the col
 import importlib
 import importlib.util
 
-from fabricore.launch.worker.imports import ImportWatcher
+from fabricore.launch.imports import ImportWatcher
 
 __all__ = ["install"]
 

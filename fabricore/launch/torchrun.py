@@ -18,9 +18,9 @@ from fabricore.control.network import loopback_interfaces
 from fabricore.control.signing import SECRET
 from fabricore.control.store import listen, serve
 from fabricore.launch.forkserver.reaper import parents
+from fabricore.launch.inherit.process import threads_per_rank
 from fabricore.launch.signals import USER_SIGNALS
 from fabricore.launch.store import LOOPBACK
-from fabricore.launch.worker.inheritance import threads_per_rank
 
 
 def run_script(command: list[str], local_ranks: int, num_nodes: int, node_rank: int, max_restarts: int) -> int:

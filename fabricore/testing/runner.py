@@ -27,7 +27,7 @@ from fabricore._utils.poll import poll
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, SerializationError
 from fabricore.fabric import Fabric
 from fabricore.launch.console.debugger import post_mortem
-from fabricore.launch.function import rank_preparation
+from fabricore.launch.processes.launcher import rank_preparation
 from fabricore.serialization.pickler import from_bytes, pack
 from fabricore.testing.capture import Captures, show_warnings, warnings_written_to
 from fabricore.testing.fixtures import RANK_FIXTURES, RankFixture, RankValues, copied_values, with_rank_requests

@@ -15,7 +15,7 @@ from fabricore import Fabric, ops
 from fabricore._utils.stack import warn_once_for_job
 from fabricore.collectives import TorchCollective
 from fabricore.errors import CollectiveTimeoutError, RankDiedError
-from fabricore.launch.function import Attempt
+from fabricore.launch.processes.launcher import Attempt
 from fabricore.launch.signals import replace_handler, restore_handler
 from fabricore.strategies import FSDPStrategy
 from support import cpu_fabric, free_port, run_python, wait_until, write_script

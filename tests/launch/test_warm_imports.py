@@ -26,7 +26,7 @@ HARMFUL = {
     "patches_torch": "import torch; torch.nn.Linear.extra_repr = lambda self: ''",
     "depends_on_a_patch": "import patches_torch",
     "imports_own": "import own",
-    "dies_outside_ranks": "import sys; 'fabricore.launch.worker.main' in sys.modules and os.getpgrp() != os.getpid() "
+    "dies_outside_ranks": "import sys; 'fabricore.launch.processes.worker' in sys.modules and os.getpgrp() != os.getpid() "
     "and os._exit(1)",
 }
 HARMLESS = """

@@ -28,8 +28,8 @@ from fabricore.launch.console.messages import Attach, Detach, Line, Read, Write,
 from fabricore.launch.console.terminal import input_descriptor
 from fabricore.launch.failures import DEBUGGED_AT, is_connection_error
 from fabricore.launch.forkserver.messages import receive, send
+from fabricore.launch.imports import ImportWatcher
 from fabricore.launch.output import flush_standard_streams
-from fabricore.launch.worker.imports import ImportWatcher
 
 POST_MORTEM = "FABRICORE_POST_MORTEM"
 # The value of PYTHONBREAKPOINT for a script that is run again, until it has joined its world.

@@ -12,8 +12,8 @@ from typing import Any
 from fabricore.launch.console.host import running_shell
 from fabricore.launch.console.messages import Publish, connect
 from fabricore.launch.forkserver.messages import send
+from fabricore.launch.imports import ImportWatcher
 from fabricore.launch.output import flush_standard_streams
-from fabricore.launch.worker.imports import ImportWatcher
 
 # This rank's, once it has one. It is per process on purpose, as IPython's own is.
 _shell: Any = None

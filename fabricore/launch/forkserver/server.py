@@ -28,7 +28,7 @@ def main(caller: str, descriptor: str) -> None:
     began = time.monotonic()
     # These import torch, so they must come after the variable is set.
     from fabricore.launch.forkserver.warm import Preloader
-    from fabricore.launch.worker.main import run_rank, warm_up
+    from fabricore.launch.processes.worker import run_rank, warm_up
 
     # The connection of the request that is being served. A fork that kept it open would keep the caller waiting.
     connection = listener

@@ -38,7 +38,7 @@ from fabricore._utils.text import name_error
 from fabricore.launch.forkserver import usage
 from fabricore.launch.forkserver.installed import Sources, is_installed, is_standard
 from fabricore.launch.forkserver.usage import ImportContext, file_of
-from fabricore.launch.worker.inheritance import torch_settings
+from fabricore.launch.inherit.process import torch_settings
 
 _LONGEST_IMPORT_SECONDS = 120  # One that takes longer is taken to hang.
 # Variables that differ by rank or by launch, besides those that ranks have been seen to change.

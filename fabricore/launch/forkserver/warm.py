@@ -23,7 +23,7 @@ from fabricore.launch.forkserver.installed import is_installed, is_standard
 from fabricore.launch.forkserver.reaper import PARENT_CHECK_SECONDS, RankMain, Reaper, die_with_parent, outlive_parent
 from fabricore.launch.forkserver.usage import ImportContext, Usage
 from fabricore.launch.forkserver.vetting import Importer
-from fabricore.launch.worker.inheritance import find_thread_pools_again
+from fabricore.launch.inherit.process import find_thread_pools_again
 
 _NOTE_BYTES = 1024  # For the name of a module and the reason for refusing it.
 _MOST_REFUSALS_IN_A_PACKAGE = 2  # Each costs a new warm server, so after these the whole package is left to the ranks.

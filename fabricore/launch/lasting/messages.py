@@ -8,7 +8,7 @@ from typing import Any
 
 from fabricore.control.events import RankExit
 from fabricore.launch.failures import RankFailure
-from fabricore.launch.worker.payload import ModuleFiles
+from fabricore.launch.processes.payload import ModuleFiles
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,15 @@ from fabricore.control.watchdog import log
 from fabricore.errors import FabricoreError, RankDiedError, UsageError, copy_error
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.console.debugger import POST_MORTEM
-from fabricore.launch.function import Attempt, prepare_launch, room_for_descriptors, unpickle_results
+from fabricore.launch.inherit.process import notebook_cells, working_directory
 from fabricore.launch.job import Job
 from fabricore.launch.lasting import worker
 from fabricore.launch.lasting.messages import Recover, Run, Stop
 from fabricore.launch.lasting.ranks import stopped_error
 from fabricore.launch.lasting.supervisor import RunSupervisor
+from fabricore.launch.processes.launcher import Attempt, prepare_launch, room_for_descriptors, unpickle_results
+from fabricore.launch.processes.payload import Payload, can_pickle, pack_job
 from fabricore.launch.signals import DeferredSignals
-from fabricore.launch.worker.inheritance import notebook_cells, working_directory
-from fabricore.launch.worker.payload import Payload, can_pickle, pack_job
 
 _STATE_IS_GONE = "All ranks have been ended, and their state is gone. Call `fabric.start()` for new ones."
 

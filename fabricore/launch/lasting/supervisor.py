@@ -15,15 +15,15 @@ from fabricore.launch.failures import RankFailure, root_error
 from fabricore.launch.forkserver import messages
 from fabricore.launch.forkserver.client import ReaperHandle
 from fabricore.launch.lasting.messages import RunEnded
-from fabricore.launch.store import LaunchStore
-from fabricore.launch.supervisor import (
+from fabricore.launch.processes.payload import PackedObject
+from fabricore.launch.processes.supervisor import (
     INTERRUPT_AFTER_SECONDS,
     KILL_AFTER_SECONDS,
     REPEAT_STOP_SECONDS,
     STEP_SECONDS,
     Supervisor,
 )
-from fabricore.launch.worker.payload import PackedObject
+from fabricore.launch.store import LaunchStore
 
 # From a failure to giving up on a rank that does not leave the run. Killing it loses the state of all ranks, so this
 # covers a long call of native code.

@@ -25,8 +25,9 @@ from fabricore.launch.job import Job, Member
 from fabricore.launch.lasting.messages import Recover, Run, RunEnded, Stop
 from fabricore.launch.lasting.modules import EditedModules
 from fabricore.launch.output import flush_standard_streams
-from fabricore.launch.worker import main, payload
-from fabricore.launch.worker.payload import ModuleFiles, ModuleFinder, PackedObject, receive_packed
+from fabricore.launch.processes import payload
+from fabricore.launch.processes import worker as main
+from fabricore.launch.processes.payload import ModuleFiles, ModuleFinder, PackedObject, receive_packed
 from fabricore.serialization import classes
 
 # The names in `__main__` that a `%%ranks` cell has assigned. The caller's variables never replace these. It is per

@@ -34,13 +34,13 @@ from fabricore.launch.console.host import DebuggerQuit, running_shell
 from fabricore.launch.forkserver import client
 from fabricore.launch.forkserver.messages import Command
 from fabricore.launch.forkserver.reaper import die_with_parent, use_scratch_folder
-from fabricore.launch.function import has_launched, record_launch
+from fabricore.launch.inherit.process import threads_per_rank, use_threads
 from fabricore.launch.output import fill_closed_descriptors, flush_standard_streams
+from fabricore.launch.processes.launcher import has_launched, record_launch
+from fabricore.launch.processes.supervisor import INTERRUPT_AFTER_SECONDS, KILL_AFTER_SECONDS, STEP_SECONDS, Supervisor
 from fabricore.launch.script import hydra, rerun
 from fabricore.launch.script.streams import StalledStream
 from fabricore.launch.store import check_variables, open_launch_store
-from fabricore.launch.supervisor import INTERRUPT_AFTER_SECONDS, KILL_AFTER_SECONDS, STEP_SECONDS, Supervisor
-from fabricore.launch.worker.inheritance import threads_per_rank, use_threads
 
 # This variable is set for the ranks that run the script again.
 _IS_RERUN = "FABRICORE_SCRIPT_RANK"

@@ -12,10 +12,10 @@ import torch
 
 from fabricore.launch.failures import RankFailure
 from fabricore.launch.forkserver.usage import Usage
-from fabricore.launch.worker.coverage import Measurement
-from fabricore.launch.worker.inheritance import GlobalState, ProcessEnv
-from fabricore.launch.worker.payload import ModuleFiles
-from fabricore.launch.worker.script_setup import ScriptSetup
+from fabricore.launch.inherit.coverage import Measurement
+from fabricore.launch.inherit.process import GlobalState, ProcessEnv
+from fabricore.launch.inherit.script_setup import ScriptSetup
+from fabricore.launch.processes.payload import ModuleFiles
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from typing import Any
 
 import torch
 
-from fabricore.launch.worker.inheritance import notebook_cells
+from fabricore.launch.inherit.process import notebook_cells
 from fabricore.serialization.classes import find_in
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

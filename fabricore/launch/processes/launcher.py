@@ -23,19 +23,19 @@ from fabricore.launch.console.debugger import wants_post_mortem
 from fabricore.launch.console.host import running_shell
 from fabricore.launch.forkserver import client, messages
 from fabricore.launch.forkserver.client import ReaperHandle
+from fabricore.launch.inherit.coverage import Measurement
+from fabricore.launch.inherit.patches import find_suspects
+from fabricore.launch.inherit.process import GlobalState, ProcessEnv, threads_per_rank, working_directory
+from fabricore.launch.inherit.script_setup import ScriptSetup
 from fabricore.launch.job import Job
 from fabricore.launch.output import fill_closed_descriptors
+from fabricore.launch.processes.messages import WorkerSpec
+from fabricore.launch.processes.payload import Payload, pack_job
+from fabricore.launch.processes.supervisor import Supervisor
+from fabricore.launch.processes.worker import run_rank, spawned_main
 from fabricore.launch.script.hydra import HydraJob, current_job
 from fabricore.launch.signals import DeferredSignals
 from fabricore.launch.store import LaunchStore, check_variables, open_launch_store
-from fabricore.launch.supervisor import Supervisor
-from fabricore.launch.worker.coverage import Measurement
-from fabricore.launch.worker.inheritance import GlobalState, ProcessEnv, threads_per_rank, working_directory
-from fabricore.launch.worker.main import run_rank, spawned_main
-from fabricore.launch.worker.messages import WorkerSpec
-from fabricore.launch.worker.patches import find_suspects
-from fabricore.launch.worker.payload import Payload, pack_job
-from fabricore.launch.worker.script_setup import ScriptSetup
 from fabricore.serialization import classes
 
 AnySupervisor = TypeVar("AnySupervisor", bound=Supervisor)

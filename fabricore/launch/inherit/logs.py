@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fabricore._utils.stack import warn_at_users_line
-from fabricore.launch.worker.imports import ImportWatcher
+from fabricore.launch.imports import ImportWatcher
 from fabricore.serialization.pickler import Packer, from_bytes
 
 # The top-level packages whose handlers and filters belong to one process. torch sets up its own on each rank.

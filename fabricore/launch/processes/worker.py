@@ -34,13 +34,13 @@ from fabricore.launch.failures import failure_of, is_connection_error
 from fabricore.launch.forkserver import usage
 from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.forkserver.reaper import use_scratch_folder
+from fabricore.launch.imports import ImportWatcher
+from fabricore.launch.inherit.process import GlobalState, blas_libraries, use_threads
+from fabricore.launch.inherit.script_setup import report_losses
 from fabricore.launch.job import Job, explain
 from fabricore.launch.output import flush_standard_streams, reopen_standard_streams
-from fabricore.launch.worker.imports import ImportWatcher
-from fabricore.launch.worker.inheritance import GlobalState, blas_libraries, use_threads
-from fabricore.launch.worker.messages import Failed, Returned, WorkerSpec
-from fabricore.launch.worker.payload import ModuleFinder, PackedObject, receive_packed, unpack_job
-from fabricore.launch.worker.script_setup import report_losses
+from fabricore.launch.processes.messages import Failed, Returned, WorkerSpec
+from fabricore.launch.processes.payload import ModuleFinder, PackedObject, receive_packed, unpack_job
 from fabricore.serialization.pickler import pack
 
 _LINGER_SECONDS = 1.0  # A finished rank stays this long at most, since closing a connection can drop unread data.

@@ -29,11 +29,11 @@ from fabricore.launch.console.server import Console
 from fabricore.launch.failures import RankFailure, root_error
 from fabricore.launch.forkserver import messages
 from fabricore.launch.forkserver.client import ReaperHandle
+from fabricore.launch.inherit.script_setup import NotInherited
 from fabricore.launch.output import OutputForwarder
+from fabricore.launch.processes.messages import Failed, MayExit, Returned
+from fabricore.launch.processes.payload import receive_packed
 from fabricore.launch.store import LaunchStore
-from fabricore.launch.worker.messages import Failed, MayExit, Returned
-from fabricore.launch.worker.payload import receive_packed
-from fabricore.launch.worker.script_setup import NotInherited
 
 STEP_SECONDS = 0.05  # The longest wait of one step, and so how late a deadline, a signal or an event is noticed.
 INTERRUPT_AFTER_SECONDS = (

@@ -14,9 +14,9 @@ import torch
 from fabricore._utils import torch_compat
 from fabricore.launch.forkserver import usage
 from fabricore.launch.forkserver.messages import receive, send
-from fabricore.launch.worker.imports import ImportWatcher
-from fabricore.launch.worker.logs import LoggingState
-from fabricore.launch.worker.patches import Suspect
+from fabricore.launch.imports import ImportWatcher
+from fabricore.launch.inherit.logs import LoggingState
+from fabricore.launch.inherit.patches import Suspect
 from fabricore.serialization.pickler import Packer, from_bytes
 
 _PLAIN = int | float | str | None
