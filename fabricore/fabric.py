@@ -254,7 +254,7 @@ class Fabric:
         """
         self._tell_loggers("_before_launch")
         compares_loggers = self._strategy._meets_other_callers() and self._may_compare_loggers()
-        around = functools.partial(Fabric._call_on_rank, self, chosen_seed(), False)
+        around = functools.partial(Fabric._call_on_rank, self, chosen_seed(), False, logger_event="save")
         job = Job(self._strategy, print, (self,), {}, False, around)
         ranks = LastingRanks(self._strategy._start_runner(job, self._stop_lasting), self._job_of_run)
         if compares_loggers:

@@ -14,7 +14,7 @@ from fabricore.errors import UsageError
 from fabricore.fabric import Fabric
 from fabricore.launch.console.display import rank_shell
 from fabricore.launch.lasting.ranks import LastingRanks, latest_running
-from fabricore.launch.lasting.worker import own_names
+from fabricore.launch.processes.worker import own_names
 from fabricore.serialization.pickler import Packer
 
 # A value in each of the formats that a notebook can show, and the metadata of those.

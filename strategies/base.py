@@ -38,10 +38,9 @@ from fabricore.launch.cluster import ClusterEnvironment
 from fabricore.launch.config import LaunchConfig
 from fabricore.launch.in_place import InPlaceRunner
 from fabricore.launch.job import Job, explain
-from fabricore.launch.lasting.processes import ProcessRunner
 from fabricore.launch.lasting.ranks import Runner
 from fabricore.launch.preemption import StopRequests
-from fabricore.launch.processes.launcher import launch_function
+from fabricore.launch.processes.launcher import ProcessLauncher
 from fabricore.launch.script import session
 from fabricore.launch.store import RANK_PROCESS
 from fabricore.ops import nested, uneven
@@ -479,7 +478,7 @@ class Strategy:
             # The other ranks reach the same `launch(fn)` in their own run of the script, and take the branch above.
             self._launch_script(for_function=True)
             return job.run_here(one_process=False)
-        return launch_function(job, self._launch_config(), self._start_method == "fork")
+        return ProcessLauncher(self._launch_config(), self._start_method == "fork").launch(job)
 
     def _start_runner(self, job: Job, on_stop: Callable[[], None]) -> Runner:
         """Start lasting ranks, or join those that there are. `on_stop` tears down a world that this has joined."""
@@ -493,7 +492,7 @@ class Strategy:
             if self.runs_in_one_process or find_outer_world() is not None or self._start_method == "popen":
                 self._launch_script(for_function=True)
                 return InPlaceRunner(self, self.runs_in_one_process, on_stop)
-            return ProcessRunner(job, self._launch_config(), self._start_method == "fork")
+            return ProcessLauncher(self._launch_config(), self._start_method == "fork").start(job)
         finally:
             self._backend = chosen
 

@@ -16,6 +16,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from fabricore.errors import RemoteError
 
@@ -99,6 +100,24 @@ def set_multiprocessing_temp_folder(folder: str | None) -> None:
 def _multiprocessing_settings() -> dict[str, object]:
     """The settings that a process of multiprocessing hands down to its children."""
     return multiprocessing.current_process()._config  # type: ignore[attr-defined,no-any-return]
+
+
+def reduce_mock(mock: Any) -> tuple[Any, ...] | None:
+    """How to pickle a mock, with its configuration and without its calls. `None` if this is no mock."""
+    module = sys.modules["unittest.mock"]
+    if not issubclass(type(mock), module.NonCallableMock):
+        return None
+    # Each mock has a class of its own, which holds its magic methods.
+    records = ("_mock_call", "_mock_mock_calls", "method_calls", "_mock_await")
+    state = {name: value for name, value in vars(mock).items() if not name.startswith(records)}
+    magic = {name: value for name, value in vars(type(mock)).items() if isinstance(value, module.NonCallableMock)}
+    return type(mock).__bases__[-1], (), (state, magic), None, None, _restore_mock
+
+
+def _restore_mock(mock: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    vars(mock).update(state[0])
+    for name, method in state[1].items():
+        setattr(type(mock), name, method)
 
 
 def raise_in_main_thread(error: BaseException) -> None:

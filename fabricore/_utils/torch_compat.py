@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 import operator
 import pickle
@@ -210,6 +211,18 @@ def changed_options() -> list[tuple[str, str, Any]]:
         # torch 2.6 counts a container as changed once it has been read, and each rank would import the compiler for it.
         if not (isinstance(value, set | list | dict) and value == module._config[option].default)
     ]
+
+
+@contextlib.contextmanager
+def after_worker_signal_handlers(function: Callable[[], object]) -> Iterator[None]:
+    """Have the loader workers that are forked in this block call `function`, once torch has set their handlers."""
+    module: Any = importlib.import_module("torch.utils.data._utils.signal_handling")
+    set_handlers = module._set_worker_signal_handlers
+    module._set_worker_signal_handlers = lambda: (set_handlers(), function())
+    try:
+        yield
+    finally:
+        module._set_worker_signal_handlers = set_handlers
 
 
 def compiler_stance() -> str:

@@ -22,6 +22,7 @@ from fabricore.collectives import objects, p2p, tensors
 from fabricore.collectives.queue import Handle, WorkQueue
 from fabricore.collectives.tracing import Recorder, TracingTransport
 from fabricore.collectives.work import AgreedError, Group, Work
+from fabricore.control.deadlock import calling_threads
 from fabricore.control.deferred import History, StallCheck
 from fabricore.control.events import COLLECTIVES, AbortEvent, RankExit, SequenceNumbers, root_cause
 from fabricore.control.fingerprint import Call, CallReport
@@ -39,6 +40,8 @@ from fabricore.transport.reduce import op_error
 from fabricore.transport.select import Topology
 
 T = TypeVar("T")
+
+_MAIN_THREAD = threading.main_thread().ident
 
 # All of this process's, so that a forked child can disable them.
 _communicators: weakref.WeakSet["Communicator"] = weakref.WeakSet()
@@ -483,6 +486,8 @@ class Communicator:
         work = Work(self._group, call, is_collective, timeout or self.timeout, buffers)
         if queue is not None:
             work.site = queue.site
+        if work.thread != _MAIN_THREAD and self._monitor is not None:
+            calling_threads.add(threading.current_thread())
         # Python switches threads and runs signal handlers only at calls and loops. There is none between this test
         # and the assignments, nor in the `finally` block.
         if self._running is not None:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from fabricore.control.deadlock import blocked_threads
+from fabricore.control.deadlock import blocked_threads, calling_threads
 
 
 class Handle:
@@ -59,10 +59,12 @@ class WorkQueue:
         self._is_closed = False
         self._thread = threading.Thread(target=self._serve, name="async-collectives", daemon=True)
         blocked_threads[self._thread] = lambda: not self._pending or self._runner not in (None, self._thread)
+        calling_threads.add(self._thread)
         self._thread.start()
 
     def submit(self, function: Callable[[], Any], site: str) -> Handle:
         handle = Handle(self, function, site)
+        calling_threads.add(threading.current_thread())
         if self._runner is threading.current_thread():
             # A callback, such as a comm hook's, may wait for a call of its own. That cannot queue behind the callback.
             self._execute(handle)

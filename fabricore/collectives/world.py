@@ -22,7 +22,7 @@ from fabricore.collectives.c10d.census import GroupCensus, check_in_step
 from fabricore.collectives.c10d.stalls import PlainStallCheck, plain_mismatch, recent_plain_calls
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.tracing import Recorder, start_recording
-from fabricore.control.events import RankExit, rank_exit_of
+from fabricore.control.events import LARGEST_EVENT, RankExit, rank_exit_of
 from fabricore.control.monitor import Monitor
 from fabricore.control.peers import StackDump, this_process
 from fabricore.control.rendezvous import Rendezvous, StoreClosedError
@@ -63,6 +63,8 @@ class World:
         self.device = CPU
         # The variables that point gloo and NCCL at the right network interface.
         self.interfaces: dict[str, str] = {}
+        # Whether the errors of lasting ranks reach the user through a supervisor, and not through the other ranks.
+        self.has_supervisor_for_runs = False
         # Whether a collective made the default group, and so may destroy it.
         self.owns_default_group = False
         # The collectives that work on this world.
@@ -258,7 +260,8 @@ class World:
         if root_rank is None and rank_exit.rank != self.rank:
             root_rank = rank_exit.rank
         numbers = {communicator.id: communicator.sequence_numbers.copy() for communicator in communicators}
-        event = rank_exit.for_the_event_log()
+        # Only ranks that raise root causes need the exception itself, and the log of lasting ranks only ever grows.
+        event = rank_exit.for_the_event_log(LARGEST_EVENT if run is None or not self.has_supervisor_for_runs else 0)
         return replace(event, rank=self.rank, sequence_numbers=numbers, final=final, root_rank=root_rank, run=run)
 
     def begin_run(self) -> None:
@@ -266,10 +269,15 @@ class World:
         self.monitor.run = self._runs = self._runs + 1
 
     def end_run(self, failure: RankExit | None) -> RankExit:
-        """Return the event which tells the other ranks that this one has left the run. It is not yet published."""
-        self.monitor.run = None
-        rank_exit = failure or RankExit(self.rank, self.process.host, "finished")
-        return self._event(rank_exit, list(self._communicators.values()), self.connection.supervised, self._runs)
+        """Return the event which tells the other ranks that this one has left the run. It is not yet published.
+
+        Without `begin_run`, the run was this rank's only one, and the event is its last.
+        """
+        run, self.monitor.run = self.monitor.run, None
+        self._has_posted_final_exit |= run is None
+        plain_calls = recent_plain_calls() if run is None else {}
+        rank_exit = failure or RankExit(self.rank, self.process.host, "finished", plain_calls=plain_calls)
+        return self._event(rank_exit, list(self._communicators.values()), self.connection.supervised, run)
 
     def drain(self) -> None:
         """Wait for the asynchronous calls in all groups."""
@@ -312,6 +320,7 @@ class World:
                 old_id = communicator.id
                 communicator.reopen(topology.open_transport(self._ranks_on_host, False), topology.group_id)
                 self.monitor.forget(old_id, self._keys.pop(old_id, []))
+                self.monitor.aborts.pop(old_id, None)
                 self._keys[communicator.id] = topology.keys
             # A group of our backend also has connections of its own.
             if (reopen := getattr(self._groups[name](), "reopen", None)) is not None:

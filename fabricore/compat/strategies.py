@@ -24,7 +24,7 @@ import fabricore
 from fabricore import strategies
 from fabricore.collectives import Collective
 from fabricore.compat import install
-from fabricore.launch.processes.launcher import rank_preparation
+from fabricore.launch.processes.inheritance import rank_preparation
 from fabricore.training.precision import Precision
 
 T = TypeVar("T")

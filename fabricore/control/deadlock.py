@@ -5,18 +5,27 @@ publishes its edges of the wait-for graph. An edge may be out of date when it is
 proves a deadlock: none of its ranks can leave its call before the next one has left its own.
 """
 
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
+from fabricore._utils import torch_compat
 from fabricore.control.events import SequenceNumbers
 from fabricore.control.fingerprint import CallReport
 
-# Parts of the names of threads that are known to make no collective calls.
-_HARMLESS_THREADS = ("fabricore-", "QueueFeederThread", "_pin_memory_loop", "tqdm_monitor")
+# How long a thread that has made no call yet gets to make its first, before the other threads count as deadlocked.
+_FIRST_CALL_SECONDS = 8.0
 
+# The threads that have made calls. It is per process on purpose: any of them may use any group.
+calling_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 # For threads that run or wait for asynchronous calls: whether it can make no call until one that runs has ended.
 blocked_threads: dict[threading.Thread, Callable[[], bool]] = {}
+
+
+class HelperThread(threading.Thread):
+    """A thread of fabricore's that never makes a call which the user's threads on other ranks could be waiting for."""
 
 
 class WaitForEdge(NamedTuple):
@@ -36,13 +45,18 @@ class WaitForEdge(NamedTuple):
         return reached is not None and reached.get(key, 0) < number
 
 
-def is_only_caller(caller: threading.Thread | None = None) -> bool:
-    """Whether no other thread than this one, or `caller`, can make calls, and so still end a seeming deadlock."""
-    others = [thread for thread in threading.enumerate() if thread is not (caller or threading.current_thread())]
-    return all(
-        any(name in thread.name for name in _HARMLESS_THREADS) or blocked_threads.get(thread, bool)()
-        for thread in others
-    )
+def is_only_caller(waited: float, caller: threading.Thread | None = None) -> bool:
+    """Whether no other thread is going to end a seeming deadlock, in which this one, or `caller`, has `waited`."""
+    me, main = caller or threading.current_thread(), threading.main_thread()
+    # Autograd's threads stay for good, but run Python only during a backward pass, for which the main thread waits.
+    running = sys._current_frames().keys() - {me.ident, main.ident if torch_compat.is_in_backward() else None}
+    for thread in threading.enumerate():
+        may_call = thread.ident in running and not (
+            isinstance(thread, HelperThread) or blocked_threads.get(thread, bool)()
+        )
+        if may_call and (thread is main or thread in calling_threads or waited < _FIRST_CALL_SECONDS):
+            return False
+    return True
 
 
 def cycle_through(start: int, edges: Mapping[int, WaitForEdge]) -> list[int]:

@@ -61,9 +61,9 @@ class RankExit:
     def is_failure(self) -> bool:
         return self.how in ("raised", "died")
 
-    def for_the_event_log(self) -> "RankExit":
+    def for_the_event_log(self, size: int = LARGEST_EVENT) -> "RankExit":
         """A copy that is final, and small enough for the store."""
-        return replace(self, final=True, failure=self.failure and self.failure.within(LARGEST_EVENT))
+        return replace(self, final=True, failure=self.failure and self.failure.within(size))
 
     def as_error(self) -> FabricoreError:
         """What the surviving ranks raise for this failure."""
@@ -110,6 +110,11 @@ class WarningClaim:
 @dataclass(frozen=True)
 class SigtermHandled:
     """All ranks now call `should_stop`, so SIGTERM asks them to finish and is not to end them or their caller."""
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    """A rank has had a signal that `should_stop` answers. If the ranks are started again, the new ones are told."""
 
 
 @dataclass(frozen=True)

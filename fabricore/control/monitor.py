@@ -5,18 +5,20 @@ cut. Other threads read the monitor's attributes, which it only appends to or re
 """
 
 import contextlib
+import logging
 import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 import torch.distributed as dist
 
 from fabricore._utils.poll import Clock, running_clock
 from fabricore._utils.stack import main_stack
-from fabricore.control.deadlock import WaitForEdge
+from fabricore.control.deadlock import HelperThread, WaitForEdge
 from fabricore.control.events import (
     AbortEvent,
     EventLog,
@@ -26,6 +28,7 @@ from fabricore.control.events import (
     SequenceNumbers,
     SigtermHandled,
     StatusRequest,
+    StopRequested,
     WarningClaim,
 )
 from fabricore.control.store import StoreConnection, delete_keys
@@ -40,6 +43,15 @@ _REPLY_SECONDS_PER_RANK = 0.005  # Added to that, since the store takes the repl
 _STOP_SECONDS = 1.0  # How long `stop` waits for a thread that may be blocked in a call to the store.
 _PAUSE_SECONDS = 30.0  # How long a `Pause` counts. Its holder may be lost with its host, and never end it.
 _REPEAT_PAUSE_SECONDS = 10.0  # Leaves room for a store that is slow.
+
+
+@contextlib.contextmanager
+def _surviving() -> Iterator[None]:
+    """A diagnostic that fails must not cost the job its monitor. If the store is lost, reading the log finds that."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger("fabricore").debug("A step of the monitor has failed.", exc_info=True)
 
 
 class _Wakeup:
@@ -114,7 +126,7 @@ class Monitor:
         self.warning_owners: dict[str, int] = {}
         # What this rank last published with `publish_edge`. It holds while the rank's sequence numbers are the same.
         self.last_edge: WaitForEdge | None = None
-        self.is_sigterm_handled = False
+        self.is_sigterm_handled = self.is_stop_requested = False
         self.store_is_lost = False
         self._connection = connection
         self._on_poll = on_poll
@@ -133,7 +145,7 @@ class Monitor:
         self._old_keys: deque[tuple[dist.Store, str]] = deque()
         self._wake = _Wakeup()
         self._stopping = False
-        self._thread = threading.Thread(target=self._run, name="fabricore-monitor", daemon=True)
+        self._thread = HelperThread(target=self._run, name="fabricore-monitor", daemon=True)
         self._thread.start()
 
     @property
@@ -214,7 +226,8 @@ class Monitor:
                 interval = _REPLY_POLL_SECONDS if self._status_requests else _IDLE_POLL_SECONDS
                 self._wake.wait(max(interval, self.poll_interval))
                 if self._on_poll is not None:
-                    self._on_poll()
+                    with _surviving():
+                        self._on_poll()
                 if self._stopping and not self._outbox:
                     return
                 if not self.store_is_lost:
@@ -239,17 +252,22 @@ class Monitor:
                 self._repeat_pause_at += _REPEAT_PAUSE_SECONDS
                 self._events.add(Pause(self._pause_holder, True))
             for entry, _ in posts:
-                self._events.add(entry)
+                with _surviving():
+                    self._events.add(entry)
             while self._old_keys:
                 delete_keys(*self._old_keys.popleft())
             for communicator_id, check in self.stall_checks.copy().items():
-                if communicator_id not in self.aborts and (error := check(self._connection.store)) is not None:
-                    self._events.add(AbortEvent(communicator_id, error))
+                with _surviving():
+                    if communicator_id not in self.aborts and (error := check(self._connection.store)) is not None:
+                        self._events.add(AbortEvent(communicator_id, error))
             # The events are read after the edges. A wait that has ended in an error since it published its edge has
             # then left an abort event, and its edge is dropped.
-            edges = self._exchange_edges()
+            edges = {}
+            with _surviving():
+                edges = self._exchange_edges()
             for event in self._events.read():
-                self._handle(event)
+                with _surviving():
+                    self._handle(event)
             self.edges = {rank: edge for rank, edge in edges.items() if edge.communicator_id not in self.aborts}
             requests = self._status_requests
             for replies, log in requests.items():
@@ -301,11 +319,17 @@ class Monitor:
             self.warning_owners.setdefault(event.key, event.rank)
         elif isinstance(event, SigtermHandled):
             self.is_sigterm_handled = True
+        elif isinstance(event, StopRequested):
+            self.is_stop_requested = True
         elif isinstance(event, Pause):
             now, (earlier, start, end) = self.clock.monotonic(), self._paused
             self._pause_ends[event.holder] = now + _PAUSE_SECONDS * event.is_paused
             self._paused = earlier + max(0.0, min(now, end) - start), now, max(self._pause_ends.values())
         elif isinstance(event, StatusRequest) and self.rank is not None:
-            moved = {key: traffic.bytes_moved() for key, traffic in self.traffic.copy().items()}
-            status = RankStatus(self.rank, self.copy_sequence_numbers(), main_stack(), moved)
+            # A rank that gave no reply would be taken for dead, so it replies with whatever it can find out.
+            status = RankStatus(self.rank, self.copy_sequence_numbers(), "")
+            with _surviving():
+                status = replace(status, stack=main_stack())
+            with _surviving():
+                status.bytes_moved.update((key, traffic.bytes_moved()) for key, traffic in self.traffic.copy().items())
             self._reply_log(event.reply_to).add(status)

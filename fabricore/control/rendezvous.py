@@ -134,11 +134,15 @@ class Rendezvous:
             if not self.connection.is_open():
                 raise StoreClosedError("rank 0 closed the store while a group was being set up.")
             yield
-            # Only final exits count. The others may be those of an earlier group on the same store.
+            # Only final exits and those of this run count. Others may be those of an earlier group on this store.
             for rank_exit in self.monitor.exits:
-                if rank_exit.final and rank_exit.is_failure:
+                # A lasting rank leaves only if no member can get past this step. One that did would block in gloo's
+                # connect, where it cannot be interrupted.
+                if rank_exit.run is not None and rank_exit.rank not in missing():
+                    continue
+                if (rank_exit.final or rank_exit.run is not None) and rank_exit.is_failure:
                     raise rank_exit.as_error()
-                if rank_exit.final and rank_exit.rank in missing():
+                if (rank_exit.final or rank_exit.run is not None) and rank_exit.rank in missing():
                     raise DesyncError(
                         f"rank {rank_exit.rank} has finished, but rank {self.rank} waits for it to set up a group "
                         f"at {call_site()}."

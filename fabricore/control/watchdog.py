@@ -184,7 +184,7 @@ class Watchdog:
             # Each check reads one key for every rank, so checks get rarer as the wait and the world grow.
             pause = max(_DEADLOCK_CHECK_SECONDS, (now - self._began) / 4, 100 * monitor.poll_interval)
             self._deadlock_check_at = now + pause
-            if self._edge is None and not op.is_any_source and is_only_caller():
+            if self._edge is None and not op.is_any_source and is_only_caller(now - self._began):
                 self._edge = self._make_edge()
                 monitor.publish_edge(self._edge)
             # With one group and no point-to-point calls there can be no cycle, and most jobs are like that.

@@ -47,6 +47,10 @@ class Job:
     # Runs on each rank around the function, which it gets without arguments. The `Fabric` uses it for its own steps.
     around: Callable[[Callable[[], Any]], Any]
 
+    @property
+    def leave(self) -> Callable[[], None]:
+        return self.args[0].teardown if self.function is _nothing else self.member.teardown
+
     def check(self) -> None:
         """Raise in the caller, before any rank starts, if the function cannot be called with these arguments."""
         if not callable(self.function):
@@ -103,6 +107,10 @@ class Job:
             raise cause from cause.__cause__
         finally:
             self.member.teardown()
+
+
+def _nothing(fabric: object) -> None:
+    pass
 
 
 def explain(error: BaseException) -> BaseException:

@@ -2,7 +2,7 @@
 
 A stream may block for as long as its reader likes, as under `| less`. So threads do the writing. When too much is
 waiting for them, the ranks' pipes are left unread, and the ranks wait as any program would. Once they have been
-signalled or one has failed they must be able to end, and the excess is dropped instead.
+signalled they must be able to end, and the excess is dropped instead.
 """
 
 import _thread
@@ -54,9 +54,21 @@ class _Writer:
 
     def write(self, stream: Any, text: str) -> None:
         self._total += len(text)
-        self.call(functools.partial(self._write, stream, text))
+        self._call(functools.partial(self._write, stream, text))
 
-    def call(self, task: Callable[[], None]) -> None:
+    def call(self, task: Callable[[], object], size: int) -> None:
+        """For a task that writes about `size` characters by itself."""
+
+        def run() -> None:
+            try:
+                task()
+            finally:
+                self.done += size
+
+        self._total += size
+        self._call(run)
+
+    def _call(self, task: Callable[[], None]) -> None:
         with self._lock:
             self._tasks.append(task)
             if self._thread is not None:
@@ -179,9 +191,20 @@ class OutputForwarder:
     def is_in_a_hurry(self) -> bool:
         return running_clock.monotonic() <= self._hurry_until
 
-    def call(self, task: Callable[[], None]) -> None:
-        """Have the thread of `sys.stderr` run something that may write there."""
-        self._writer_of("stderr").call(task)
+    @property
+    def holds_ranks_up(self) -> bool:
+        """Whether some rank may be waiting for a stream's reader."""
+        return any(self._must_wait(pipe) for pipe in self._pipes)
+
+    def stop_hurrying(self) -> None:
+        self._hurry_until = -math.inf
+
+    def call(self, task: Callable[[], object], size: int) -> None:
+        """Have the thread of `sys.stderr` run something that may write there, after what the ranks have written."""
+        for pipe in self._pipes:
+            if not self._must_wait(pipe):
+                self._read(pipe)
+        self._writer_of("stderr").call(task, size)
 
     def step(self) -> None:
         """Forward the unfinished lines that are due, and read again where there is room."""

@@ -1,22 +1,26 @@
 """`should_stop`: turning a scheduler's signal into an answer that all ranks get in the same step."""
 
-import multiprocessing.util
+import contextlib
+import functools
 import os
 import signal
+import subprocess
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
-from fabricore._utils.stack import warn_once_for_job
+from fabricore._utils import torch_compat
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.world import World
-from fabricore.control.events import SigtermHandled
+from fabricore.control.events import SigtermHandled, StopRequested
 from fabricore.control.fingerprint import Call
-from fabricore.launch.signals import replace_handler, restore_handler
+from fabricore.errors import UsageError
+from fabricore.launch.signals import replace_handler, restore_handler, set_own_handler
 
-_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+# Set for ranks that are started again after their predecessors, or the launcher, had been asked to stop.
+STOP_REQUESTED = "FABRICORE_STOP_REQUESTED"
+
 _SHOULD_STOP = Call("should_stop")
 
 
@@ -26,46 +30,44 @@ class StopRequests:
     def __init__(self) -> None:
         self._is_requested = False
         self._has_ranks = False
-        self._pid = os.getpid()
+        self._is_published = False
         # `None` until the first poll.
         self._previous_handlers: dict[int, Any] | None = None
-        multiprocessing.util.register_after_fork(self, StopRequests._in_child)
+        self._undo = contextlib.ExitStack()
 
     def poll(self, communicator: Communicator, has_ranks: bool) -> bool:
         """Whether any member has had one of the signals."""
         is_first = self._previous_handlers is None
         if is_first:
-            self._has_ranks = has_ranks
-            self._install(communicator.global_rank)
-        if any(communicator.all_gather_inline(_SHOULD_STOP, b"1" if self._is_requested else b"")):
-            self._is_requested = is_stopping = True
-        else:
-            is_stopping = False
-        if is_first and has_ranks and communicator.group_rank == 0 and (world := World.current()) is not None:
+            self._install(communicator, has_ranks)
+        world, is_requested = World.current() if has_ranks else None, self._is_requested
+        if is_requested and world is not None and not self._is_published:
+            # The launcher must know before the other ranks do, since a save that follows may be this rank's end.
+            self._is_published = True
+            world.monitor.post(StopRequested())
+        is_stopping = any(communicator.all_gather_inline(_SHOULD_STOP, b"1" * is_requested))
+        if is_stopping:
+            self._is_requested = self._is_published = True
+        if is_first and world is not None and communicator.group_rank == 0:
             # Only now is it certain that no rank would die of the signal.
             world.monitor.post(SigtermHandled())
         return is_stopping
 
-    def _install(self, rank: int) -> None:
-        self._previous_handlers, self._pid = {}, os.getpid()
-        if threading.current_thread() is threading.main_thread():
-            self._previous_handlers = {number: replace_handler(number, self._handle) for number in _SIGNALS}
-        else:
-            warn_once_for_job(rank, "should_stop was first called outside the main thread, so it sees no signals.")
+    def _install(self, communicator: Communicator, has_ranks: bool) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            problem = "only the main thread can catch signals. Call it there once, and then in any thread."
+            communicator.fail(_SHOULD_STOP, UsageError(problem))
+        self._has_ranks, self._is_requested = has_ranks, has_ranks and bool(os.environ.pop(STOP_REQUESTED, ""))
+        self._previous_handlers = {
+            signal.SIGTERM: set_own_handler(signal.SIGTERM, self._handle),
+            # Children keep this one. Schedulers send it to the whole job, and a pool that lost a worker would hang.
+            signal.SIGUSR1: replace_handler(signal.SIGUSR1, self._handle),
+        }
+        if hasattr(signal, "sigwaitinfo"):
+            self._undo.enter_context(torch_compat.after_worker_signal_handlers(_shield_loader_worker))
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self._is_requested = True
-        if os.getpid() != self._pid and number == signal.SIGTERM:
-            # A fork has inherited the handler, and its owner must still be able to terminate it.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
-    def _in_child(self) -> None:
-        """Schedulers and torchrun signal loader workers too, and torch raises in the rank when one dies."""
-        if self._previous_handlers and hasattr(signal, "sigwaitinfo"):
-            # torch replaces a worker's handler, and a handler could not tell who has sent the signal.
-            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-            threading.Thread(target=_await_sigterm, name="fabricore-sigterm", daemon=True).start()
 
     def close(self) -> None:
         """Put the earlier handlers back.
@@ -74,20 +76,41 @@ class StopRequests:
         arrive after the rank has finished.
         """
         handlers, self._previous_handlers = self._previous_handlers or {}, None
-        is_stopping, self._is_requested = self._is_requested and self._has_ranks, False
+        is_stopping, self._is_requested, self._is_published = self._is_requested and self._has_ranks, False, False
+        self._undo.close()
         if not is_stopping and threading.current_thread() is threading.main_thread():
             for number, handler in handlers.items():
                 if signal.getsignal(number) == self._handle:
                     restore_handler(number, handler)
 
 
-def _await_sigterm() -> None:
-    """A loader worker ends only at its parent's signal, quietly as in torch. Other children end at anybody's."""
-    while True:
-        sender = signal.sigwaitinfo({signal.SIGTERM}).si_pid
-        if get_worker_info() is None:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
-            os.kill(os.getpid(), signal.SIGTERM)
-            threading.Event().wait()
-        if sender == os.getppid():
-            os._exit(0)
+def _shield_loader_worker() -> None:
+    """Schedulers and torchrun signal loader workers too, and torch raises in the rank when one dies.
+
+    A handler could not tell who has sent the signal, so it is blocked and a thread waits for it. Programs and forks
+    inherit a blocked signal, so it is let through while this worker starts one.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=_end_at_parents_sigterm, name="fabricore-sigterm", daemon=True).start()
+    os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM}))
+    for owner, name in ((subprocess.Popen, "__init__"), (os, "system"), (os, "posix_spawn"), (os, "posix_spawnp")):
+        setattr(owner, name, _with_sigterm_unblocked(getattr(owner, name)))
+
+
+def _end_at_parents_sigterm() -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        pass
+    # Quietly, as in torch.
+    os._exit(0)
+
+
+def _with_sigterm_unblocked(start: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(start)
+    def unblocked(*args: Any, **kwargs: Any) -> Any:
+        before = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+        try:
+            return start(*args, **kwargs)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    return unblocked

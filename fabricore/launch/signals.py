@@ -25,7 +25,12 @@ STOP = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGUSR2
 USER_SIGNALS = tuple(number for number in (signal.SIGUSR1, signal.SIGUSR2) if number != STOP)
 
 _DEFAULT_SIGTERM_GRACE_SECONDS = 15.0  # Half of what SLURM and Kubernetes allow before they send SIGKILL.
-_SIGACTION_BYTES = 256  # Room for `struct sigaction`, which has 152 bytes on Linux. It is only copied, never read.
+_SIGACTION_BYTES = 256  # Room for `struct sigaction`, which has 152 bytes on Linux.
+_POINTER = ctypes.sizeof(ctypes.c_void_p)  # That struct begins with the address of the handler, which is 0 for none.
+
+# The handlers that `set_own_handler` has set, and the signals that a thread has blocked while it forks.
+_own_handlers: dict[int, Callable[[int, FrameType | None], None]] = {}
+_forking = threading.local()
 
 
 class Stopped(SystemExit):
@@ -64,22 +69,44 @@ def raise_on_stop(
             raised = True
             raise error
 
-    signal.signal(STOP, handle)
+    set_own_handler(STOP, handle)
 
 
 def raise_on_sigterm() -> None:
     """Make the first SIGTERM raise `Terminated` in this process."""
-    rank_pid = os.getpid()
 
     def handle(number: int, frame: FrameType | None) -> None:
-        if os.getpid() != rank_pid:
-            # A fork of the rank has inherited the handler, and must not unwind through the rank's frames.
-            die_of_sigterm()
         # A scheduler signals both the rank and the caller, which forwards it. The second must not stop the unwinding.
-        signal.signal(signal.SIGTERM, lambda *_: None)
+        set_own_handler(signal.SIGTERM, lambda *_: None)
         raise Terminated
 
-    signal.signal(signal.SIGTERM, handle)
+    set_own_handler(signal.SIGTERM, handle)
+
+
+def set_own_handler(number: int, handler: Callable[[int, FrameType | None], None]) -> Any:
+    """`replace_handler` for this process alone. Its forks get the usual handling of SIGTERM, SIGINT and `STOP`."""
+    _own_handlers[number] = handler
+    return replace_handler(number, handler)
+
+
+def _hold_signals_for_fork() -> None:
+    """Python forgets a signal that reaches a new fork before its own set-up, and a pool would wait for that child."""
+    ours = [number for number, handler in _own_handlers.items() if signal.getsignal(number) == handler]
+    _forking.held = set(ours) - signal.pthread_sigmask(signal.SIG_BLOCK, ours) if ours else set()
+
+
+def _release_signals(is_child: bool) -> None:
+    if held := vars(_forking).pop("held", None):
+        for number in held if is_child else ():
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
+
+
+os.register_at_fork(
+    before=_hold_signals_for_fork,
+    after_in_parent=lambda: _release_signals(is_child=False),
+    after_in_child=lambda: _release_signals(is_child=True),
+)
 
 
 def die_of_sigterm() -> None:
@@ -141,7 +168,7 @@ def _exchange_action(number: int, action: bytes | None) -> bytes:
 
 def replace_handler(number: int, handler: Callable[[int, FrameType | None], None]) -> Any:
     """Like `signal.signal`, but the result also stands for a native handler. `restore_handler` puts it back."""
-    is_native = signal.getsignal(number) in (signal.SIG_DFL, None) and has_handler(os.getpid(), number)
+    is_native = signal.getsignal(number) in (signal.SIG_DFL, None) and any(_exchange_action(number, None)[:_POINTER])
     native = _NativeHandler(number) if is_native else None
     previous = signal.signal(number, handler)
     return native or previous or signal.SIG_DFL
@@ -192,6 +219,7 @@ class DeferredSignals:
 
     def __init__(self) -> None:
         self.ranks: SignalTarget | None = None
+        self.has_had_sigusr1 = False
         self._interrupts = 0
         self._terminations = 0
         self._forwarded = (0, 0)
@@ -236,6 +264,7 @@ class DeferredSignals:
 
     def _handle_user_signal(self, number: int, frame: FrameType | None) -> None:
         self._user_signals.append(number)
+        self.has_had_sigusr1 |= number == signal.SIGUSR1
         if callable(handler := self._previous_handlers[number]):
             handler(number, frame)
 
@@ -256,6 +285,10 @@ class DeferredSignals:
             yield
         finally:
             self._raises_at_once = False
+
+    def forget_user_signals(self) -> None:
+        """Before a restart. New ranks have no handlers yet, and would die of what was meant for the old ones."""
+        self._user_signals.clear()
 
     def forward(self, ranks: SignalTarget) -> None:
         """Pass on the signals that have come since the last call. A second Ctrl-C kills the ranks."""

@@ -19,6 +19,7 @@ from fabricore.control.signing import SECRET
 from fabricore.control.store import listen, serve
 from fabricore.launch.forkserver.reaper import parents
 from fabricore.launch.inherit.process import threads_per_rank
+from fabricore.launch.preemption import STOP_REQUESTED
 from fabricore.launch.signals import USER_SIGNALS
 from fabricore.launch.store import LOOPBACK
 
@@ -57,6 +58,9 @@ def run_script(command: list[str], local_ranks: int, num_nodes: int, node_rank: 
 
 def _pass_on(number: int, frame: object) -> None:
     """Send a signal to the ranks, which are the children of this process."""
+    if number == signal.SIGUSR1:
+        # For the ranks of a restart, which get this environment.
+        os.environ[STOP_REQUESTED] = "1"
     for pid, parent in parents().items():
         if parent == os.getpid():
             with contextlib.suppress(ProcessLookupError):

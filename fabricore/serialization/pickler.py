@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
 
+from fabricore._utils.python_compat import reduce_mock
 from fabricore._utils.torch_compat import empty_parametrized, is_python_backend_tensor
 from fabricore.serialization import classes
 from fabricore.serialization.buffers import CPU, Buffer, allocate, buffer_of, fill
@@ -99,18 +100,32 @@ def pack(obj: Any) -> Packed:
 
 def unpack(stream: Any, specs: Sequence[Spec], leaves: Sequence[Leaf], device: torch.device = CPU) -> Any:
     """Rebuild an object around filled leaves. Those that left an accelerator go to `device`."""
-    if device.type != "cpu":
-        pairs = zip(leaves, specs, strict=True)
-        leaves = [leaf.to(device) if isinstance(leaf, Tensor) and spec[3] else leaf for leaf, spec in pairs]
-    return pickle.loads(stream, buffers=[leaves])
+    return pickle.loads(stream, buffers=[leaves if device.type == "cpu" else _moved(specs, leaves, device)])
+
+
+def _moved(specs: Sequence[Spec], leaves: Sequence[Leaf], device: torch.device) -> list[Leaf]:
+    pairs = zip(leaves, specs, strict=True)
+    return [leaf.to(device) if isinstance(leaf, Tensor) and spec[3] else leaf for leaf, spec in pairs]
+
+
+class Unpacker(pickle.Unpickler):
+    """`unpack` as an object. After `load`, its `memo` has each part of the result at the packer's `positions`."""
+
+    def __init__(self, stream: Any, specs: Sequence[Spec], leaves: Sequence[Leaf], device: torch.device) -> None:
+        super().__init__(io.BytesIO(stream), buffers=[_moved(specs, leaves, device)])
 
 
 def from_bytes(data: bytes, device: torch.device = CPU) -> Any:
     """Undo `Packed.to_bytes`."""
+    return unpack(*split_bytes(data), device)
+
+
+def split_bytes(data: bytes) -> tuple[bytes, list[Spec], list[Leaf]]:
+    """The stream, the specs and the filled leaves in the result of `Packed.to_bytes`."""
     stream, specs, body = pickle.loads(data)
     leaves = allocate_leaves(specs)
     fill([buffer_of(leaf) for leaf in leaves], body)
-    return unpack(stream, specs, leaves, device)
+    return stream, specs, leaves
 
 
 def allocate_leaves(specs: Sequence[Spec]) -> list[Leaf]:
@@ -218,6 +233,15 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.dump(obj)
         return Packed(self._file.getvalue(), self._leaves, self._may_fail)
 
+    def positions(self) -> dict[int, int]:
+        """After `pack`: by `id`, the number of each object that was pickled and has an identity worth keeping."""
+        plain = (str, bytes, tuple, _Leaves, pickle.PickleBuffer)
+        return {key: number for key, (number, obj) in self.memo.copy().items() if type(obj) not in plain}
+
+    def is_patch(self, function: FunctionType) -> bool:
+        """Whether it travels by value even if it has another's name and place, as after `functools.wraps`."""
+        return self._defining and function.__globals__.get("__name__") == "__main__"
+
     def reset(self) -> None:
         """Forget the last object, so that another can be packed."""
         self.clear_memo()
@@ -255,6 +279,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_function(obj)
         if issubclass(cls, type):
             return self._reduce_class(obj)
+        if cls.__module__ == "unittest.mock" and (reduction := reduce_mock(obj)) is not None:
+            return reduction
         if cls is not ModuleType and issubclass(cls, ModuleType):
             # cloudpickle does not know `torch.ops`, `torch.classes` or `torch.backends.cudnn` for modules.
             return pkgutil.resolve_name, (obj.__name__,)
@@ -265,7 +291,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_function(self, function: FunctionType) -> Any:
-        reduction = super().reducer_override(function)
+        reduction = (self._dynamic_function_reduce if self.is_patch(function) else super().reducer_override)(function)
         if reduction is not NotImplemented:
             names = _read_by_class_bodies(function.__code__) & function.__globals__.keys()
             reduction[2][1]["__globals__"].update((name, function.__globals__[name]) for name in names)

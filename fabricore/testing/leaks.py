@@ -73,8 +73,7 @@ def _processes() -> dict[object, str]:
         with contextlib.suppress(OSError):
             command = Path(f"/proc/{pid}/cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace").strip()
             is_pythons_own = parent_of[pid] == os.getpid() and any(name in command for name in _PYTHONS_OWN)
-            # The warm server is in the fork server's process group, and each rank has its own.
-            if os.getpgid(pid) != client.idle_server_pid() and not is_pythons_own:
+            if pid != client.idle_server_pid() and not is_pythons_own:
                 found["process", pid] = f"process {pid}: {command[:200] or '(exited, but never waited for)'}"
     return found
 

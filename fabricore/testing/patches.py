@@ -1,9 +1,11 @@
-"""Making the patches of a test's `monkeypatch` again on ranks that have imported their modules afresh."""
+"""Making the patches of a test's `monkeypatch` again on ranks that have imported their modules afresh.
+
+A launch would carry most of them by itself. Made by the rank's own `monkeypatch`, they can also be undone there.
+"""
 
 import functools
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from typing import Any
 
 import pytest
 
+from fabricore.errors import UnpicklableArgumentError
 from fabricore.serialization.pickler import Packer
 from fabricore.testing.fixtures import pickled_as
 
@@ -50,20 +53,18 @@ def undo(patcher: Any) -> None:
 def replayed_when_unpickled(patcher: Any) -> AbstractContextManager[None]:
     """A block in which `patcher` is pickled as a new one. That of `monkeypatch` makes the same patches."""
     if not isinstance(patcher, pytest.MonkeyPatch):
-        # Mocks cannot be pickled. All that `mocker` asks of its configuration is whether to use the package `mock`.
+        # The launch carries its patches. `mocker` asks its configuration only whether to use the package `mock`.
         is_standalone = patcher.mock_module.__name__ == "mock"
         return pickled_as(patcher, type(patcher), (SimpleNamespace(getini=lambda name: is_standalone),))
-    patches = []
-    for patch in _patches_of(patcher):
+    patches = list(_patches_of(patcher))
+    for patch in patches:
         try:
             Packer(defining=True).pack(patch)
-            patches.append(patch)
         except Exception as error:
-            warnings.warn(
-                f"The ranks lack a fixture's patch of {patch.key!r}, which cannot be pickled ({error}). Give that "
-                "fixture the argument `fabric`, and it will run on each rank.",
-                stacklevel=1,
-            )
+            raise UnpicklableArgumentError(
+                f"A fixture's patch of {patch.key!r} cannot be pickled, so it cannot reach the ranks ({error}). Give "
+                "that fixture the argument `fabric`, and it will run on each rank."
+            ) from error
     # The patches are the state, and not arguments, because a patched value may refer back to the patcher.
     return pickled_as(patcher, pytest.MonkeyPatch, (), patches, None, None, _replay)
 

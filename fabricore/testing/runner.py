@@ -7,17 +7,13 @@ the ranks, and outcomes such as a skip, warnings and the operands of a failed co
 import ast
 import contextlib
 import functools
-import importlib.abc
-import importlib.util
 import marshal
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import pytest
@@ -27,7 +23,8 @@ from fabricore._utils.poll import poll
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, SerializationError
 from fabricore.fabric import Fabric
 from fabricore.launch.console.debugger import post_mortem
-from fabricore.launch.processes.launcher import rank_preparation
+from fabricore.launch.imports import CodeFinder
+from fabricore.launch.processes.inheritance import rank_preparation
 from fabricore.serialization.pickler import from_bytes, pack
 from fabricore.testing.capture import Captures, show_warnings, warnings_written_to
 from fabricore.testing.fixtures import RANK_FIXTURES, RankFixture, RankValues, copied_values, with_rank_requests
@@ -83,7 +80,8 @@ def _launch(fabric: Fabric, body: "_Body", config: pytest.Config) -> BaseExcepti
     """Return the most severe exception of any rank. One that does not come from the test is raised as it is."""
     __tracebackhide__ = True
     fixtures = copied_values(body.fixtures, body.arguments)
-    token = rank_preparation.set(_RewrittenModules(_rewritten_code(config)).install)
+    # The ranks get the rewritten code, so that their asserts explain themselves too.
+    token = rank_preparation.set(CodeFinder(_rewritten_code(config)).install)
     try:
         with assert_no_leaks():
             fabric.launch(body, **{_FIXTURE_PREFIX + name: value for name, value in fixtures.items()})
@@ -237,31 +235,3 @@ def _rewrite(file: str, modified: int) -> bytes:
     tree = ast.parse(source, file)
     rewrite.rewrite_asserts(tree, source, file)
     return marshal.dumps(compile(tree, file, "exec", dont_inherit=True))
-
-
-class _RewrittenModules(importlib.abc.MetaPathFinder):
-    """Gives the ranks the rewritten code, so that their asserts explain themselves too."""
-
-    def __init__(self, modules: dict[str, tuple[str, bytes]]) -> None:
-        self._modules = modules
-
-    def install(self) -> None:
-        sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._modules:
-            return None
-        file, code = self._modules[name]
-        return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file, code))
-
-
-class _Loader(SourceFileLoader):
-    """Runs the given code, while tracebacks and `inspect` still find the source in the file."""
-
-    def __init__(self, name: str, file: str, code: bytes) -> None:
-        super().__init__(name, file)
-        self._code = code
-
-    def get_code(self, name: str) -> CodeType:
-        code: CodeType = marshal.loads(self._code)
-        return code

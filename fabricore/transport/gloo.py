@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fabricore._utils import torch_compat
 from fabricore._utils.timeouts import FOREVER
+from fabricore.control.deadlock import HelperThread
 from fabricore.control.watchdog import CHECK_INTERVAL_SECONDS
 from fabricore.serialization.buffers import Buffer, Cursor, allocate, buffer_of, total_size
 from fabricore.transport.base import BuffersByPeer, Transport
@@ -212,7 +213,7 @@ class GlooTransport(Transport):
             except Exception as error:
                 symptoms.append(error)
 
-        waiter = self._waiter = threading.Thread(target=wait, name="fabricore-gloo", daemon=True)
+        waiter = self._waiter = HelperThread(target=wait, name="fabricore-gloo", daemon=True)
         waiter.start()
         waiter.join(CHECK_INTERVAL_SECONDS)
         if waiter.is_alive():

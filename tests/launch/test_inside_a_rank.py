@@ -15,7 +15,7 @@ from fabricore import Fabric, ops
 from fabricore._utils.stack import warn_once_for_job
 from fabricore.collectives import TorchCollective
 from fabricore.errors import CollectiveTimeoutError, RankDiedError
-from fabricore.launch.processes.launcher import Attempt
+from fabricore.launch.processes.supervisor import Supervisor
 from fabricore.launch.signals import replace_handler, restore_handler
 from fabricore.strategies import FSDPStrategy
 from support import cpu_fabric, free_port, run_python, wait_until, write_script
@@ -117,8 +117,8 @@ def test_a_user_signal_is_passed_on_before_the_caller_has_heard_that_the_rank_ru
         return wait_until(lambda: seen, timeout=20)
 
     # A busy host may not run the caller again until its rank is at work.
-    here, send_work = [], Attempt._send_work
-    monkeypatch.setattr(Attempt, "_send_work", lambda *args: (send_work(*args), wait_until(lambda: here)))
+    here, send_work = [], Supervisor.begin_run
+    monkeypatch.setattr(Supervisor, "begin_run", lambda *args: (send_work(*args), wait_until(lambda: here)))
     previous = signal.signal(signal.SIGUSR2, lambda number, _: here.append(number))
     try:
         assert cpu_fabric(1).launch(work, os.getpid()) == [signal.SIGUSR2]

@@ -1,16 +1,13 @@
-"""What a script sets up before `launch(fn)` reaches the ranks, or is named in a warning."""
+"""What a script sets up before `launch(fn)` reaches the ranks: logging, and torch's settings."""
 
 import contextlib
 import copy
-import functools
 import importlib
 import io
 import logging
 import logging.handlers
-import re
 import sys
-import warnings
-from unittest import mock
+import threading
 
 import pytest
 import torch
@@ -20,26 +17,13 @@ from torch.nn.utils import parametrizations, parametrize
 from support import cpu_fabric, run_python, write_script
 
 LIBRARY = """
-    import logging, os, time
+    import logging, os
 
-    SCALE, TABLE, NAMES, STARTED, RANK = 1, {"a": 1}, [], time.time(), os.environ.get("RANK")
+    RANK = os.environ.get("RANK")
     log = logging.getLogger("own_library")
     log.setLevel(logging.ERROR)
     log.addHandler(logging.StreamHandler())
     log.handlers[0].setFormatter(logging.Formatter(f"rank {RANK}: %(message)s"))
-
-    def set_scale(scale):
-        global SCALE
-        SCALE = scale
-
-    def helper():
-        return 1
-
-    class Model:
-        width = 4
-
-        def forward(self):
-            return 1
 """
 
 
@@ -51,88 +35,35 @@ def library(tmp_path, monkeypatch):
     del sys.modules["own_library"], logging.root.manager.loggerDict["own_library"]
 
 
-def named_in_warnings(function, *args):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        cpu_fabric().launch(function, *args)
-    assert all('start_method="popen"' in str(one.message) and one.filename == __file__ for one in caught)
-    return sorted(name for one in caught for name in re.search(r"here: (.*?)\. They", str(one.message))[1].split(", "))
-
-
-def test_a_script_keeps_its_logging_and_is_told_of_its_patches(tmp_path):
+def test_a_script_keeps_its_logging_and_its_patches(tmp_path):
     write_script(tmp_path, "import torch\ntorch.nn.Tanh.forward = lambda self, x: x", "fixes.py")
     source = """
-        import logging, torch, fixes
+        import functools, logging, torch, fixes
+        from absl import flags, logging as absl
+        from torch.nn import functional
         from fabricore import Fabric
 
         logging.basicConfig(level=logging.INFO, format="%(levelname)s! %(message)s")
-        for layer in (torch.nn.ReLU, torch.nn.GELU):
-            layer.forward = lambda self, x: -x
-        Fabric(accelerator="cpu", devices=2).launch(lambda fabric: logging.info("from %d", fabric.global_rank))
+        flags.FLAGS(["job"])
+        absl.get_absl_handler().use_absl_log_file("job", ".")
+        logging.root.addHandler(absl.get_absl_handler())
+        CALLS, original = [], functional.relu
+
+        @functools.wraps(original)
+        def relu(x, **options):
+            CALLS.append("relu")
+            return original(x, **options) + 1
+
+        def work(fabric):
+            results = [layer()(torch.tensor(2.0)).item() for layer in (torch.nn.ReLU, torch.nn.Tanh)]
+            logging.info("from %d: %s %s", fabric.global_rank, [*results, relu(torch.tensor(-1)).item()], len(CALLS))
+
+        functional.relu = relu
+        Fabric(accelerator="cpu", devices=2).launch(work)
     """
-    lines = run_python(write_script(tmp_path, source)).stderr.splitlines()
-    assert sorted(line for line in lines if "!" in line) == ["INFO! from 0", "INFO! from 1"]
-    (warning,) = [line for line in lines if "popen" in line]
-    assert sorted(re.findall(r"(\w+)\.forward", warning)) == ["GELU", "ReLU", "Tanh"] and "script.py:8" in warning
-
-
-@pytest.mark.parametrize("is_imported_late", [False, True])
-def test_changed_values_and_functions_of_a_module_are_named(library, is_imported_late):
-    import own_library as lib
-    from own_library import TABLE, Model
-
-    def work(fabric, module):
-        importlib.import_module("own_library")
-
-    argument = None if is_imported_late else library
-    assert named_in_warnings(work, argument) == []
-    lib.set_scale(2)
-    TABLE["a"] = 2
-    lib.NAMES.append("new")
-    Model.width = 8
-    lib.helper = functools.lru_cache(lib.helper)
-    vars(lib)["Model"].forward = functools.wraps(Model.forward)(lambda self: 2)
-    expected = ["Model.forward", "Model.width", "NAMES", "SCALE", "TABLE['a']", "helper"]
-    assert named_in_warnings(work, argument) == [f"own_library.{name}" for name in expected]
-    # Ranks that never import the module miss nothing.
-    assert named_in_warnings(lambda fabric: None) == []
-
-
-def test_mocks_and_patches_by_other_libraries_are_named():
-    import cloudpickle
-
-    vars(nn.functional)["relu"], relu = cloudpickle.dumps, nn.functional.relu
-    try:
-        with mock.patch("torch.nn.Linear.forward"):
-            found = named_in_warnings(lambda fabric: None)
-    finally:
-        vars(nn.functional)["relu"] = relu
-    assert found == ["torch.nn.functional.relu", "torch.nn.modules.linear.Linear.forward"]
-
-
-def test_a_patch_that_an_import_repeats_on_the_ranks_gives_no_warning(library, tmp_path):
-    source = "import own_library\nown_library.Model.forward = lambda self: 2\ndef work(_): own_library.helper()"
-    write_script(tmp_path, source, "own_fixes.py")
-    importlib.invalidate_caches()
-    try:
-        assert named_in_warnings(importlib.import_module("own_fixes").work) == []
-    finally:
-        del sys.modules["own_fixes"]
-
-
-@pytest.mark.parametrize("imported", ["own_fixes", "own_library"])
-def test_a_patch_is_compared_after_the_late_import_that_makes_it(library, tmp_path, imported):
-    (tmp_path / "own_fixes").mkdir()
-    write_script(tmp_path / "own_fixes", "import own_library\ndef forward(self): return 2", "parts.py")
-    source = "from own_fixes.parts import forward, own_library\nown_library.Model.forward = forward"
-    write_script(tmp_path / "own_fixes", source, "__init__.py")
-    importlib.invalidate_caches()
-    importlib.import_module("own_fixes")
-    try:
-        found = named_in_warnings(lambda fabric: importlib.import_module(imported).__name__)
-    finally:
-        del sys.modules["own_fixes"], sys.modules["own_fixes.parts"]
-    assert found == ([] if imported == "own_fixes" else ["own_library.Model.forward"])
+    lines = run_python(write_script(tmp_path, source), cwd=tmp_path).stderr.splitlines()
+    assert sorted(line for line in lines if "!" in line) == [f"INFO! from {rank}: [3.0, 2.0, 1] 2" for rank in (0, 1)]
+    assert (tmp_path / "job.INFO").read_text().count("from") == 2
 
 
 @contextlib.contextmanager
@@ -148,7 +79,7 @@ def logging_to(logger, *handlers):
 
 
 @pytest.mark.parametrize("is_imported_late", [False, True])
-def test_handlers_are_copied_without_doubling_those_of_an_import(library, is_imported_late, tmp_path, capsys):
+def test_handlers_get_records_without_doubling_those_of_an_import(library, is_imported_late, tmp_path, capsys):
     def work(fabric, module):
         log = importlib.import_module("own_library").log
         log.info("shown %d", fabric.global_rank)
@@ -184,9 +115,26 @@ def test_a_handler_with_classes_from_a_module_works_from_the_first_record(capsys
     assert capsys.readouterr().out == "HEY\nHEY\n"
 
 
-def test_a_handler_that_cannot_work_on_the_ranks_is_named():
-    with logging_to(logging.root, logging.StreamHandler(io.StringIO())):
-        assert named_in_warnings(lambda fabric: None) == ["the StreamHandler of the logger 'root'"]
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
+def test_handlers_in_memory_get_whole_records_in_order_with_the_output(strategy, capsys, caplog):
+    def work(fabric):
+        log = logging.getLogger("memory")
+        for number in range(20):
+            print(number)
+            log.warning("%s", number, extra={"lock": threading.Lock(), "step": number})
+        try:
+            raise KeyError("label")
+        except KeyError:
+            log.exception("failed")
+        loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: log.error("in a worker"))
+        list(loader)
+
+    text, buffer = io.StringIO(), logging.handlers.BufferingHandler(100)
+    with logging_to(logging.getLogger("memory"), buffer, *map(logging.StreamHandler, (text, sys.stdout))):
+        cpu_fabric(1, strategy).launch(work)
+        assert [record.step for record in buffer.buffer[:20]] == list(range(20))
+    assert text.getvalue().endswith("KeyError: 'label'\nin a worker\n") and caplog.messages[-1] == "in a worker"
+    assert capsys.readouterr().out.split()[:40] == [str(number // 2) for number in range(40)]
 
 
 def test_settings_of_the_compiler_and_of_torch_reach_the_ranks():

@@ -23,7 +23,9 @@ FLOOD = """
         (folder / "started").touch()
         try:
             for number in range(10**4 if case == "ends" else 10**9):
-                if signals or (case == "times out" and fabric.is_global_zero):
+                if case == "fails" and fabric.is_global_zero:
+                    raise KeyError
+                if signals:
                     break
                 print(fabric.global_rank, number, "x" * 1000)
             fabric.barrier()
@@ -31,7 +33,7 @@ FLOOD = """
             print("saving")
             (folder / f"saved {fabric.global_rank}").touch()
 
-    fabric = Fabric(accelerator="cpu", devices=2, timeout=1 if case == "times out" else 60)
+    fabric = Fabric(accelerator="cpu", devices=2, timeout=60)
     if case == "script":
         fabric.launch()
         work(fabric)
@@ -40,7 +42,7 @@ FLOOD = """
 """
 
 
-@pytest.mark.parametrize("case", ["SIGTERM", "SIGINT", "times out"])
+@pytest.mark.parametrize("case", ["SIGTERM", "SIGINT"])
 @pytest.mark.slow_unless("SIGTERM")
 def test_ranks_save_and_the_caller_ends_although_nobody_reads(tmp_path, case):
     with started(sys.executable, write_script(tmp_path, FLOOD), tmp_path, case) as caller:
@@ -48,12 +50,11 @@ def test_ranks_save_and_the_caller_ends_although_nobody_reads(tmp_path, case):
         memory = psutil.Process(caller.pid).memory_info().rss
         time.sleep(1)
         assert psutil.Process(caller.pid).memory_info().rss < memory + 2**25
-        if case != "times out":
-            caller.send_signal(getattr(signal, case))
-        assert caller.wait(20) == (1 if case == "times out" else -getattr(signal, case))
+        caller.send_signal(getattr(signal, case))
+        assert caller.wait(20) == -getattr(signal, case)
         errors = caller.stderr.read()
     assert len(list(tmp_path.glob("saved *"))) == 2
-    assert "characters of output" in errors and ("CollectiveTimeoutError" in errors) == (case == "times out")
+    assert "characters of output" in errors
 
 
 def test_the_first_rank_of_a_script_saves_although_nobody_reads(tmp_path):
@@ -73,6 +74,17 @@ def test_a_slow_reader_loses_nothing(tmp_path):
         assert caller.wait() == 0
     for rank in "01":
         assert [line for line in lines if line[0] == rank] == [f"{rank} {n} {'x' * 1000}\n" for n in range(10**4)]
+
+
+@pytest.mark.slow
+def test_after_a_failure_output_waits_for_its_reader(tmp_path):
+    with started(sys.executable, write_script(tmp_path, FLOOD), tmp_path, "fails") as caller:
+        wait_until((tmp_path / "started").exists)
+        time.sleep(7)
+        output, errors = caller.communicate(timeout=30)
+    numbers = [int(line.split()[1]) for line in output.splitlines() if line.startswith("1 ") and line.endswith("x")]
+    assert numbers == list(range(len(numbers))) != [] and output.count("saving") == 2
+    assert "KeyError" in errors and "dropped" not in errors and len(list(tmp_path.glob("saved *"))) == 2
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from fabricore._utils.stack import call_site
 from fabricore._utils.text import name_tensor
 from fabricore._utils.timeouts import FOREVER
 from fabricore.collectives.communicator import Communicator
+from fabricore.control.deadlock import HelperThread, calling_threads
 from fabricore.control.fingerprint import Call, CallReport, explain_mismatch
 from fabricore.control.watchdog import CHECK_INTERVAL_SECONDS
 from fabricore.errors import DesyncError, FabricoreError
@@ -121,10 +122,11 @@ class Messages:
                 message.done.set()
                 self._threads.discard(thread)
 
-        # A receive from any source counts only once it has matched. Its name tells deadlock detection to hold off.
-        thread = threading.Thread(
-            target=run, name="any-source" if message.peer is None else "fabricore-p2p", daemon=True
+        # A receive from any source counts only once it has matched, so until then no deadlock is certain.
+        thread = (threading.Thread if message.peer is None else HelperThread)(
+            target=run, name="fabricore-p2p", daemon=True
         )
+        calling_threads.update([thread, threading.current_thread()])
         self._threads.add(thread)
         thread.start()
         return message

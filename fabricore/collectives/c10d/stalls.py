@@ -76,7 +76,7 @@ class PlainStallCheck:
     def __init__(self, monitor: Monitor, host: str) -> None:
         self._monitor, self._host = monitor, host
         self._position: object = None
-        self._next_look = 0.0
+        self._next_look = self._stalled_at = 0.0
         self._written: int | None = None
         self._count = 0
         # Once a deadlock is found: the id of the main thread's group, and when to close its connections.
@@ -98,6 +98,7 @@ class PlainStallCheck:
         position = (frame, frame.f_lasti) if frame is not None and is_plain else edge
         if position != self._position:
             self._position, self._next_look, self._written = position, now + _STALL_SECONDS / 4, None
+            self._stalled_at = now
             self._withdraw(store)
         if position is None:
             return
@@ -127,7 +128,8 @@ class PlainStallCheck:
     def _publish(self, store: dist.Store, frame: FrameType | None, edge: WaitForEdge | None) -> None:
         groups, recorded = _gloo_groups(), torch_compat.recorded_collectives()
         if frame is not None:
-            edge = self._plain_edge(frame, groups, recorded) if is_only_caller(threading.main_thread()) else None
+            is_alone = is_only_caller(self._monitor.clock.monotonic() - self._stalled_at, threading.main_thread())
+            edge = self._plain_edge(frame, groups, recorded) if is_alone else None
         if edge is None or not groups:
             return
         # The recorder keeps only the latest calls. The group's own count includes sends, so it is an upper bound.

@@ -1,6 +1,7 @@
 """What a rank asks of the caller's console, and how it connects."""
 
 import socket
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -59,13 +60,18 @@ class Detach:
     how: Literal["continue", "step", "quit"]
 
 
+def address_of(name: str) -> str:
+    """Only Linux has addresses that leave no file behind. Elsewhere the name is a path."""
+    return f"\0{name}" if sys.platform == "linux" else name
+
+
 def connect() -> socket.socket | None:
     """A new connection to the console, or `None` if no caller of ours serves one."""
     if (name := read_variable(ADDRESS)) is None:
         return None
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(None)
-    if connection.connect_ex(f"\0{name}"):
+    if connection.connect_ex(address_of(name)):
         connection.close()
         return None
     return connection

@@ -7,13 +7,15 @@ import os
 import selectors
 import socket
 import sys
+import tempfile
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from fabricore._utils.poll import running_clock
 from fabricore.control.monitor import Monitor
 from fabricore.launch.console.host import hosts, running_shell
-from fabricore.launch.console.messages import ADDRESS, Attach, Attached, Detach, Line, Publish, Read, Write
+from fabricore.launch.console.messages import ADDRESS, Attach, Attached, Detach, Publish, Read, Write, address_of
 from fabricore.launch.console.terminal import Terminal
 from fabricore.launch.forkserver import messages
 
@@ -41,10 +43,11 @@ class Console:
 
     Attributes:
         variables: What the ranks need in their environment.
+        services: By the type of a further request, a function that gets it and a function with which to reply.
     """
 
     def __init__(self, owner: Owner, selector: selectors.BaseSelector, monitor: Monitor) -> None:
-        self.variables = {ADDRESS: ""}
+        self.services: dict[type, Callable[[Any, Callable[[object], None]], None]] = {}
         self._owner = owner
         self._selector = selector
         self._monitor = monitor
@@ -58,12 +61,12 @@ class Console:
         self._stepping: tuple[int | None, float] = (None, -math.inf)
         self._is_open = False
         self.allow_debuggers()
-        # Only Linux has addresses that leave no file behind.
-        if sys.platform == "linux":
-            name = self.variables[ADDRESS] = f"fabricore-console-{os.urandom(16).hex()}"
-            self._listener.bind(f"\0{name}")
-            self._listener.listen()
-            selector.register(self._listener, selectors.EVENT_READ, self._accept)
+        self._folder = None if sys.platform == "linux" else tempfile.TemporaryDirectory()
+        name = f"fabricore-console-{os.urandom(16).hex()}" if self._folder is None else f"{self._folder.name}/console"
+        self.variables = {ADDRESS: name}
+        self._listener.bind(address_of(name))
+        self._listener.listen(socket.SOMAXCONN)
+        selector.register(self._listener, selectors.EVENT_READ, self._accept)
 
     def allow_debuggers(self) -> None:
         """At the start of a launch or of a run."""
@@ -95,6 +98,8 @@ class Console:
             hosts[-1].leave_debugger()
         for connection in (self._listener, *self._connections):
             connection.close()
+        if self._folder is not None:
+            self._folder.cleanup()
 
     def _activate(self, connection: socket.socket, request: Attach) -> None:
         self._active, self._stepping = connection, (None, -math.inf)
@@ -115,7 +120,7 @@ class Console:
     def _accept(self) -> None:
         connection = self._listener.accept()[0]
         # An abstract address has no file permissions, so any local process can connect.
-        if messages.peer_uid(connection) != os.geteuid():
+        if self._folder is None and messages.peer_uid(connection) != os.geteuid():
             connection.close()
             return
         connection.settimeout(_MESSAGE_SECONDS)
@@ -128,6 +133,9 @@ class Console:
         except (EOFError, TimeoutError):
             request = None
         match request:
+            case _ if type(request) in self.services:
+                self.services[type(request)](request, functools.partial(_reply, connection))
+                return
             case Write(text):
                 self._terminal.write(text)
                 return
@@ -173,7 +181,7 @@ class Console:
         connection.close()
 
 
-def _reply(connection: socket.socket, message: Attached | Line) -> None:
+def _reply(connection: socket.socket, message: object) -> None:
     # A rank that has died is reported by the reaper.
     with contextlib.suppress(OSError):
         messages.send(connection, message)

@@ -11,6 +11,7 @@ import atexit
 import contextlib
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -22,8 +23,9 @@ from collections.abc import Iterator
 
 from fabricore._utils.python_compat import interpreter_flags
 from fabricore.launch.forkserver import messages
+from fabricore.launch.forkserver.preload import chosen_modules
 from fabricore.launch.forkserver.reaper import RankMain, Reaper
-from fabricore.launch.forkserver.usage import ImportContext, Needs, Usage, chosen_modules
+from fabricore.launch.installed import Stamp, installation_stamps, stamp_of
 from fabricore.launch.output import flush_standard_streams
 
 # Nothing reads these variables while torch is imported, so the fork server need not be replaced when they change.
@@ -42,7 +44,7 @@ _SERVER_MODULE = "fabricore.launch.forkserver.server"
 _REAPER_MODULE = "fabricore.launch.forkserver.reaper"
 
 _CLEAN_UP_SECONDS = 30.0  # A killed rank that holds much memory, or a GPU, can take many seconds to exit.
-_END_SECONDS = 0.5  # For a fork server to end by itself. It cannot while it is stopped, or inside native code.
+_LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
 
 def interpreter() -> list[str]:
@@ -59,11 +61,6 @@ def _absolute_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str) and (entry or has_directory())]
 
 
-def _import_context() -> ImportContext:
-    directory = os.getcwd() if has_directory() else None
-    return ImportContext(_absolute_path(), directory, [str(argument) for argument in sys.argv], dict(os.environ))
-
-
 def has_directory() -> bool:
     """Whether the working directory still exists. `os.getcwd` raises once it has been deleted."""
     return os.path.exists(".") and os.stat(".").st_nlink > 0
@@ -77,7 +74,9 @@ class ReaperHandle:
         # Whether the reaper has sent `Ready` and has not died since. The supervisor keeps this up to date.
         self.is_ready = False
         # What the ranks turned out to need, for the fork server to import after the launch.
-        self.preload = Usage()
+        self.preload: dict[str, None] = {}
+        # From the reaper's `Ready`.
+        self.files: dict[str, Stamp] = {}
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
 
     def read_output(self) -> str:
@@ -116,8 +115,9 @@ class _ForkServer:
     """A fork server that this process has started. Its output goes to the handle of its first launch."""
 
     def __init__(self, handle: ReaperHandle) -> None:
-        self.import_conditions = _import_conditions()
-        self._reported_variables: set[str] = set()
+        self.conditions = _conditions()
+        # Those of the modules that the user has had it import.
+        self.files: dict[str, Stamp] = {}
         # The caller connects anew for each launch, so that it holds no descriptor in between.
         self._address = f"\0fabricore-fork-server-{os.urandom(16).hex()}"
         with socket.socket(socket.AF_UNIX) as listener:
@@ -125,29 +125,26 @@ class _ForkServer:
             listener.listen()
             self.process = handle.start_process(_SERVER_MODULE, listener)
 
-    def begin_launch(self, handle: ReaperHandle, needs: Needs) -> bool:
+    def begin_launch(self, handle: ReaperHandle) -> bool:
         """Connect the handle to this server. Returns `False` if the server has died."""
         if self.process.poll() is not None or handle.connection.connect_ex(self._address):
             return False
-        messages.send(handle.connection, messages.BeginLaunch(needs, _import_context()))
+        messages.send(handle.connection, messages.BeginLaunch())
         return True
 
-    def preload(self, used: Usage) -> None:
+    def is_up_to_date(self) -> bool:
+        return self.conditions == _conditions() and all(stamp_of(file) == stamp for file, stamp in self.files.items())
+
+    def preload(self, modules: list[str]) -> None:
         """Have the server import what these ranks did, while nobody waits for a launch."""
-        if (used.modules or not used.variables <= self._reported_variables) and chosen_modules() is not None:
-            self._reported_variables |= used.variables
+        if modules and chosen_modules() is not None:
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
                 connection.connect(self._address)
-                messages.send(connection, messages.Preload(used, _import_context()))
+                messages.send(connection, messages.Preload(modules))
 
     def end(self) -> None:
-        # At this signal the server ends its warm server and waits for it, so that no orphan is left.
-        self.process.send_signal(signal.SIGRTMIN)
-        try:
-            self.process.wait(_END_SECONDS)
-        except subprocess.TimeoutExpired:
-            os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+        self.process.kill()
+        self.process.wait()
 
 
 # One idle server for the whole process, on purpose: it holds nothing of any `Fabric`, and sharing it is what makes the
@@ -156,14 +153,16 @@ _idle_server: _ForkServer | None = None
 _idle_server_lock = threading.Lock()
 
 
-def _import_conditions() -> tuple[object, ...]:
-    """All that can affect the import of torch. A server that was started under other conditions is out of date."""
+def _conditions() -> tuple[object, ...]:
+    """All that can affect the server's imports, or that its forks inherit and could not undo, such as a limit."""
     variables = {
         name: os.environ.get(name)
         for name in list(os.environ)
         if name not in _HARMLESS_VARIABLES and not name.startswith(_HARMLESS_PREFIXES)
     }
-    return interpreter(), os.getuid(), variables, chosen_modules()
+    imports = interpreter(), variables, installation_stamps(), (chosen := chosen_modules()), chosen and _absolute_path()
+    user = os.getuid(), os.geteuid(), os.getegid(), os.getgroups()
+    return imports, user, list(map(resource.getrlimit, _LIMITS)), os.getpriority(os.PRIO_PROCESS, 0)
 
 
 def _swap_idle_server(server: _ForkServer | None) -> _ForkServer | None:
@@ -210,24 +209,24 @@ os.register_at_fork(after_in_child=_forget_idle_server)
 
 
 @contextlib.contextmanager
-def fork_server_reaper(needs: Needs) -> Iterator[ReaperHandle]:
+def fork_server_reaper() -> Iterator[ReaperHandle]:
     """Use the idle fork server as the reaper, or a new one, and keep it afterwards if it has cleaned up."""
-    conditions = _import_conditions()
     handle = ReaperHandle(socket.socket(socket.AF_UNIX))
     server = _swap_idle_server(None)
     try:
-        if server is not None and (server.import_conditions != conditions or not server.begin_launch(handle, needs)):
+        if server is not None and not (server.is_up_to_date() and server.begin_launch(handle)):
             server.end()
             server = None
         if server is None:
             server = _ForkServer(handle)
             # If it has died already, the supervisor finds the connection closed and reports the server's output.
-            server.begin_launch(handle, needs)
+            server.begin_launch(handle)
         yield handle
     finally:
         is_clean = handle.close()
         if server is not None and is_clean and server.process.poll() is None:
-            server.preload(handle.preload)
+            server.files |= handle.files
+            server.preload(list(handle.preload))
             # Launches from several threads each have a server. One is enough to keep.
             server = _swap_idle_server(server)
         if server is not None:

@@ -1,7 +1,7 @@
 """The messages between the caller and its fork server or reaper, and how any message of a launch is sent.
 
 A message is a pickled dataclass behind its length, on a Unix socket, and may bring file descriptors along. The
-messages between the caller and a rank are in `worker.messages`, because they need torch and the reaper must not.
+messages between the caller and a rank are in `processes.messages`, because they need torch and the reaper must not.
 """
 
 import os
@@ -9,10 +9,10 @@ import pickle
 import socket
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from fabricore.launch.forkserver.usage import ImportContext, Needs, Usage
+from fabricore.launch.installed import Stamp
 
 _LENGTH = struct.Struct("<Q")  # The bytes of the pickle that follows.
 _CREDENTIALS = struct.Struct("3i")  # Linux's `struct ucred`: process id, user id and group id.
@@ -23,23 +23,12 @@ _MAX_DESCRIPTORS = 8  # In one message. `StartRank` has the most, which is four.
 class Preload:
     """From the caller to an idle fork server: import what these ranks did, so that later ones need not."""
 
-    usage: Usage
-    context: ImportContext
+    modules: list[str]
 
 
 @dataclass(frozen=True)
 class BeginLaunch:
     """From the caller to an idle fork server: be the reaper of a launch on this connection."""
-
-    needs: Needs
-    context: ImportContext
-
-
-@dataclass(frozen=True)
-class NotPreloaded:
-    """From the fork server to the caller, which shows it as a warning."""
-
-    message: str
 
 
 @dataclass(frozen=True)
@@ -73,6 +62,10 @@ class SignalRank:
 @dataclass(frozen=True)
 class Ready:
     """From the reaper to the caller: ranks can be started, and will be cleaned up."""
+
+    # A new fork server tells these: why it could not import what the user has named, and the files of what it could.
+    warnings: list[str] = field(default_factory=list)
+    files: dict[str, Stamp] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

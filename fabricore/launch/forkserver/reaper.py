@@ -52,11 +52,6 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
-def outlive_parent() -> None:
-    """Undo `die_with_parent`."""
-    _prctl(_PR_SET_PDEATHSIG, 0)
-
-
 def use_scratch_folder() -> None:
     """In a rank: put the sockets of loader workers in the reaper's folder. A killed worker would leave its own."""
     folder = os.environ.pop(_SCRATCH_VARIABLE, "")
@@ -70,14 +65,10 @@ class Reaper:
     is over when the caller stops writing or dies. The reaper closes the connection once no descendant is left.
     """
 
-    def __init__(
-        self, connection: socket.socket, caller: int, rank_main: RankMain | None, spared: int | None = None
-    ) -> None:
+    def __init__(self, connection: socket.socket, caller: int, rank_main: RankMain | None) -> None:
         self._connection = connection
         self._caller = caller
         self._rank_main = rank_main
-        # A child that is no part of the launch: the warm server.
-        self._spared = spared
         # The rank of each child that has not been waited for, by process id.
         self._running: dict[int, int] = {}
         self._process_groups: list[int] = []
@@ -86,7 +77,7 @@ class Reaper:
         self._wakeup, self._wakeup_writer = socket.socketpair()
         self._scratch = ""
 
-    def serve(self) -> None:
+    def serve(self, ready: messages.Ready | None = None) -> None:
         """Run until the launch is over and all its processes have gone."""
         # Orphans become our children instead of init's, even those that left their process group.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
@@ -102,7 +93,7 @@ class Reaper:
             with contextlib.suppress(OSError):
                 self._scratch = tempfile.mkdtemp(prefix="pymp-")
             with contextlib.suppress(EOFError, ConnectionError):
-                messages.send(self._connection, messages.Ready())
+                messages.send(self._connection, ready or messages.Ready())
                 while os.getppid() == self._caller:
                     self._step()
         finally:
@@ -187,11 +178,9 @@ class Reaper:
         for pid in self._running:
             os.kill(pid, signal.SIGKILL)
         for waited in poll(_REAP_INTERVAL_SECONDS):
-            _, any_left = _reap()
-            children = [pid for pid in _own_children() if pid != self._spared] if any_left else []
-            if not any_left or (self._spared is not None and not children):
+            if not _reap()[1]:
                 break
-            for pid in children:
+            for pid in _own_children():
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGTERM if waited < _SIGTERM_GRACE_SECONDS else signal.SIGKILL)
         if sys.platform != "linux":

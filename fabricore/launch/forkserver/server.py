@@ -2,21 +2,23 @@
 
 Importing torch takes seconds and a fork takes milliseconds, so the caller keeps this process between launches. It
 serves one launch at a time, as that launch's reaper. It never runs the user's code, so no launch can affect the next.
-Other packages are imported in a fork of it, the warm server, which then takes the launches that can use them.
 """
 
 import contextlib
 import gc
 import os
 import select
-import signal
 import socket
 import sys
-import time
-from typing import NoReturn
+import threading
+from collections.abc import Iterable
 
-from fabricore.launch.forkserver import messages
+from fabricore.launch.forkserver import messages, preload
 from fabricore.launch.forkserver.reaper import PARENT_CHECK_SECONDS, Reaper
+from fabricore.launch.installed import file_of, stamp_of
+
+# Set for a server that has started again because its imports had spoiled it. It then imports nothing ahead.
+_IS_SECOND_START = "FABRICORE_SECOND_START"
 
 
 def main(caller: str, descriptor: str) -> None:
@@ -25,55 +27,52 @@ def main(caller: str, descriptor: str) -> None:
     listener.set_inheritable(False)
     # Without this, an import that asks whether CUDA is available starts the driver, which no fork could then use.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    began = time.monotonic()
-    # These import torch, so they must come after the variable is set.
-    from fabricore.launch.forkserver.warm import Preloader
+    # This imports torch, so it must come after the variable is set.
     from fabricore.launch.processes.worker import run_rank, warm_up
 
-    # The connection of the request that is being served. A fork that kept it open would keep the caller waiting.
-    connection = listener
-
-    def close_inherited() -> None:
-        signal.signal(signal.SIGRTMIN, signal.SIG_DFL)
-        for inherited in (listener, connection, preloader.connection):
-            if inherited is not None:
-                inherited.close()
+    def import_ahead(names: Iterable[str]) -> dict[str, str]:
+        if _IS_SECOND_START in os.environ:
+            return dict.fromkeys(names, "an import ahead has started a thread or CUDA, which no fork could use")
+        problems = preload.import_all(names)
+        if threading.active_count() > 1 or sys.modules["torch"].cuda.is_initialized():
+            # A launch that has connected meanwhile waits in the listener's queue, which the new program takes over.
+            listener.set_inheritable(True)
+            os.execve(sys.executable, sys.orig_argv, {**environment, _IS_SECOND_START: "1"})
+        warm_up()
+        # A garbage collection in a fork would touch, and so copy, every page that holds an object.
+        gc.freeze()
+        return problems
 
     def rank_main(control: socket.socket) -> None:
-        close_inherited()
+        # A fork that kept the connection open would keep the caller waiting.
+        for inherited in (listener, connection):
+            inherited.close()
         run_rank(control)
 
-    def end(*_: object) -> NoReturn:
-        preloader.end()
-        os._exit(0)
-
-    warm_up()
-    # A launch that waits for this long starts no later than one that has to start a fork server.
-    preloader = Preloader(int(caller), rank_main, close_inherited, time.monotonic() - began)
-    # How the caller ends this process. SIGTERM would not do, since a launch ignores it.
-    signal.signal(signal.SIGRTMIN, end)
+    environment, count = dict(os.environ), len(sys.modules)
+    problems = import_ahead(preload.chosen_modules() or ())
+    warnings = [
+        f"{preload.PRELOAD} names {name}, but each rank imports it, because {why}." for name, why in problems.items()
+    ]
+    files = filter(None, (file_of(sys.modules[name]) for name in preload.modules_since(count)))
+    ready = messages.Ready(warnings, {file: stamp_of(file) for file in files} if preload.chosen_modules() else {})
     # An idle server must not keep the caller's first directory in use.
     os.chdir("/")
     while os.getppid() == int(caller):
-        # A garbage collection in a fork would touch, and so copy, every page that holds an object.
-        gc.freeze()
         sys.path_importer_cache.clear()
         poller = select.poll()
-        for source in filter(None, (listener, preloader.connection)):
-            poller.register(source, select.POLLIN)
-        ready = {descriptor for descriptor, _ in poller.poll(PARENT_CHECK_SECONDS * 1000)}
-        if ready - {listener.fileno()}:
-            preloader.read_answer()
-        if listener.fileno() not in ready:
+        poller.register(listener, select.POLLIN)
+        if not poller.poll(PARENT_CHECK_SECONDS * 1000):
             continue
         connection = listener.accept()[0]
         with connection, contextlib.suppress(EOFError, ConnectionError):
             # An abstract address has no file permissions, so any local process can connect. Only the caller is served.
             if messages.peer_pid(connection) != int(caller):
                 continue
-            match request := messages.receive(connection):
-                case messages.Preload(used, context):
-                    preloader.learn(used, context)
-                case messages.BeginLaunch() if not preloader.serve(connection, request):
-                    Reaper(connection, int(caller), rank_main, spared=preloader.pid).serve()
-    end()
+            match messages.receive(connection):
+                case messages.Preload(names):
+                    import_ahead(names)
+                case messages.BeginLaunch():
+                    Reaper(connection, int(caller), rank_main).serve(ready)
+                    ready = messages.Ready()
+    os._exit(0)

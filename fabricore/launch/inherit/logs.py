@@ -1,16 +1,17 @@
-"""Carrying the caller's configuration of `logging` to the ranks.
+"""Carrying the caller's configuration of `logging` to the ranks, and their records back to the caller's handlers.
 
-A rank gets copies of the handlers, as a fork would. What a module sets up when it is imported happens on the rank by
-itself, and perhaps differently for each rank, so a handler is copied only where the rank has none like it.
+A rank gets the levels and filters, and a stand-in for each handler. What a module sets up when it is imported happens
+on the rank by itself, and perhaps differently for each rank, so a handler is stood in for only where it has none alike.
 """
 
 import contextlib
-import fcntl
 import functools
 import io
 import logging
 import os
-import queue
+import pickle
+import select
+import socket
 import sys
 import threading
 import warnings
@@ -18,13 +19,32 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from fabricore._utils.stack import warn_at_users_line
+from fabricore._utils.text import name_error
+from fabricore.errors import UnpicklableArgumentError
+from fabricore.launch.console.messages import connect
+from fabricore.launch.forkserver.messages import send
 from fabricore.launch.imports import ImportWatcher
 from fabricore.serialization.pickler import Packer, from_bytes
 
-# The top-level packages whose handlers and filters belong to one process. torch sets up its own on each rank.
-_LEFT_BEHIND = frozenset(("_pytest", "torch"))
-_LOCK_TYPE = type(threading.RLock())
+_ANSWER_SECONDS = 0.1  # How long a record waits for the caller, which does not look between the runs of lasting ranks.
+
+
+@dataclass(frozen=True)
+class Record:
+    """From a rank to the caller's console, which answers once the record has its place among the ranks' output."""
+
+    handler: int
+    # Each attribute is pickled by itself, so that one which the caller cannot load does not lose the record.
+    attributes: dict[str, tuple[bytes, str]]
+
+    def rebuild(self) -> logging.LogRecord:
+        values = {}
+        for name, (pickled, text) in self.attributes.items():
+            try:
+                values[name] = pickle.loads(pickled)
+            except Exception:
+                values[name] = text
+        return logging.makeLogRecord(values)
 
 
 @dataclass(frozen=True)
@@ -35,18 +55,11 @@ class _Part:
     kind: str
     # Its `id` in the caller.
     identity: int
-    description: str
-    # `None` if it cannot be copied.
-    pickled: bytes | None
-    # Whether unpickling it imports nothing.
-    is_standard: bool
-    # Whether it is a handler that is better copied at its first use.
-    may_wait: bool
-
-    def copy(self) -> Any:
-        with contextlib.suppress(Exception):
-            return None if self.pickled is None else from_bytes(self.pickled)
-        return None
+    package: str
+    # Of a handler.
+    level: int | None
+    # Of a filter, or else why it cannot be pickled.
+    pickled: bytes | str = b""
 
 
 @dataclass(frozen=True)
@@ -71,92 +84,168 @@ class LoggingState:
     captures_warnings: bool
 
     @classmethod
-    def capture(cls) -> "LoggingState":
-        named = [entry for entry in list(logging.root.manager.loggerDict.values()) if isinstance(entry, logging.Logger)]
-        states = [_state_of(logger) for logger in (logging.root, *named) if _is_configured(logger)]
-        names = {level: logging.getLevelName(level) for level in range(logging.CRITICAL * 2)}
+    def capture(cls, handlers: dict[int, logging.Handler]) -> "LoggingState":
+        """This adds to `handlers` those that a `Record` may name."""
+        configured = [logger for logger in _all_loggers() if _is_configured(logger)]
+        handlers.update((id(handler), handler) for logger in configured for handler in logger.handlers)
         return cls(
-            states,
+            list(map(_state_of, configured)),
             logging.root.manager.disable,
-            {level: name for level, name in names.items() if name != f"Level {level}"},
+            dict(logging._levelToName),
             getattr(warnings.showwarning, "__module__", None) == "logging",
         )
 
-    def apply(self, watcher: ImportWatcher) -> list[str]:
-        """Configure this process. Returns a description of each handler or filter that could not be copied."""
+    def apply(self, watcher: ImportWatcher) -> None:
+        """Configure this process. May be repeated with a later state."""
         logging.disable(self.disabled_up_to)
         for level, name in self.level_names.items():
             logging.addLevelName(level, name)
         if self.captures_warnings:
             logging.captureWarnings(True)
-        copier = _Copier()
+        for name in _states.keys() - {state.name for state in self.loggers}:
+            _configure(_LoggerState(name, logging.NOTSET, True, False, [], [], None))
+        _states.clear()
         for state in self.loggers:
-            is_pending = state.module is not None and state.module not in sys.modules
-            copier.configure(state, is_pending)
-            if is_pending:
+            _states[state.name] = state
+            _configure(state)
+            if state.module is not None and state.module not in sys.modules:
                 # A library sets its logger's level when it is imported, and expects to find it without handlers.
-                again = functools.partial(copier.configure, state, False)
-                watcher.around_import(state.module or "", functools.partial(copier.withdraw, state), again)
-        return copier.lost
+                before, after = (functools.partial(step, state.name) for step in (_withdraw, _configure_again))
+                watcher.around_import(state.module, before, after)
 
 
-class _Copier:
-    """Configures the rank's loggers. It can do so again after an import has changed one."""
+# On a rank: the state of each logger, and the filters that have been copied. They are per process, as loggers are.
+_states: dict[str, _LoggerState] = {}
+_copied_filters: dict[int, Any] = {}
 
-    def __init__(self) -> None:
-        self.lost: list[str] = []
-        # By `_Part.identity`. A handler that serves several loggers has one copy.
-        self._copies: dict[int, Any] = {}
 
-    def configure(self, state: _LoggerState, is_pending: bool) -> None:
-        """While the import of the logger's module `is_pending`, filters wait for it, since they may cause it."""
-        logger = logging.getLogger(state.name)
+def _configure(state: _LoggerState) -> None:
+    logger = logging.getLogger(state.name)
+    # Setting a level empties the cache of every logger.
+    if logger.level != state.level:
         logger.setLevel(state.level)
-        logger.propagate, logger.disabled = state.propagate, state.disabled
-        logger.handlers = self._merge(logger.handlers, state.handlers)
-        filters = [part for part in state.filters if part.is_standard or not is_pending]
-        logger.filters = self._merge(logger.filters, filters)
-
-    def withdraw(self, state: _LoggerState) -> None:
-        """Take the copies of handlers off a logger again."""
-        logger = logging.getLogger(state.name)
-        logger.handlers = self._merge(logger.handlers, [])
-
-    def _merge(self, present: list[Any], wanted: list[_Part]) -> list[Any]:
-        merged = [item for item in present if all(item is not copy for copy in self._copies.values())]
-        own = Counter(map(_kind_of, merged))
-        for part in wanted:
-            own[part.kind] -= 1
-            if own[part.kind] < 0:
-                if part.identity not in self._copies:
-                    self._copies[part.identity] = _Deferred(part) if part.may_wait else part.copy()
-                    self.lost += [part.description] if self._copies[part.identity] is None else []
-                merged.append(self._copies[part.identity])
-        return [item for item in merged if item is not None]
+    logger.propagate, logger.disabled = state.propagate, state.disabled
+    # In a fork of the caller, the handlers are copies whose memory and buffers nobody reads.
+    inherited = {part.identity for part in state.handlers}
+    own = [each for each in logger.handlers if not isinstance(each, _StandIn) and id(each) not in inherited]
+    logger.handlers = [*own, *map(_StandIn, _lacking(own, state.handlers))]
+    filters = [each for each in logger.filters if all(each is not copy for copy in _copied_filters.values())]
+    # While the import of the logger's module is still to come, filters wait for it, since they may cause it.
+    if state.module is None or state.module in sys.modules:
+        filters += [_copy_filter(part, state.name) for part in _lacking(filters, state.filters)]
+    logger.filters = filters
 
 
-class _Deferred(logging.Handler):
-    """Copies a handler when the first record reaches it.
+def _configure_again(name: str) -> None:
+    if name in _states:
+        _configure(_states[name])
 
-    Many libraries of the caller's give their loggers handlers, and copying those would import them on every rank.
-    """
+
+def _withdraw(name: str) -> None:
+    logger = logging.getLogger(name)
+    logger.handlers = [each for each in logger.handlers if not isinstance(each, _StandIn)]
+
+
+def _lacking(present: list[Any], wanted: list[_Part]) -> list[_Part]:
+    own, lacking = Counter(map(_kind_of, present)), []
+    for part in wanted:
+        own[part.kind] -= 1
+        lacking += [part] if own[part.kind] < 0 else []
+    return lacking
+
+
+def _copy_filter(part: _Part, logger: str) -> Any:
+    if isinstance(part.pickled, str):
+        raise UnpicklableArgumentError(
+            f"The filter {part.kind} of the logger {logger!r} cannot be pickled, so it cannot reach the ranks "
+            f"({part.pickled}). Add it to a handler, since those run in the caller."
+        )
+    _copied_filters[part.identity] = from_bytes(part.pickled)
+    return _copied_filters[part.identity]
+
+
+class _StandIn(logging.Handler):
+    """Sends records to one of the caller's handlers."""
 
     def __init__(self, part: _Part) -> None:
-        super().__init__()
+        super().__init__(part.level or logging.NOTSET)
         self._part = part
 
-    @functools.cached_property
-    def _handler(self) -> logging.Handler:
-        if (handler := self._part.copy()) is None:
-            warn_at_users_line(
-                f"The ranks lack {self._part.description}, which cannot be copied. Add it inside the launched "
-                'function, or pass a strategy with start_method="popen".'
-            )
-        return handler or logging.NullHandler()
-
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= self._handler.level:
-            self._handler.handle(record)
+        try:
+            if self._part.kind != "NullHandler":
+                _channel.send(Record(self._part.identity, _attributes_of(record)))
+            if self._is_only_pytests(record) and logging.lastResort and record.levelno >= logging.lastResort.level:
+                logging.lastResort.handle(record)
+        except Exception:
+            self.handleError(record)
+
+    def _is_only_pytests(self, record: logging.LogRecord) -> bool:
+        """pytest's handlers only collect. A warning that no other handler takes is still printed, by the last one."""
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        handlers: list[Any] = []
+        while logger is not None:
+            handlers += [each for each in logger.handlers if each.level <= record.levelno]
+            logger = logger.parent if logger.propagate else None
+        return self in handlers[-1:] and all(
+            type(each) is _StandIn and each._part.package == "_pytest" for each in handlers
+        )
+
+
+class _Channel:
+    """A process's connection to the console. A fork, such as a loader worker, makes its own."""
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        if (connection := getattr(self, "_connection", None)) is not None:
+            connection.close()
+        self._connection: socket.socket | None = None
+        self._lock = threading.RLock()
+
+    def send(self, record: Record) -> None:
+        with self._lock:
+            # The connection is taken out meanwhile, so that nothing follows a message which an interrupt has cut.
+            connection, self._connection = self._connection or connect(), None
+            if connection is None:
+                return
+            with contextlib.ExitStack() as stack, contextlib.suppress(ConnectionError):
+                stack.enter_context(connection)
+                send(connection, record)
+                # Waiting for the answer keeps records and printed lines in their order.
+                poller = select.poll()
+                poller.register(connection, select.POLLIN)
+                if poller.poll(_ANSWER_SECONDS * 1000):
+                    connection.recv(2**16)
+                if self._connection is None:
+                    self._connection = connection
+                    stack.pop_all()
+
+
+_channel = _Channel()
+
+
+def _attributes_of(record: logging.LogRecord) -> dict[str, tuple[bytes, str]]:
+    """The arguments and the exception are turned into text here, where their objects are."""
+    values = {**vars(record), "args": None, "exc_info": None}
+    if record.args:
+        values["msg"] = record.getMessage()
+    if record.exc_info and not record.exc_text:
+        values["exc_text"] = logging.Formatter().formatException(record.exc_info)
+    attributes = {}
+    for name, value in values.items():
+        pickled = b""
+        with contextlib.suppress(Exception):
+            pickled = pickle.dumps(value)
+        attributes[name] = pickled, "" if type(value) is str else str(value)
+    return attributes
+
+
+def _all_loggers() -> list[logging.Logger]:
+    named = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(entry for entry in named if isinstance(entry, logging.Logger))]
 
 
 def _is_configured(logger: logging.Logger) -> bool:
@@ -167,78 +256,31 @@ def _state_of(logger: logging.Logger) -> _LoggerState:
     module = "" if logger is logging.root else logger.name
     while module and module not in sys.modules:
         module = module.rpartition(".")[0]
-    handlers, filters = (
-        [_part_of(item, logger) for item in items if _LEFT_BEHIND.isdisjoint(_packages_of(item))]
-        for items in (logger.handlers, logger.filters)
-    )
+    # torch sets up its own handlers on each rank, from settings that are carried with its others.
+    handlers = [
+        _Part(_kind_of(each), id(each), _package_of(each), each.level)
+        for each in logger.handlers
+        if "torch" not in (_package_of(each), _package_of(each.formatter))
+    ]
+    filters = [
+        _Part(_kind_of(each), id(each), _package_of(each), None, _pickled(each))
+        for each in logger.filters
+        if _package_of(each) not in ("_pytest", "torch")
+    ]
     return _LoggerState(logger.name, logger.level, logger.propagate, logger.disabled, handlers, filters, module or None)
 
 
-def _packages_of(item: Any) -> set[str]:
-    """Where the classes of a handler and of its formatter come from."""
-    parts = [part for part in (item, getattr(item, "formatter", None)) if part is not None]
-    return {str(getattr(part, "__module__", "")).partition(".")[0] for part in parts}
+def _package_of(item: Any) -> str:
+    return str(getattr(item, "__module__", "")).partition(".")[0]
 
 
 def _kind_of(item: Any) -> str:
-    return str(getattr(item, "__qualname__", type(item).__qualname__))
+    is_in_memory = type(getattr(item, "stream", None)) is io.StringIO
+    return str(getattr(item, "__qualname__", type(item).__qualname__)) + " in memory" * is_in_memory
 
 
-def _part_of(item: Any, logger: logging.Logger) -> _Part:
+def _pickled(value: object) -> bytes | str:
     try:
-        pickled = _HandlerPacker(defining=True).pack(item).to_bytes()
-    except Exception:
-        pickled = None
-    description = f"the {_kind_of(item)} of the logger {logger.name!r}"
-    is_standard = _packages_of(item) <= {"logging", "__main__"}
-    may_wait = isinstance(item, logging.Handler) and logger is not logging.root and not is_standard
-    return _Part(_kind_of(item), id(item), description, pickled, is_standard, may_wait)
-
-
-class _HandlerPacker(Packer):
-    """Pickles handlers without their locks and open files, and the standard streams as the receiver's own."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, logging.Handler):
-            state = {name: value for name, value in vars(obj).items() if name != "lock"}
-            if isinstance(obj, logging.FileHandler):
-                # The caller has truncated the file if it wanted to, and every rank adds to it.
-                state.update(stream=None, mode="a", delay=True)
-                if obj.stream is not None:
-                    _append_from_now_on(obj.stream)
-            return _empty_handler, (type(obj),), state
-        if isinstance(obj, io.IOBase) or obj is sys.stdout or obj is sys.stderr:
-            return _reduce_stream(obj)
-        if type(obj) is _LOCK_TYPE:
-            return threading.RLock, ()
-        if isinstance(obj, queue.Queue):
-            raise TypeError("Only this process reads the queue")
-        if isinstance(obj, threading.local):
-            return type(obj), ()
-        return super().reducer_override(obj)
-
-
-def _reduce_stream(stream: Any) -> tuple[Any, ...]:
-    for name in ("stdout", "stderr"):
-        if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
-            return getattr, (sys, name)
-    if not isinstance(stream, io.TextIOWrapper):
-        # What a rank wrote to its copy of a stream in memory would never be read.
-        raise TypeError(f"{type(stream).__name__} belongs to this process")
-    if isinstance(path := getattr(stream, "name", None), str) and os.path.isfile(path) and stream.writable():
-        _append_from_now_on(stream)
-        return open, (os.path.abspath(path), "a", -1, stream.encoding)
-    # A stream without a path was a standard one when the handler was made, as in Jupyter and under pytest.
-    return getattr, (sys, "stderr")
-
-
-def _append_from_now_on(stream: Any) -> None:
-    """Otherwise the caller's next line would go where its last one ended, over those of the ranks."""
-    fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
-
-
-def _empty_handler(cls: type[logging.Handler]) -> logging.Handler:
-    """`Handler.__init__` makes the lock, and has `logging.shutdown` flush the handler."""
-    handler = cls.__new__(cls)
-    logging.Handler.__init__(handler)
-    return handler
+        return Packer(defining=True).pack(value).to_bytes()
+    except Exception as error:
+        return name_error(error)

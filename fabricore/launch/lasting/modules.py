@@ -1,29 +1,23 @@
 """Running the user's modules again on a lasting rank once their files have been edited."""
 
-import os
-import site
+import ast
+import contextlib
+import importlib.util
 import sys
-import sysconfig
 import time
 from importlib.machinery import SourceFileLoader
 from types import FunctionType, ModuleType
 
-from fabricore._utils.stack import PACKAGE
-
-_INSTALLED = (
-    PACKAGE,
-    *(os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), site.getusersitepackages())),
-    *(os.path.join(folder, "") for folder in site.getsitepackages() if folder != sys.prefix),
-)
+from fabricore.launch.installed import Stamp, is_users, stamp_of
 
 
 class EditedModules:
-    """Knows the imported modules that are not installed, and which version of its file each has run."""
+    """Knows the user's imported modules, and which version of its file each has run."""
 
     def __init__(self) -> None:
         self._seen: set[str] = {"__main__"}
         # In the order in which their imports ended, so a module comes after those that it needs.
-        self._versions: dict[ModuleType, tuple[int, int] | None] = {}
+        self._versions: dict[ModuleType, Stamp] = {}
         self._reloaded_at = time.time_ns()
 
     def add_new(self) -> None:
@@ -32,41 +26,68 @@ class EditedModules:
             return
         modules = sys.modules.copy()
         for name, module in modules.items():
-            if name not in self._seen and type(module) is ModuleType:
-                file = vars(module).get("__file__")
-                if isinstance(file, str) and file.endswith(".py") and not file.startswith(_INSTALLED):
-                    version = _version_of(module)
-                    # A file that was saved during the run may have been imported before that.
-                    is_certain = version is not None and not self._reloaded_at < version[0] <= time.time_ns()
-                    self._versions.setdefault(module, version if is_certain else None)
+            if name not in self._seen and type(module) is ModuleType and is_users(name):
+                version = stamp_of(str(module.__file__))
+                # A file that was saved during the run may have been imported before that.
+                is_certain = version is not None and not self._reloaded_at < version[-1] <= time.time_ns()
+                self._versions.setdefault(module, version if is_certain else None)
         self._seen = set(modules)
 
-    def reload(self) -> None:
-        """Run each edited module again. One that raises is tried again at the next call."""
+    def reload(self) -> list[str]:
+        """Run again each edited module and those that import it, and return their names.
+
+        If one raises, it and the rest are tried again at the next call.
+        """
         self._reloaded_at = time.time_ns()
-        for module, known in self._versions.items():
-            if (version := _version_of(module)) not in (known, None):
-                before, file = dict(vars(module)), str(module.__file__)
-                # `importlib.reload` trusts cached bytecode, which misses an edit of the same size in the same second.
-                loader = SourceFileLoader(module.__name__, file)
-                exec(loader.source_to_code(loader.get_data(file), file), vars(module))
-                self._versions[module] = version
-                self._rebind(module, before)
+        stamps = {module: stamp_of(str(module.__file__)) for module in self._versions}
+        stale = {module.__name__ for module, stamp in stamps.items() if stamp not in (self._versions[module], None)}
+        if not stale:
+            return []
+        loaders = {
+            module: SourceFileLoader(module.__name__, str(module.__file__)) for module in stamps if stamps[module]
+        }
+        needs = {module: _imports_of(module, loader) for module, loader in loaders.items()}
+        while more := {module.__name__ for module in loaders if needs[module] & stale} - stale:
+            stale |= more
+        # An edit may have added an import of a module that was first imported later.
+        order: list[ModuleType] = []
+        waiting = [module for module in loaders if module.__name__ in stale]
+        while waiting:
+            names = {module.__name__ for module in waiting}
+            order.append(next((each for each in waiting if not needs[each] & names), waiting[0]))
+            waiting.remove(order[-1])
+        self._versions |= dict.fromkeys(order)
+        for module in order:
+            before, loader = dict(vars(module)), loaders[module]
+            # `importlib.reload` trusts cached bytecode, which misses an edit of the same size in the same second.
+            exec(loader.source_to_code(loader.get_data(loader.path), loader.path), vars(module))
+            self._versions[module] = stamps[module]
+            self._rebind(module, before)
+        return [module.__name__ for module in order]
 
     def _rebind(self, module: ModuleType, before: dict[str, object]) -> None:
-        """Give the new definitions to the modules that have taken the old ones with `from ... import`."""
+        """Give the new definitions to the cells that have taken the old ones with `from ... import`."""
         new = {
             id(old): vars(module)[name]
             for name, old in before.items()
             if isinstance(old, type | FunctionType) and old.__module__ == module.__name__ and name in vars(module)
         }
-        for other in (*self._versions, sys.modules["__main__"]):
-            vars(other).update({name: new[id(value)] for name, value in vars(other).items() if id(value) in new})
+        main = vars(sys.modules["__main__"])
+        main.update({name: new[id(value)] for name, value in main.items() if id(value) in new})
 
 
-def _version_of(module: ModuleType) -> tuple[int, int] | None:
-    try:
-        status = os.stat(str(module.__file__))
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size
+def _imports_of(module: ModuleType, loader: SourceFileLoader) -> set[str]:
+    """The modules that its own body imports. An import inside a function finds the new values by itself."""
+    names: set[str] = set()
+    nodes: list[ast.AST] = [ast.parse(loader.get_data(loader.path), loader.path)]
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            names.update(name for alias in node.names for name in (alias.name, alias.name.partition(".")[0]))
+        elif isinstance(node, ast.ImportFrom):
+            with contextlib.suppress(ImportError):
+                source = importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
+                parts = [f"{source}.{alias.name}" for alias in node.names]
+                names.update(part if part in sys.modules else source for part in parts)
+        elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.expr):
+            nodes += ast.iter_child_nodes(node)
+    return names - {module.__name__}

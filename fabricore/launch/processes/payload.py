@@ -5,8 +5,7 @@ on the rank. Everything else is pickled by name, and imported from the same file
 """
 
 import contextlib
-import importlib.abc
-import importlib.util
+import functools
 import inspect
 import socket
 import sys
@@ -22,14 +21,11 @@ import torch
 from fabricore._utils.text import name_error
 from fabricore.errors import UnpicklableArgumentError
 from fabricore.launch.forkserver import messages
-from fabricore.launch.forkserver.usage import Needs
+from fabricore.launch.imports import ModuleFiles
 from fabricore.launch.job import Job
 from fabricore.serialization import classes
-from fabricore.serialization.buffers import CPU, Buffer, buffer_of
-from fabricore.serialization.pickler import Packed, Packer, allocate_leaves, from_bytes, unpack
-
-# The `__file__` and the `__path__` of modules, by name.
-ModuleFiles = dict[str, tuple[str | None, list[str] | None]]
+from fabricore.serialization.buffers import Buffer, buffer_of
+from fabricore.serialization.pickler import Packed, Packer, Unpacker, allocate_leaves, from_bytes
 
 
 @dataclass(frozen=True)
@@ -55,8 +51,8 @@ class PackedObject:
                 connection.sendall(_view(buffer))
 
 
-def receive_packed(connection: socket.socket) -> Callable[[torch.device], Any]:
-    """Read a `PackedObject`, and return a function that unpickles it with its GPU tensors on a given device.
+def receive_packed(connection: socket.socket) -> Callable[[torch.device], Unpacker]:
+    """Read a `PackedObject`, and return a function that makes its unpickler, given the device for its GPU tensors.
 
     Unpickling is a step of its own because it runs the user's code, and so may be slow or fail.
     """
@@ -65,7 +61,7 @@ def receive_packed(connection: socket.socket) -> Callable[[torch.device], Any]:
     for buffer in (buffer_of(stream), *map(buffer_of, leaves)):
         if buffer.size:
             messages.receive_into(connection, _view(buffer))
-    return lambda device=CPU: unpack(stream, header.specs, leaves, device)  # type: ignore[misc]
+    return functools.partial(Unpacker, stream, header.specs, leaves)
 
 
 def _view(buffer: Buffer) -> memoryview:
@@ -110,14 +106,11 @@ class _JobPacker(Packer):
         self.classes: list[type] = []
         # The modules that the ranks will import.
         self.modules: set[str] = set()
-        self.needs = Needs()
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self._residents:
             return _resident, (self._residents[id(obj)],)
         reduction = super().reducer_override(obj)
-        if type(obj) is FunctionType and not str(obj.__module__).startswith(("cloudpickle.", "fabricore.")):
-            self.needs.add_code(obj.__code__)
         if issubclass(type(obj), type | FunctionType):
             if reduction is NotImplemented or getattr(obj, "__module__", None) == "builtins":
                 self.modules.add(obj.__module__)
@@ -150,14 +143,13 @@ class Payload:
     """A pickled job, with what a rank needs in order to unpickle it."""
 
     job: PackedObject
+    packer: Packer = field(repr=False)
     # Where the job's modules are, for those that were loaded from a path that `import` would not search.
     module_files: ModuleFiles
-    script_file: str | None
     # Results name these by token, so they must live as long as the launch.
     classes: list[type] = field(repr=False)
     # The script's top-level functions and classes in the job, by name.
     script: dict[str, Any] = field(repr=False)
-    needs: Needs
 
 
 def pack_job(job: Job, its_residents: Sequence[object] = (), functions: Sequence[FunctionType] = ()) -> Payload:
@@ -184,13 +176,11 @@ def pack_job(job: Job, its_residents: Sequence[object] = (), functions: Sequence
         ) from error
     files = {}
     for name in packer.modules:
-        packer.needs.add_module(str(name))
         while name and (module := sys.modules.get(name)) is not None and name != "__main__":
             search = vars(module).get("__path__")
             files[name] = (vars(module).get("__file__"), search and list(search))
             name = name.rpartition(".")[0]
-    script_file = getattr(sys.modules["__main__"], "__file__", None)
-    return Payload(PackedObject(packed), files, script_file, packer.classes, packer.script, packer.needs)
+    return Payload(PackedObject(packed), packer, files, packer.classes, packer.script)
 
 
 def _is_in_memory_only(module: Any) -> bool:
@@ -243,43 +233,12 @@ def _name_unpicklable_part(job: Job) -> str:
     return next((label for label, value in parts if not can_pickle(value)), f"The function {name}")
 
 
-class ModuleFinder(importlib.abc.MetaPathFinder):
-    """Finds modules at the very files that the caller has them from, even where `sys.path` leads to others."""
-
-    def __init__(self, files: ModuleFiles) -> None:
-        self._files = files
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._files:
-            return None
-        file, search = self._files[name]
-        # The usual finders come first, so that their loaders, such as that of an editable install, stay in use.
-        for finder in sys.meta_path:
-            spec = None if finder is self else finder.find_spec(name, path, target)
-            if spec is not None and (file is None or spec.origin == file):
-                return spec
-        if file is not None:
-            return importlib.util.spec_from_file_location(name, file, submodule_search_locations=search)
-        # A package without a file is a namespace package.
-        spec = ModuleSpec(name, None, is_package=True)
-        spec.submodule_search_locations = search or []
-        return spec
-
-
-def unpack_job(
-    load: Callable[[torch.device], Any], device: torch.device, script_file: str | None, one_node: bool
-) -> Job:
-    """Unpickle the job, and publish the script's definitions in `__main__`, where plain pickle looks for them."""
+def new_main(script_file: str | None) -> None:
+    """Give a rank an empty `__main__` for the script's definitions, where plain pickle looks for them."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    job, _, (script, its_classes) = load(device)
-    vars(main).update(script)
     if script_file is not None:
         main.__file__ = script_file
     main.__spec__ = ModuleSpec(_MainName("__main__"), None)
-    if one_node:
-        classes.share(its_classes)
-    assert isinstance(job, Job)
-    return job
 
 
 class _MainName(str):

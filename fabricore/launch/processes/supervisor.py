@@ -1,6 +1,6 @@
 """The caller's side of a running launch: it forwards output, learns how ranks end, and stops the rest if one fails.
 
-The supervisor has three sources. The reaper reports the exit of each process. A rank of `launch(fn)` reports its
+The supervisor has three sources. The reaper reports the exit of each process. A rank that takes jobs reports its
 result or exception on its control socket. The event log in the store has the failures of other nodes, and those of
 ranks that run a script, which have no control socket.
 """
@@ -17,6 +17,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from fabricore._utils.stack import warn_at_users_line
 from fabricore._utils.text import name_ranks
 from fabricore.control.events import RankExit
@@ -29,23 +31,23 @@ from fabricore.launch.console.server import Console
 from fabricore.launch.failures import RankFailure, root_error
 from fabricore.launch.forkserver import messages
 from fabricore.launch.forkserver.client import ReaperHandle
-from fabricore.launch.inherit.script_setup import NotInherited
 from fabricore.launch.output import OutputForwarder
-from fabricore.launch.processes.messages import Failed, MayExit, Returned
-from fabricore.launch.processes.payload import receive_packed
+from fabricore.launch.processes.messages import RunEnded, Stop
+from fabricore.launch.processes.payload import PackedObject, receive_packed
 from fabricore.launch.store import LaunchStore
+from fabricore.serialization.pickler import Unpacker
 
 STEP_SECONDS = 0.05  # The longest wait of one step, and so how late a deadline, a signal or an event is noticed.
-INTERRUPT_AFTER_SECONDS = (
-    1.0  # From a failure to `STOP`. Ranks that are in a collective end by themselves in this time.
-)
+INTERRUPT_AFTER_SECONDS = 1.0  # From a failure to `STOP`. Ranks in a collective end by themselves in this time.
 KILL_AFTER_SECONDS = 4.0  # From a failure to SIGKILL. It leaves interrupted ranks time for their `finally` blocks.
-REPEAT_STOP_SECONDS = 0.1  # A rank ignores `STOP` while it handles an exception, so the signal is repeated.
+# The same for lasting ranks. Killing one loses the state of all, so this covers a long call of native code.
+_GIVE_UP_SECONDS = 30.0
+_REPEAT_STOP_SECONDS = 0.1  # A rank ignores `STOP` while it handles an exception, so the signal is repeated.
 _MIN_FINISH_SECONDS = 5.0  # For the others once a rank has returned, so that a tiny timeout does not fail them.
 _MIN_FINISH_SECONDS_AFTER_ABORT = 30.0  # The same after a caught timeout, when some rank is known to be late.
-_EXIT_SECONDS = 60.0  # For ranks to exit once all have returned. Their exit functions may have files to write.
-_STALL_SECONDS_AFTER_FAILURE = 5.0  # For a stream to take more output. A stalled one must not hide the error.
-_STALL_SECONDS_AFTER_SIGNAL = 1.0  # The same when the user or a scheduler is waiting for the caller to end.
+EXIT_SECONDS = 60.0  # For ranks to exit once all have returned. Their exit functions may have files to write.
+_STALL_SECONDS_AFTER_SIGNAL = 1.0  # For a stream to take more output, when somebody is waiting for the caller to end.
+_HELPER = -1  # Stands for the rank in the reaper's messages about a process of `start_helper`.
 
 
 @dataclass
@@ -57,41 +59,63 @@ class _Rank:
     control: socket.socket | None = None
     pid: int | None = None
     exitcode: int | None = None
-    has_returned: bool = False
-    has_failed: bool = False
+    # Whether it is in a run. A script is in one until it exits.
+    is_busy: bool = True
+    # Whether its exit is expected.
+    is_leaving: bool = False
 
 
 class Supervisor:
-    """Watches the ranks of this node. It has no thread: its owner calls `step` until none is `running`.
+    """Watches the ranks of this node. It has no thread: its owner calls `step` while any is `busy` or `running`.
+
+    Args:
+        reaper: The ranks' parent.
+        store: Where their events are.
+        is_lasting: Whether the ranks outlast a run that fails. They never outlast a death.
 
     Attributes:
-        results: For each rank that has sent results, a function that unpickles them into a dict by rank.
-        failed_at: When `stop` was first called, in the monitor's `deadline_time`.
-        is_terminating: Whether SIGTERM has been forwarded to the ranks.
-        output: Forwards what the ranks print.
+        results: For each rank that has sent results, a function that makes the unpickler of a dict of them by rank.
+        failed_at: When the run first failed, in the monitor's `deadline_time`.
+        needs_recovery: Whether the ranks may be out of step after this run.
+        is_ending: Whether the ranks are to exit.
+        is_terminating: Whether SIGTERM has been forwarded to them.
+        unpatched: What they have reported under that name.
+        output: Forwards what they print.
         console: Serves their debuggers and `display`.
     """
 
-    def __init__(self, reaper: ReaperHandle, store: LaunchStore) -> None:
-        self.results: list[Callable[..., dict[int, Any]]] = []
-        self.failed_at: float | None = None
-        self.is_terminating = False
+    def __init__(self, reaper: ReaperHandle, store: LaunchStore, is_lasting: bool = False) -> None:
+        self.is_ending = self.is_terminating = False
+        self.unpatched: set[str] = set()
         self._reaper = reaper
         self._store = store
+        self._is_lasting = is_lasting
         self._process = this_process()
         self._ranks: dict[int, _Rank] = {}
-        self._failures: list[RankFailure] = []
-        # A failure that the caller has found, and that no rank reports.
-        self._caller_error: BaseException | None = None
+        self._helpers: list[socket.socket] = []
         self._events_seen = 0
         self._status_replies: StatusReplies | None = None
-        # Deadlines, each infinite until something sets it.
-        self._interrupt_at = self._kill_at = self._finish_by = self._warn_at = math.inf
+        # Like the deadlines of a run, this one is infinite until something sets it.
+        self._kill_at = math.inf
         self._selector = selectors.PollSelector()
         self.watch(reaper.connection, self._read_from_reaper)
         self.output = OutputForwarder(self._selector)
         self._signals: signals.DeferredSignals | None = None
         self.console = Console(self, self._selector, store.monitor)
+        self.forget_run()
+
+    def forget_run(self) -> None:
+        """Drop the outcome of a run, once it has been read."""
+        self.results: list[Callable[[torch.device], Unpacker]] = []
+        self.failed_at: float | None = None
+        self.needs_recovery = self._has_warned = False
+        self._failures: list[RankFailure] = []
+        # A failure that the caller has found, and that no rank reports.
+        self._caller_error: BaseException | None = None
+        self._finished: list[int] = []
+        self._unpublished: list[RankExit] = []
+        self._interrupt_at = self._give_up_at = self._publish_at = self._finish_by = self._warn_at = math.inf
+        self.cancel_finish_deadline()
 
     def listen_to(self, deferred: signals.DeferredSignals) -> None:
         """Let the caller's signals end the waits that are outside `step`, and Ctrl-Z reach the ranks."""
@@ -116,16 +140,49 @@ class Supervisor:
                 their_ends.callback(os.close, descriptors[-1])
             if not is_script:
                 entry.control, their_control = socket.socketpair()
-                entry.control.settimeout(max(self._store.config.timeout, _EXIT_SECONDS))
+                entry.control.settimeout(max(self._store.config.timeout, EXIT_SECONDS))
                 descriptors.append(their_ends.enter_context(their_control).fileno())
                 self.watch(entry.control, functools.partial(self._read_from_rank, rank))
             # If the reaper has died, the next step reports it.
             with contextlib.suppress(ConnectionError):
                 messages.send(self._reaper.connection, messages.StartRank(rank, command), descriptors)
 
-    def control_of(self, rank: int) -> socket.socket | None:
-        """The rank's control socket, or `None` if the rank has already closed it."""
-        return self._ranks[rank].control
+    def start_helper(self, command: messages.Command | None, request: object, then: Callable[[Any], None]) -> None:
+        """Start a process as a rank is started, but without streams. `then` gets its answer, or `None` if it dies."""
+        ours, theirs = socket.socketpair()
+        self._helpers.append(ours)
+
+        def read() -> None:
+            self._selector.unregister(ours)
+            answer = None
+            with ours, contextlib.suppress(EOFError):
+                answer = messages.receive(ours)
+            then(answer)
+
+        self.watch(ours, read)
+        with contextlib.suppress(ConnectionError):
+            with theirs, open(os.devnull, "r+b", buffering=0) as nothing:
+                descriptors = [*[nothing.fileno()] * 3, theirs.fileno()]
+                messages.send(self._reaper.connection, messages.StartRank(_HELPER, command), descriptors)
+            messages.send(ours, request)
+
+    def send(self, rank: int, message: object, packed: PackedObject | None = None) -> None:
+        # A rank that is dead already is reported by the reaper.
+        with contextlib.suppress(ConnectionError):
+            if (control := self._ranks[rank].control) is not None:
+                messages.send(control, message)
+                if packed is not None:
+                    packed.send(control)
+
+    def begin_run(self, message: object, packed: PackedObject | None = None) -> None:
+        """Send every rank a message that it answers with `RunEnded`."""
+        self.console.allow_debuggers()
+        # The ranks may have outlived a Ctrl-C, or a SIGTERM that the caller handles.
+        self.output.stop_hurrying()
+        self.is_terminating &= self._kill_at < math.inf
+        for rank, entry in self._ranks.items():
+            entry.is_busy = True
+            self.send(rank, message, packed)
 
     @property
     def running(self) -> list[int]:
@@ -135,7 +192,7 @@ class Supervisor:
     @property
     def busy(self) -> list[int]:
         """The ranks that are still in their function or script."""
-        return [rank for rank in self.running if not self._ranks[rank].has_returned]
+        return [rank for rank, entry in self._ranks.items() if entry.is_busy and entry.exitcode is None]
 
     def _now(self) -> float:
         return self._store.monitor.deadline_time()
@@ -146,7 +203,7 @@ class Supervisor:
 
     def warn(self, message: str) -> None:
         """Log a warning, without waiting for a stream that may be stalled."""
-        self.output.call(functools.partial(log.warning, "%s", message))
+        self.output.call(functools.partial(log.warning, "%s", message), len(message))
 
     def catch_up(self) -> None:
         """Forward all that the ranks have written so far, ahead of something else that the user is to see."""
@@ -157,13 +214,9 @@ class Supervisor:
         self.output.finish(self._output_patience)
 
     def _output_patience(self) -> float:
-        """How long a stream may take nothing before it is given up. After a success, a pager may take its time."""
-        if self.is_terminating or (self._signals is not None and self._signals.any_fatal):
-            return _STALL_SECONDS_AFTER_SIGNAL
-        return _STALL_SECONDS_AFTER_FAILURE if self._has_failed() else math.inf
-
-    def _has_failed(self) -> bool:
-        return self.failed_at is not None
+        """How long a stream may take nothing before it is given up. Until a signal comes, a pager may take its time."""
+        is_signalled = self.output.is_in_a_hurry or self.is_terminating or (self._signals and self._signals.any_fatal)
+        return _STALL_SECONDS_AFTER_SIGNAL if is_signalled else math.inf
 
     def step(self, wait: float = STEP_SECONDS) -> None:
         """Wait up to `wait` seconds for input, deal with it, and act on the deadlines that have passed."""
@@ -175,25 +228,44 @@ class Supervisor:
         self.console.step()
         self._read_events()
         now = self._now()
+        if now >= self._publish_at and self.busy:
+            self._publish_at = math.inf
+            while self._unpublished:
+                self._store.monitor.post(self._unpublished.pop(0), patience=0)
+        if min(self._kill_at, self._give_up_at) < math.inf and self.output.holds_ranks_up:
+            # A rank that waits for a slow reader is not stubborn, and killing it would lose what it has to say.
+            self._kill_at = max(self._kill_at, now + KILL_AFTER_SECONDS)
+            self._give_up_at = max(self._give_up_at, now + KILL_AFTER_SECONDS)
         if now >= self._kill_at:
-            self._signal_all(signal.SIGKILL)
+            self._signal(self.running, signal.SIGKILL)
         elif now >= self._interrupt_at:
-            self._interrupt_at = now + REPEAT_STOP_SECONDS
-            self._signal_all(signals.STOP)
+            self._interrupt_at = now + _REPEAT_STOP_SECONDS
+            self._signal(self.busy, signals.STOP)
             # A suspended rank runs no handler until it is continued.
-            self._signal_all(signal.SIGCONT)
+            self._signal(self.busy, signal.SIGCONT)
+            self._watch_stubborn(now)
         elif self.failed_at is None:
             self._watch_stragglers(now)
 
-    def stop(self) -> None:
-        """Begin to end all ranks: they get time to end by themselves, are then interrupted, and at last killed."""
+    def fail(self, is_fatal: bool = False) -> None:
+        """Begin to end the run: ranks get time to leave it by themselves, are then interrupted, and at last killed."""
         if self.failed_at is None:
-            self.failed_at = now = self._now()
-            self.output.hurry()
-            self._let_returned_ranks_exit()
+            self.failed_at, self.needs_recovery = self._now(), True
+            self.cancel_finish_deadline()
             if not self.is_terminating:
-                self._interrupt_at = now + INTERRUPT_AFTER_SECONDS
-                self.kill_in(KILL_AFTER_SECONDS)
+                self._interrupt_at = self.failed_at + INTERRUPT_AFTER_SECONDS
+                self._give_up_at = self.failed_at + _GIVE_UP_SECONDS
+        if is_fatal or not self._is_lasting:
+            self.dismiss(math.inf if self.is_terminating else KILL_AFTER_SECONDS)
+
+    def dismiss(self, seconds: float) -> None:
+        """Have each rank exit once it is not busy, and kill those that are left after `seconds`."""
+        self.is_ending = True
+        self.kill_in(seconds)
+        for rank, entry in self._ranks.items():
+            if not entry.is_busy:
+                entry.is_leaving = True
+                self.send(rank, Stop())
 
     def quit(self, error: BaseException) -> None:
         """The user has quit a debugger. Stop all ranks at once, before any reports that another has left."""
@@ -209,43 +281,45 @@ class Supervisor:
                     os.killpg(entry.pid, number)
 
     def interrupt(self) -> None:
-        """Forward Ctrl-C to the ranks, and begin to end them."""
+        """Forward Ctrl-C to the ranks, and begin to end the run."""
         self.console.refuse_debuggers()
-        self._signal_all(signal.SIGINT)
-        self.stop()
+        self.output.hurry()
+        if self._has_warned:
+            self._give_up()
+        else:
+            self._signal(self.busy, signal.SIGINT)
+            self.fail()
 
     def interrupt_again(self) -> None:
-        """A second Ctrl-C kills the ranks."""
-        self.kill_in(0)
+        """A second Ctrl-C kills the ranks. That would cost lasting ones their state, so a warning comes first."""
+        if self._has_warned or self.is_ending:
+            self._give_up()
 
     def terminate(self, grace: float) -> None:
         """Forward SIGTERM. Every rank gets all `grace` seconds to save, even if another exits before that."""
         self.is_terminating = True
         self.console.refuse_debuggers()
         self.output.hurry()
-        self._signal_all(signal.SIGTERM)
+        self._signal(self.running, signal.SIGTERM)
         self.kill_in(grace)
 
     def withdraw_termination(self) -> bool:
         """If the ranks handle SIGTERM with `should_stop`, do not kill them for it. Returns whether they do."""
         monitor = self._store.monitor
-        if not self.running:
+        if not self.busy:
             # The ranks may have come and gone since the last poll. `post` waits until the log has been read.
             monitor.post(None)
         if monitor.is_sigterm_handled and self.is_terminating and self.failed_at is None:
             self.is_terminating, self._kill_at = False, math.inf
-            if all(entry.has_returned for entry in self._ranks.values()):
-                self.kill_in(_EXIT_SECONDS)
+            if self.is_ending:
+                self.kill_in(EXIT_SECONDS)
         return monitor.is_sigterm_handled
 
     def pass_on(self, number: int, only_if_handled: bool) -> None:
         """Send a signal to the ranks. `only_if_handled` spares those that it would kill."""
         self.output.hurry()
-        with contextlib.suppress(OSError):
-            for rank in self.running:
-                # A rank that has returned is only waiting for the others, with its result delivered.
-                if not self._ranks[rank].has_returned:
-                    messages.send(self._reaper.connection, messages.SignalRank(rank, number, only_if_handled))
+        # A rank that has returned is only waiting for the others, with its result delivered.
+        self._signal(self.busy, number, only_if_handled)
 
     def kill_in(self, seconds: float) -> None:
         """Kill the ranks that are left after `seconds`, unless an earlier time is set already."""
@@ -270,24 +344,27 @@ class Supervisor:
             self._status_replies = None
 
     def error(self) -> BaseException | None:
-        """The exception that the launch should raise, or `None` if nothing has failed."""
+        """The exception that the run should raise, or `None` if nothing has failed."""
         if self._caller_error is not None or not self._failures:
             return self._caller_error
-        return root_error(self._failures, [rank for rank, entry in self._ranks.items() if entry.has_returned])
+        return root_error(self._failures, self._finished)
 
     def close(self) -> None:
         """Forward the output that is left, and close all descriptors."""
         self._selector.close()
         self.console.close()
-        for entry in self._ranks.values():
-            if entry.control is not None:
-                entry.control.close()
+        for connection in filter(None, (*self._helpers, *(entry.control for entry in self._ranks.values()))):
+            connection.close()
         self.output.close(self._output_patience)
 
-    def _signal_all(self, number: int) -> None:
-        with contextlib.suppress(OSError):
-            for rank in self.running:
-                messages.send(self._reaper.connection, messages.SignalRank(rank, number))
+    def _signal(self, ranks: list[int], number: int, only_if_handled: bool = False) -> None:
+        for rank in ranks:
+            with contextlib.suppress(OSError):
+                # Through the reaper, a late signal could reach the next run. It alone is sure of an id, though.
+                if self._is_lasting and not only_if_handled and (pid := self._ranks[rank].pid) is not None:
+                    os.kill(pid, number)
+                else:
+                    messages.send(self._reaper.connection, messages.SignalRank(rank, number, only_if_handled))
 
     def _read_from_reaper(self) -> None:
         try:
@@ -298,15 +375,15 @@ class Supervisor:
             self._reaper.is_ready = False
             raise FabricoreError(f"The process that starts the ranks has died. {self._reaper.read_output()}") from None
         match message:
-            case messages.Ready():
-                self._reaper.is_ready = True
-            case messages.NotPreloaded(text):
-                warn_at_users_line(text)
-            case messages.RankStarted(rank, pid):
+            case messages.Ready(warnings, files):
+                self._reaper.is_ready, self._reaper.files = True, files
+                for text in warnings:
+                    warn_at_users_line(text)
+            case messages.RankStarted(rank, pid) if rank != _HELPER:
                 self._ranks[rank].pid = pid
-            case messages.StartFailed(rank, error):
+            case messages.StartFailed(rank, error) if rank != _HELPER:
                 raise FabricoreError(f"rank {rank} cannot be started: {error}. Use fewer devices.")
-            case messages.RankExited(rank, exitcode):
+            case messages.RankExited(rank, exitcode) if rank != _HELPER:
                 self._on_exit(rank, exitcode)
 
     def _read_from_rank(self, rank: int) -> None:
@@ -314,7 +391,8 @@ class Supervisor:
         assert entry.control is not None
         try:
             message = messages.receive(entry.control)
-            load = receive_packed(entry.control) if getattr(message, "has_result", False) else None
+            if message.has_result:
+                self.results.append(receive_packed(entry.control))
         except (EOFError, BlockingIOError, TimeoutError) as error:
             # The rank has exited, or has frozen half-way through a message. The reaper will report how it ended.
             if isinstance(error, TimeoutError):
@@ -323,36 +401,29 @@ class Supervisor:
             entry.control.close()
             entry.control = None
             return
-        self._on_message(rank, message, load)
+        self._on_run_ended(rank, message)
 
-    def _on_message(self, rank: int, message: object, load: Callable[..., Any] | None) -> None:
-        """`load` unpickles the results that came with the message."""
+    def _on_run_ended(self, rank: int, message: RunEnded) -> None:
         entry = self._ranks[rank]
-        if isinstance(message, NotInherited):
-            warn_at_users_line(message.message)
-            return
-        if isinstance(message, Failed):
-            entry.has_failed = True
-            self._record(message.failure, announce=not message.is_announced)
-            return
-        assert isinstance(message, Returned)
-        entry.has_returned = True
-        if load is not None:
-            self.results.append(load)
-        if self.failed_at is not None:
-            self._let_returned_ranks_exit()
-        self._reaper.preload.update(message.imported)
-        self.start_finish_deadline(message.group_aborted)
-        if all(other.has_returned for other in self._ranks.values()):
-            self._let_returned_ranks_exit()
-            self.cancel_finish_deadline()
-            self.kill_in(_EXIT_SECONDS)
-
-    def _let_returned_ranks_exit(self) -> None:
-        for entry in self._ranks.values():
-            if entry.control is not None and entry.has_returned:
-                with contextlib.suppress(OSError):
-                    messages.send(entry.control, MayExit())
+        entry.is_busy, entry.is_leaving = False, entry.is_leaving or message.is_last
+        self.needs_recovery |= message.group_aborted
+        self._reaper.preload |= dict.fromkeys(message.imported)
+        self.unpatched.update(message.unpatched)
+        if (event := message.rank_exit) is not None and message.failure is not None:
+            if message.is_last or self.busy:
+                self._store.monitor.post(event, patience=0)
+        elif event is not None:
+            self._unpublished.append(event)
+            self._publish_at = min(self._publish_at, self._now() + STEP_SECONDS)
+        if message.failure is not None:
+            self._failures.append(message.failure)
+            self.fail(is_fatal=message.is_last)
+        else:
+            self._finished.append(rank)
+        if self.is_ending:
+            self.dismiss(math.inf)
+        elif self.failed_at is None:
+            self.start_finish_deadline(message.group_aborted)
 
     def _on_exit(self, rank: int, exitcode: int) -> None:
         entry = self._ranks[rank]
@@ -361,9 +432,9 @@ class Supervisor:
             # The rank's report may still be unread. A child of the rank may hold the socket open, so do not block.
             entry.control.setblocking(False)
             self._read_from_rank(rank)
-        if entry.has_failed or entry.has_returned:
+        if entry.is_leaving:
             return
-        if self.failed_at is not None and self._now() - self.failed_at >= INTERRUPT_AFTER_SECONDS:
+        if self.is_ending and (self.seconds_since_failure or 0) >= INTERRUPT_AFTER_SECONDS:
             # Our own signals have ended it, so this is no failure of the rank's.
             return
         rank_exit = RankExit(rank, self._process.host, "died", final=True, exitcode=exitcode)
@@ -386,7 +457,7 @@ class Supervisor:
         self._failures.append(failure)
         if announce:
             self._store.monitor.post(failure.rank_exit.for_the_event_log(), patience=0)
-        self.stop()
+        self.fail(is_fatal=True)
 
     def _read_events(self) -> None:
         """Record the failures that no control socket reports: those on other nodes, and those of scripts."""
@@ -415,10 +486,28 @@ class Supervisor:
             headline = f"{name_ranks(late)} did not finish within {timeout:g} s of {name_ranks(done)}."
             self._abandon_work(timeout_error(headline, late, self._status_replies, processes))
 
+    def _watch_stubborn(self, now: float) -> None:
+        """Warn of lasting ranks that do not leave a run which has failed, and in the end give them up."""
+        if self.is_ending or not (busy := self.busy):
+            return
+        if now > self._give_up_at:
+            self._give_up()
+        elif (self.seconds_since_failure or 0) > KILL_AFTER_SECONDS and not self._has_warned:
+            self._has_warned = True
+            self.warn(
+                f"{name_ranks(busy)} cannot be interrupted yet. Waiting for up to {_GIVE_UP_SECONDS:g} s. An "
+                "interrupt now ends all ranks, and their state with them."
+            )
+
+    def _give_up(self) -> None:
+        if not self.is_ending:
+            self._caller_error = self.error() or FabricoreError(f"{name_ranks(self.busy)} did not stop.")
+        self.dismiss(0)
+
     def _abandon_work(self, error: BaseException) -> None:
         """End what the ranks are doing, because of a failure that none of them will report."""
         self._caller_error = self._caller_error or error
-        self.stop()
+        self.fail()
 
 
 def _failure_from_event(event: RankExit) -> RankFailure:

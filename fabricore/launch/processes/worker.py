@@ -1,7 +1,7 @@
-"""The life of a rank that `launch(fn)` started.
+"""The life of a rank that takes its jobs from the caller.
 
-It reads its `WorkerSpec` and the job from the control socket, takes over the caller's state, joins the world, calls
-the function and reports the outcome. It ends with `os._exit`, so it does the interpreter's exit work itself.
+It reads its `WorkerSpec` from the control socket and takes over the caller's state. At its first run it joins the
+world. It ends with `os._exit`, so it does the interpreter's exit work itself.
 """
 
 import contextlib
@@ -18,7 +18,8 @@ import socket
 import sys
 import threading
 import time
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -27,21 +28,27 @@ from fabricore._utils.text import name_error
 from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
 from fabricore.control.watchdog import add_forced_stacks
-from fabricore.errors import DesyncError, SerializationError
+from fabricore.errors import DesyncError, SerializationError, UsageError
 from fabricore.launch import signals
 from fabricore.launch.console import debugger, display
 from fabricore.launch.failures import failure_of, is_connection_error
-from fabricore.launch.forkserver import usage
+from fabricore.launch.forkserver import preload
 from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.forkserver.reaper import use_scratch_folder
-from fabricore.launch.imports import ImportWatcher
-from fabricore.launch.inherit.process import GlobalState, blas_libraries, use_threads
-from fabricore.launch.inherit.script_setup import report_losses
+from fabricore.launch.imports import ImportWatcher, ModuleFiles, ModuleFinder
+from fabricore.launch.inherit.fresh import FreshImport
+from fabricore.launch.inherit.modules import RanksModules
+from fabricore.launch.inherit.process import thread_pools, use_threads
+from fabricore.launch.inherit.torch_state import TorchState
 from fabricore.launch.job import Job, explain
+from fabricore.launch.lasting.interrupts import RunInterrupts
+from fabricore.launch.lasting.modules import EditedModules
 from fabricore.launch.output import flush_standard_streams, reopen_standard_streams
-from fabricore.launch.processes.messages import Failed, Returned, WorkerSpec
-from fabricore.launch.processes.payload import ModuleFinder, PackedObject, receive_packed, unpack_job
-from fabricore.serialization.pickler import pack
+from fabricore.launch.processes import payload
+from fabricore.launch.processes.messages import Recover, Run, RunEnded, Stop, WorkerSpec
+from fabricore.launch.processes.payload import PackedObject, receive_packed
+from fabricore.serialization import classes
+from fabricore.serialization.pickler import Unpacker, pack
 
 _LINGER_SECONDS = 1.0  # A finished rank stays this long at most, since closing a connection can drop unread data.
 _THREAD_JOIN_SECONDS = 10.0  # For the user's threads at exit. Python would wait for ever, and the launch with it.
@@ -50,17 +57,19 @@ _THREAD_JOIN_SECONDS = 10.0  # For the user's threads at exit. Python would wait
 # short launch, and exiting closes its sockets just as well.
 _kept_until_exit: list[object] = []
 
-# For the launched function of a lasting rank, which takes its runs from there.
-control_socket: ContextVar[socket.socket] = ContextVar("control_socket")
+# The names in `__main__` that a `%%ranks` cell has assigned. The caller's variables never replace these. It is per
+# process on purpose, as `__main__` is.
+own_names: set[str] = set()
 
 
 def warm_up() -> None:
     """Do once, in the fork server, what every rank would otherwise repeat."""
     for name in ("fabricore.fabric", "numpy.random", "importlib.metadata"):
         importlib.import_module(name)
-    blas_libraries()
+    thread_pools.cache_clear()
+    thread_pools()
     # Reading torch's settings imports more of it, and unpickling warning filters compiles their patterns.
-    pickle.loads(pickle.dumps(GlobalState.capture()))
+    pickle.loads(pickle.dumps(TorchState.capture()))
 
 
 def spawned_main(descriptor: str) -> None:
@@ -72,21 +81,22 @@ def spawned_main(descriptor: str) -> None:
 
 
 def run_rank(control: socket.socket, job: Job | None = None) -> None:
-    """Be one rank, and send `Returned` or `Failed`. Only a fork of the caller has the `job` already."""
+    """Be one rank until the caller stops it or it fails for good. Only a fork of the caller has its first `job`."""
     # A fork of a caller that is inside an `except` block inherits that exception, which is none of the rank's.
     ambient = sys.exc_info()[1]
     signals.raise_on_stop(ambient=ambient)
     signals.raise_on_sigterm()
     reopen_standard_streams()
     _drop_inherited_exit_work()
-    usage.begin_rank()
     use_scratch_folder()
-    pid, rank, terminated = os.getpid(), -1, False
+    pid, terminated, worker = os.getpid(), False, None
     try:
-        spec: WorkerSpec = receive(control)
-        rank = spec.rank
-        job = _set_up_process(control, spec, job)
-        _run_job(control, spec, job)
+        spec = receive(control)
+        if isinstance(spec, FreshImport):
+            send(control, spec.run())
+        else:
+            worker = _Worker(control, spec, job, ambient)
+            worker.serve()
     except BaseException as error:
         if os.getpid() != pid:
             # This is a child from the user's own `os.fork`, which must not report in the rank's name.
@@ -94,73 +104,170 @@ def run_rank(control: socket.socket, job: Job | None = None) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         terminated = isinstance(error, signals.Terminated)
         if not terminated:
-            _report_failure(control, error, rank, ambient)
+            _report_last_failure(control, error, -1 if worker is None else worker.spec.rank, ambient)
         with contextlib.suppress(Exception):
-            if job is not None:
-                job.member.teardown()
+            if worker is not None and worker.first_job is not None:
+                worker.first_job.leave()
     for number in (signals.STOP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    _do_exit_work()
+    # What a fresh import would do at exit, such as writing a file, is for the ranks to do.
+    if worker is not None:
+        _do_exit_work()
     if terminated:
         signals.die_of_sigterm()
 
 
-def _set_up_process(control: socket.socket, spec: WorkerSpec, job: Job | None) -> Job:
-    """Make this process resemble the caller, and return the job."""
-    # The bytes are read first, so that the caller can go on to the next rank while this one imports.
-    load = receive_packed(control) if job is None else None
-    spec.process_env.apply()
-    os.environ.update(spec.variables)
-    use_threads(spec.threads)
-    debugger.install(spec.rank)
-    if spec.coverage is not None:
-        spec.coverage.start()
-    if load is not None:
-        sys.meta_path.insert(0, ModuleFinder(spec.module_files))
-        if spec.prepare is not None:
-            spec.prepare()
-        job = unpack_job(load, spec.device, spec.script_file, spec.one_node)
-    assert job is not None
-    spec.global_state.apply(spec.device)
-    return job
+class _Worker:
+    """The loop of one rank. An exception that leaves `serve` ends the rank."""
 
+    def __init__(
+        self, control: socket.socket, spec: WorkerSpec, job: Job | None, ambient: BaseException | None
+    ) -> None:
+        self.spec = spec
+        self.first_job = job
+        self._control = control
+        self._ambient = ambient
+        self._pid = os.getpid()
+        self._modules_at_start = len(sys.modules)
+        self._module_files: ModuleFiles = {}
+        self._watcher = ImportWatcher()
+        self._modules = RanksModules(self._watcher, spec.device)
+        self._unpatched: list[str] = []
+        self._edited = EditedModules()
 
-def _run_job(control: socket.socket, spec: WorkerSpec, job: Job) -> None:
-    """Join the world, call the function, send the results that the caller wants, and leave the world."""
-    watcher = ImportWatcher()
-    lost = [] if spec.script_setup is None else spec.script_setup.apply(watcher)
-    job.member.setup_environment()
-    if spec.script_setup is not None and spec.rank == 0:
-        report_losses(control, lost, watcher)
-    if spec.has_shell:
-        display.install(watcher)
-    control_socket.set(control)
-    result = job.call()
-    display.finish_figures()
-    if spec.one_node:
-        results = {spec.rank: result} if job.all_results or spec.rank == 0 else None
-    else:
+    def serve(self) -> None:
+        self._run_first(receive(self._control))
+        assert self.first_job is not None
+        if self.spec.is_lasting:
+            self._serve_runs(self.first_job)
+        else:
+            # The only message that can arrive now is `Stop`, so there is no need to read it.
+            poller = select.poll()
+            poller.register(self._control, select.POLLIN)
+            poller.poll(_LINGER_SECONDS * 1000)
+        _kept_until_exit.append(torch.distributed.group.WORLD)
+        self.first_job.leave()
+
+    def _run_first(self, run: Run) -> None:
+        """Make this process resemble the caller, join the world and call the function."""
+        spec = self.spec
+        # The bytes are read first, so that the caller can go on to the next rank while this one imports.
+        load = receive_packed(self._control) if run.has_job else None
+        spec.process_env.apply()
+        os.environ.update(spec.variables)
+        use_threads(spec.threads)
+        debugger.install(spec.rank)
+        if spec.coverage is not None:
+            spec.coverage.start()
+        sys.meta_path.insert(0, ModuleFinder(self._module_files))
+        if load is not None:
+            payload.new_main(spec.script_file)
+            if spec.prepare is not None:
+                spec.prepare()
+        job = self.first_job = self._take_over(run, load)
+        spec.torch_state.apply(spec.device, self._watcher)
+        job.member.setup_environment()
+        if spec.has_shell:
+            display.install(self._watcher)
+        packed = self._call(job)
+        world = World.current()
+        imported = preload.worth_importing(preload.modules_since(self._modules_at_start), spec.process_env.environment)
+        rank_exit = None if spec.is_lasting or world is None else world.end_run(None)
+        is_aborted, is_last = any_communicator_aborted(), not spec.is_lasting
+        self._report(RunEnded(bool(packed), None, rank_exit, is_aborted, is_last, imported, self._unpatched), packed)
+
+    def _serve_runs(self, first: Job) -> None:
+        world = World.current()
+        assert world is not None
+        world.has_supervisor_for_runs = True
+        payload.residents[:] = first.args[0], first.member
+        interrupts = RunInterrupts(world, first.member, self._ambient)
+        self._edited.add_new()
+        while not isinstance(message := receive(self._control), Stop):
+            if isinstance(message, Recover):
+                first.member._recover()
+                self._report(RunEnded(), None)
+            else:
+                self._run_again(message, world, interrupts)
+
+    def _run_again(self, run: Run, world: World, interrupts: RunInterrupts) -> None:
+        load, packed, failure = receive_packed(self._control), None, None
+        world.begin_run()
+        try:
+            packed = interrupts.call(lambda: self._call(self._take_over(run, load)))
+        except BaseException as error:
+            if isinstance(error, signals.Terminated) or os.getpid() != self._pid or World.current() is not world:
+                raise
+            failure = failure_of(error, world.rank, self._ambient)
+            display.finish_figures()
+        if World.current() is not world:
+            raise UsageError(f"rank {world.rank} has left its world. Leave `teardown` to `stop()`.")
+        self._modules.job = None
+        self._edited.add_new()
+        rank_exit = world.end_run(None if failure is None else failure.rank_exit)
+        self._report(RunEnded(packed is not None, failure, rank_exit, any_communicator_aborted()), packed)
+
+    def _take_over(self, run: Run, load: Callable[[torch.device], Unpacker] | None) -> Job:
+        """Unpickle the job, and get what the caller has set in the modules which that imports."""
+        job, self._modules.job = self.first_job, None
+        self._module_files.update(run.module_files)
+        if run.process_news is not None:
+            run.process_news.apply(self.spec.variables)
+        with self._watcher.held():
+            if run.survey is not None:
+                self._modules.add(run.survey)
+                self._unpatched = self._modules.unpatched_libraries() if job is None else []
+            self._watcher.add_pending(self._edited.reload())
+            if load is not None:
+                unpacker = load(self.spec.device)
+                with _defining(run.class_names) as namespace:
+                    job, _, (script, its_classes) = unpacker.load()
+                    namespace.update(script)
+                self._modules.job = unpacker
+                if self.spec.one_node:
+                    classes.share(its_classes)
+            for changes in run.changes:
+                self._modules.apply(changes)
+        if run.logging is not None:
+            run.logging.apply(self._watcher)
+        assert isinstance(job, Job)
+        return job
+
+    def _call(self, job: Job) -> PackedObject | None:
+        """Call the function, and pickle the results that the caller wants from this rank."""
+        spec, result = self.spec, job.call()
+        display.finish_figures()
+        if (world := World.current()) is not None:
+            # The others would otherwise be told that this rank never makes the calls that are still in its queues.
+            world.drain()
+        if spec.one_node:
+            return _pack_results({spec.rank: result}, spec.rank) if job.all_results or spec.rank == 0 else None
         # Every node's caller returns the same results, but has a control socket only to the ranks of its own node.
         shared = job.share(result)
-        results = dict(enumerate(shared)) if spec.is_first_on_node else None
-    packed = None if results is None else pack_results(results, spec.rank)
-    group_aborted = any_communicator_aborted()
-    if (world := World.current()) is not None:
-        world.announce("finished")
-    flush_standard_streams()
-    imported = usage.measure(spec.process_env.environment)
-    send(control, Returned(has_result=packed is not None, group_aborted=group_aborted, imported=imported))
-    if packed is not None:
-        packed.send(control)
-    # The only message that can arrive now is `MayExit`, so there is no need to read it.
-    poller = select.poll()
-    poller.register(control, select.POLLIN)
-    poller.poll(_LINGER_SECONDS * 1000)
-    _kept_until_exit.append(torch.distributed.group.WORLD)
-    job.member.teardown()
+        return _pack_results(dict(enumerate(shared)), spec.rank) if spec.is_first_on_node else None
+
+    def _report(self, message: RunEnded, packed: PackedObject | None) -> None:
+        flush_standard_streams()
+        send(self._control, message)
+        if packed is not None:
+            packed.send(self._control)
 
 
-def pack_results(results: dict[int, object], rank: int) -> PackedObject:
+@contextlib.contextmanager
+def _defining(class_names: list[str]) -> Iterator[dict[str, Any]]:
+    """A block in which the caller's definitions enter `__main__`, apart from those that the rank has its own of."""
+    namespace = vars(sys.modules["__main__"])
+    own = {name: namespace[name] for name in own_names if name in namespace}
+    # A class is looked up by its token and then by its name, which would find the form from before an edit.
+    for name in class_names:
+        namespace.pop(name, None)
+    try:
+        yield namespace
+    finally:
+        namespace.update(own)
+
+
+def _pack_results(results: dict[int, object], rank: int) -> PackedObject:
     """Results by rank, as the caller expects them from `rank`."""
     try:
         return PackedObject(pack(results))
@@ -171,7 +278,9 @@ def pack_results(results: dict[int, object], rank: int) -> PackedObject:
         ) from error
 
 
-def _report_failure(control: socket.socket, error: BaseException, rank: int, ambient: BaseException | None) -> None:
+def _report_last_failure(
+    control: socket.socket, error: BaseException, rank: int, ambient: BaseException | None
+) -> None:
     """Tell the caller first and then the other ranks, so that the cause reaches the caller before its effects."""
     # The caller finds the root cause of a lost connection, but only this rank can compare its plain calls with others'.
     if is_connection_error(error) and isinstance(cause := explain(error), DesyncError):
@@ -181,7 +290,9 @@ def _report_failure(control: socket.socket, error: BaseException, rank: int, amb
     world = World.current()
     flush_standard_streams()
     with contextlib.suppress(OSError):
-        send(control, Failed(failure, is_announced=world is not None))
+        # Before it has joined the world, a rank cannot tell the others itself.
+        event = failure.rank_exit.for_the_event_log() if world is None else None
+        send(control, RunEnded(failure=failure, rank_exit=event, is_last=True))
     if world is not None:
         world.announce_failure(failure.rank_exit)
 

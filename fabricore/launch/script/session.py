@@ -24,6 +24,7 @@ from fabricore._utils.poll import poll
 from fabricore._utils.python_compat import frames_of_all_threads, run_exit_functions, uncaught_exception
 from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
+from fabricore.control.deadlock import HelperThread
 from fabricore.control.rendezvous import JoinRequests
 from fabricore.control.watchdog import log
 from fabricore.errors import DesyncError, UsageError
@@ -157,7 +158,10 @@ def _script_arguments(hydra_job: hydra.HydraJob | None, call: str, advice: str) 
     if has_launched():
         raise UsageError(f"{call} would repeat this script's earlier launches on every rank. {advice}")
     target = ["-m", module] if module and module != "__main__" else [os.path.abspath(sys.argv[0] if spec else file)]
-    arguments = sys.argv[1:] if hydra_job is None else hydra.arguments_for(hydra_job)
+    arguments = rerun.first_arguments(module, target[-1])
+    if hydra_job is not None:
+        # Hydra has seen only what the script left in `sys.argv`, and the script must find the rest again.
+        arguments = [*(each for each in arguments if each not in sys.argv), *hydra.arguments_for(hydra_job)]
     return [*client.interpreter(), *rerun.wrapper, *target, *arguments]
 
 
@@ -179,7 +183,7 @@ class _Session:
         self._supervisor_error: BaseException | None = None
         self._grace = signals.sigterm_grace()
         self._streams = [StalledStream(descriptor) for descriptor in (1, 2)]
-        self._thread = threading.Thread(target=self._supervise, name="fabricore-supervisor", daemon=True)
+        self._thread = HelperThread(target=self._supervise, name="fabricore-supervisor", daemon=True)
         with contextlib.ExitStack() as stack:
             # The supervisor closes last, so that it forwards what the ranks' children wrote until they were ended.
             closed_last = stack.enter_context(contextlib.ExitStack())
@@ -284,7 +288,7 @@ class _Session:
                 self._supervisor.step()
             except Exception as error:
                 self._supervisor_error = error
-                self._supervisor.stop()
+                self._supervisor.fail()
             self._watch_streams()
             self._stop_main_thread_after_failure()
         # A supervisor that has raised can take no more steps, but the main thread must still learn of it.
@@ -294,7 +298,7 @@ class _Session:
             self._stop_main_thread_after_failure()
 
     def _watch_streams(self) -> None:
-        """After a signal or a failure, the first rank must be able to save and end, whatever its streams do."""
+        """After a signal, the first rank must be able to save and end, whatever its streams do."""
         for stream in self._streams:
             if stream.step(self._supervisor.output.is_in_a_hurry) and callable(signal.getsignal(signals.STOP)):
                 # Any handled signal makes a blocked write start again, and this one raises only what is due anyway.
@@ -309,7 +313,7 @@ class _Session:
         self.is_delivered |= any_communicator_aborted()
         if self.is_delivered:
             return
-        if elapsed > _EXIT_AFTER_SECONDS:
+        if elapsed > _EXIT_AFTER_SECONDS and not any(stream.is_blocked for stream in self._streams):
             # The main thread is in native code, where no handler runs. The reaper cleans up once this process is gone.
             _exit_with(self._error())
         if elapsed >= INTERRUPT_AFTER_SECONDS and callable(signal.getsignal(signals.STOP)):
@@ -329,7 +333,7 @@ class _Session:
             if isinstance(in_flight, KeyboardInterrupt):
                 supervisor.interrupt()
             elif in_flight is not None and not isinstance(in_flight, SystemExit):
-                supervisor.stop()
+                supervisor.fail()
             supervisor.start_finish_deadline()
             for _ in poll(_FINISH_POLL_SECONDS):
                 is_stalled = supervisor.output.is_in_a_hurry and any(stream.is_blocked for stream in self._streams)

@@ -1,0 +1,185 @@
+"""Sending some of the caller's values to their places in a rank's modules."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from fabricore._utils.text import name_error
+from fabricore.errors import UnpicklableArgumentError
+from fabricore.launch.inherit.values import Node, Path, Snapshot, home_of, identity, look_up, name_path, node_at
+from fabricore.serialization.pickler import Packer, Unpacker, split_bytes
+
+ADVICE = (
+    'Make the change inside the launched function, or pass a strategy with start_method="popen", which runs the '
+    'script again on each rank, or use strategy="ddp_fork".'
+)
+_LRU_CACHE = type(functools.lru_cache(len))
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a rank is to change."""
+
+    # The places that get the `values`, each with whether a container there is to be filled and not replaced.
+    assigned: dict[Path, bool]
+    values: bytes
+    deleted: list[Path]
+    # Places that get the very object of another place.
+    aliases: dict[Path, Path]
+
+    @classmethod
+    def capture(
+        cls, paths: Collection[Path], ours: Snapshot, theirs: Node, patches: Mapping[Path, str], job: Packer | None
+    ) -> "Changes":
+        """Pickle the caller's values. Raises `UnpicklableArgumentError`, which names one that cannot be.
+
+        Args:
+            paths: Where the rank is to get the values of `ours`.
+            ours: The caller's snapshot.
+            theirs: The same of the rank's.
+            patches: Further places, in libraries, each with the `identity` of what the rank has there.
+            job: What has pickled the job, if the rank has that. An object that is part of both stays one object.
+        """
+        changed = {*paths, *patches}
+        aliases = {
+            path: first
+            for path, first in ours.aliases.items()
+            if node_at(ours.root, first) and node_at(ours.root, path) and (path in changed or _is_below(first, changed))
+        }
+        deleted = [path for path in paths if node_at(ours.root, path) is None]
+        rivals = {path: node_at(theirs, path) for path in paths if path not in aliases and path not in deleted}
+        assigned = {path: rival is not None and rival.alias is None for path, rival in rivals.items()}
+        assigned |= dict.fromkeys(patches, False)
+        originals = {rival.kind: path for path, rival in rivals.items() if rival and not rival.text}
+        originals |= {summary: path for path, summary in patches.items()}
+
+        def pickled(places: Collection[Path]) -> bytes:
+            packer = _ChangePacker(changed, ours, theirs, originals, job)
+            return packer.pack([look_up(path) for path in places]).to_bytes()
+
+        try:
+            return cls(assigned, pickled(assigned), deleted, aliases)
+        except Exception:
+            for path in assigned:
+                try:
+                    pickled([path])
+                except Exception as error:
+                    raise _cannot_send([path], f"it cannot be pickled ({name_error(error)})") from error
+            raise
+
+    def apply(self, device: torch.device, job: Unpacker | None) -> None:
+        """All values are unpickled before any is put in place, so those that refer to an original still find it."""
+        before = {path: _value_or_none(path) for path in self.assigned}
+        try:
+            values = _ChangeUnpacker(self.values, device, job).load()
+            for (path, is_filled), value in zip(self.assigned.items(), values, strict=True):
+                if callable(value) and value is before[path]:
+                    raise _cannot_send([path], "it is pickled by a name, which on a rank leads to the original")
+                _assign(path, value, is_filled)
+            for path, first in self.aliases.items():
+                _assign(path, look_up(first), is_filled=False)
+            for path in self.deleted:
+                _delete(path)
+        except UnpicklableArgumentError:
+            raise
+        except Exception as error:
+            raise _cannot_send(self.assigned, f"a rank cannot take that over ({name_error(error)})") from error
+
+
+def _cannot_send(paths: Collection[Path], reason: str) -> UnpicklableArgumentError:
+    names = ", ".join(map(name_path, list(paths)[:10]))
+    return UnpicklableArgumentError(f"The caller has changed {names} since the import, but {reason}. {ADVICE}")
+
+
+def _is_below(path: Path, others: Collection[Path]) -> bool:
+    return any(path[:length] in others for length in range(1, len(path) + 1))
+
+
+class _ChangePacker(Packer):
+    """Pickles as references the objects that the rank has its own of: in its modules, or in its copy of the job."""
+
+    def __init__(
+        self, changed: set[Path], ours: Snapshot, theirs: Node, originals: dict[str, Path], job: Packer | None
+    ) -> None:
+        super().__init__(defining=True)
+        self._changed, self._ours, self._theirs, self._originals = changed, ours, theirs, originals
+        self._in_job = {} if job is None else job.positions()
+        if job is not None:
+            # The script's functions share their globals, as they do in the caller.
+            self.globals_ref = job.globals_ref
+
+    def is_patch(self, function: FunctionType) -> bool:
+        return home_of(function) in self._changed or super().is_patch(function)
+
+    def persistent_id(self, obj: Any) -> Path | int | None:
+        place = self._ours.places.get(id(obj))
+        if place and not _is_below(place, self._changed) and node_at(self._theirs, place):
+            return place
+        if callable(obj):
+            # A wrapper holds the function whose place it has taken.
+            name = identity(obj)
+            places = (self._originals.get(f"{kind}{name}") for kind in ("", "staticmethod of ", "classmethod of "))
+            if (place := next(filter(None, places), None)) and look_up(place) is not obj and not name.endswith(" "):
+                return place
+            if type(obj) is FunctionType and home_of(obj) in self._changed:
+                return None
+        return self._in_job.get(id(obj))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is _LRU_CACHE and home_of(obj) in (None, *self._changed):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        return super().reducer_override(obj)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class _ChangeUnpacker(Unpacker):
+    def __init__(self, data: bytes, device: torch.device, job: Unpacker | None) -> None:
+        super().__init__(*split_bytes(data), device)
+        self._in_job = {} if job is None else job.memo.copy()
+
+    def persistent_load(self, reference: Path | int) -> Any:
+        value: Any = self._in_job[reference] if isinstance(reference, int) else look_up(reference)
+        return value.__func__ if type(value) in (staticmethod, classmethod) else value
+
+
+def _value_or_none(path: Path) -> Any:
+    with contextlib.suppress(LookupError, ValueError):
+        return look_up(path)
+    return None
+
+
+def _assign(path: Path, value: Any, is_filled: bool) -> None:
+    owner, step, old = look_up(path[:-1]), path[-1], _value_or_none(path)
+    if is_filled and type(old) is type(value) and type(old) in (list, dict, set):
+        # Others may hold this container, such as a default argument or an object of a library's.
+        contents = value.copy()
+        old.clear()
+        (old.extend if type(old) is list else old.update)(contents)
+    elif not isinstance(step, str):
+        owner[step[0]] = value
+    elif isinstance(owner, type):
+        type.__setattr__(owner, step, value)
+    elif isinstance(owner, FunctionType | CellType | ModuleType):
+        setattr(owner, step, value)
+    else:
+        # This passes by a `__setattr__` that refuses, as that of a frozen dataclass does.
+        vars(owner)[step] = value
+
+
+def _delete(path: Path) -> None:
+    owner, step = look_up(path[:-1]), path[-1]
+    with contextlib.suppress(LookupError, AttributeError):
+        if not isinstance(step, str):
+            del owner[step[0]]
+        elif isinstance(owner, type):
+            type.__delattr__(owner, step)
+        else:
+            del vars(owner)[step]
