@@ -1,6 +1,7 @@
 """The class that users hold. It checks their arguments, and leaves everything that involves ranks to its strategy."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import sys
@@ -21,6 +22,7 @@ from typing_extensions import Self
 
 from fabricore._utils import torch_compat
 from fabricore._utils.env import check_platform
+from fabricore._utils.rng import RngState
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout
 from fabricore._utils.tree import Stateful, map_leaves, move_to
 from fabricore.checkpoint.saver import Saver
@@ -28,27 +30,36 @@ from fabricore.checkpoint.series import Checkpoints
 from fabricore.checkpoint.state import Filter
 from fabricore.checkpoint.storage import StrPath
 from fabricore.collectives import Collective
+from fabricore.collectives.c10d import backend
 from fabricore.collectives.groups import Group, is_inside_rank
+from fabricore.collectives.guard import guarded
+from fabricore.control.fingerprint import Call
 from fabricore.data.loader import FabricDataLoader
 from fabricore.errors import UsageError
 from fabricore.launch import flags
-from fabricore.launch.cluster import ClusterEnvironment
+from fabricore.launch.cluster import find_outer_world
+from fabricore.launch.config import ClusterEnvironment
 from fabricore.launch.job import Job
 from fabricore.launch.lasting.ranks import LastingRanks
+from fabricore.launch.launcher import Launcher, choose_launcher
 from fabricore.launch.script import session
 from fabricore.loggers.base import agree_on_versions
-from fabricore.ops.discarded import is_newly_discarded, warn_of_discard
+from fabricore.ops.discarded import is_discarded, write_back
 from fabricore.strategies import DDPStrategy, Strategy
-from fabricore.strategies.config import Devices, find_outer_world, is_local_to_rank, resolve_settings
+from fabricore.strategies.config import Devices, is_local_to_rank, resolve_settings
 from fabricore.strategies.registry import make_strategy
-from fabricore.strategies.results import is_wrapped
-from fabricore.training.module import FabricModule, LocalCopy
+from fabricore.strategies.results import is_wrapped, plain_result
+from fabricore.strategies.setup import prepare_module, prepare_optimizer
+from fabricore.training.module import FabricModule, LocalCopy, runner_of
 from fabricore.training.optimizer import FabricOptimizer
+from fabricore.training.precision import Precision
+from fabricore.training.replicas import check_replicas
 from fabricore.training.seed import RandomState, chosen_seed, remember_seed, seed_everything
 
 T = TypeVar("T")
 
 _NO_FUNCTION: Any = object()
+_guarded = guarded(lambda self, **_: self._strategy.context.communicator())
 
 
 class Fabric:
@@ -133,8 +144,8 @@ class Fabric:
         if chosen is None:
             needs_ranks = settings.world_size > 1 or outer is not None or settings.max_restarts > 0
             chosen = make_strategy("ddp" if needs_ranks else "single_device")
-        chosen._configure(settings)
-        chosen._choose_precision(precision)
+        chosen.configure(settings)
+        chosen.precision = Precision(precision, chosen.settings.devices[0].type)
         self._strategy = chosen
         self._callbacks = _as_list(callbacks)
         self._loggers = _as_list(loggers)
@@ -209,7 +220,7 @@ class Fabric:
         Raises:
             Exception: The first exception of any rank, as its own type and with that rank's traceback.
             RankDiedError: If a rank was killed or exited, and no restart is left.
-            SerializationError: If the function, an argument or the result cannot be pickled.
+            SerializationError: If the function, an argument, a patch of a module or the result cannot be pickled.
             TypeError: If `function` cannot be called with these arguments.
 
         Example:
@@ -252,14 +263,17 @@ class Fabric:
                 loss = ranks.run(lambda fabric, x: fabric.local.model(x).sum().item(), batch)
             ```
         """
-        self._tell_loggers("_before_launch")
-        compares_loggers = self._strategy._meets_other_callers() and self._may_compare_loggers()
-        around = functools.partial(Fabric._call_on_rank, self, chosen_seed(), False, logger_event="save")
-        job = Job(self._strategy, print, (self,), {}, False, around)
-        ranks = LastingRanks(self._strategy._start_runner(job, self._stop_lasting), self._job_of_run)
-        if compares_loggers:
-            agree_on_versions(self._strategy._communicator(), self._loggers)
-        return ranks
+        strategy, chosen = self._strategy, self._strategy.process_group_backend
+        if chosen is None and not strategy.runs_in_one_process and self.device.type == "cpu":
+            # A rank cannot be interrupted in a call of gloo's, and a gloo group cannot be given new connections.
+            strategy.process_group_backend = backend.NAME
+        try:
+            launcher = self._choose_launcher()
+            around = functools.partial(self._call_on_rank, chosen_seed(), self._meeting(launcher), logger_event="save")
+            job = Job(strategy, _do_nothing, (self,), {}, False, around, self._stop_lasting)
+            return LastingRanks(launcher.start(job), self._job_of_run)
+        finally:
+            strategy.process_group_backend = chosen
 
     @functools.cached_property
     def local(self) -> SimpleNamespace:
@@ -269,11 +283,11 @@ class Fabric:
     def _job_of_run(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], all_results: bool
     ) -> Job:
-        return Job(self._strategy, function, (self, *args), kwargs, all_results, self._call_in_run)
+        return Job(self._strategy, function, (self, *args), kwargs, all_results, self._call_in_run, self._stop_lasting)
 
     def _call_in_run(self, function: Callable[[], Any]) -> Any:
         # The seed is the rank's own, which an earlier run may have changed. Loggers stay open for the next run.
-        return self._call_on_rank(chosen_seed(), False, function, logger_event="save")
+        return self._call_on_rank(chosen_seed(), None, function, logger_event="save")
 
     def _stop_lasting(self) -> None:
         vars(self).pop("local", None)
@@ -315,36 +329,53 @@ class Fabric:
     ) -> None:
         self.teardown()
 
-    def _launch_script(self) -> None:
+    def _choose_launcher(self, is_script: bool = False) -> Launcher:
+        session.leave_earlier_job()
         self._tell_loggers("_before_launch")
-        strategy = self._strategy
-        is_joining = strategy._joined is None and not strategy.runs_in_one_process and self._may_compare_loggers()
-        strategy._launch_script()
-        if is_joining:
-            agree_on_versions(strategy._communicator(), self._loggers)
+        return choose_launcher(self._strategy, is_script)
 
-    def _may_compare_loggers(self) -> bool:
-        """A further `Fabric` in a running world may be launched on some ranks only, so it makes no needless call."""
-        return bool(self._loggers) or not is_inside_rank()
+    def _launch_script(self) -> None:
+        launcher = self._choose_launcher(is_script=True)
+        meet = self._meeting(launcher, shares_random_state=False) or _do_nothing
+        launcher.start(Job(self._strategy, meet, (), {}, False, lambda call: call(), self.teardown))
 
     def _launch(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], all_results: bool
     ) -> list[Any]:
-        compares_loggers = self._strategy._meets_other_callers() and self._may_compare_loggers()
-        around = functools.partial(Fabric._call_on_rank, self, chosen_seed(), compares_loggers)
-        job = Job(self._strategy, function, (self, *args), kwargs, all_results, around)
+        job = Job(self._strategy, function, (self, *args), kwargs, all_results, _do_nothing, self._strategy.teardown)
         job.check()
         self._saver().background.finish()
-        self._tell_loggers("_before_launch")
-        return self._strategy._launch_job(job)
+        launcher = self._choose_launcher()
+        around = functools.partial(Fabric._call_on_rank, self, chosen_seed(), self._meeting(launcher))
+        return launcher.launch(dataclasses.replace(job, around=around))
+
+    def _meeting(self, launcher: Launcher, shares_random_state: bool = True) -> Callable[[], None] | None:
+        """What ranks that have each run the script do first, so as to start alike, as those of one caller do."""
+        # A further `Fabric` in a running world may be launched on some ranks only, so it makes no needless call.
+        if not launcher.meets_other_callers or (is_inside_rank() and not self._loggers):
+            return None
+        return functools.partial(Fabric._meet, self, shares_random_state and not is_inside_rank())
+
+    def _meet(self, shares_random_state: bool) -> None:
+        communicator = self._strategy.context.communicator()
+        agree_on_versions(communicator, self._loggers)
+        if shares_random_state:
+            mine = RngState.capture([self.device]).to_dict(), chosen_seed()
+            state, seed = communicator.broadcast_object(Call("launch"), mine, root=0)
+            RngState.from_dict(state, self.device).restore()
+            remember_seed(seed)
 
     def _call_on_rank(
-        self, seed: int | None, compares_loggers: bool, function: Callable[[], Any], logger_event: str = "_after_launch"
+        self,
+        seed: int | None,
+        meet: Callable[[], None] | None,
+        function: Callable[[], Any],
+        logger_event: str = "_after_launch",
     ) -> Any:
         """`seed` is that of the caller's `seed_everything`, which decides the order of shuffled loaders."""
         remember_seed(seed)
-        if compares_loggers:
-            agree_on_versions(self._strategy._communicator(), self._loggers)
+        if meet is not None:
+            meet()
         try:
             result = function()
             self._saver().background.finish()
@@ -356,7 +387,8 @@ class Fabric:
                 self._tell_loggers(logger_event)
             raise
         self._tell_loggers(logger_event)
-        return self._strategy._plain_result(result)
+        context = self._strategy.context
+        return plain_result(result, context.collective()) if context.has_set_up else result
 
     # Collectives
 
@@ -480,7 +512,7 @@ class Fabric:
     def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean", sync_grads: bool = False) -> Any:
         """Reduce over the ranks, and return new tensors in the same nesting. `data` is left as it is.
 
-        A line that discards the result gives one warning.
+        A line that discards the result has it written into the tensors of `data` instead, as in Lightning.
 
         Args:
             data: Tensors, numbers and arrays in any nesting. Entries of dicts are matched by key.
@@ -499,8 +531,8 @@ class Fabric:
             ```
         """
         result = self._strategy.all_reduce(data, group, reduce_op, sync_grads)
-        if not is_compiling() and is_newly_discarded():
-            warn_of_discard(self.global_rank)
+        if not is_compiling() and is_discarded():
+            write_back(data, result, self.global_rank)
         return result
 
     def all_gather(self, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
@@ -596,14 +628,14 @@ class Fabric:
             optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters()))
             ```
         """
-        self._strategy._joined_collective()
+        self._strategy.context.collective()
         if isinstance(module, LocalCopy):
             module = module.module
         if not isinstance(module, nn.Module):
             raise TypeError(f"setup needs a torch.nn.Module first, not {type(module).__name__}.")
         if isinstance(torch_compat.uncompiled(module), FabricModule):
             raise ValueError("This module is set up already. Set up each module only once.")
-        return self._strategy._prepare_module(module, move_to_device)
+        return prepare_module(self._strategy, module, move_to_device)
 
     def setup_optimizers(self, *optimizers: Optimizer) -> Any:
         """Set up optimizers whose module has been through `setup_module`. Returns one, or a tuple for several.
@@ -611,7 +643,7 @@ class Fabric:
         Raises:
             ValueError: If none is given, one has been set up already, or one holds parameters on the meta device.
         """
-        self._strategy._joined_collective()
+        self._strategy.context.collective()
         if not optimizers:
             raise ValueError("setup_optimizers needs at least one optimizer.")
         _check_optimizers(optimizers)
@@ -619,7 +651,7 @@ class Fabric:
         return ready if len(ready) > 1 else ready[0]
 
     def _setup_optimizer(self, optimizer: Optimizer) -> FabricOptimizer:
-        return FabricOptimizer(self._strategy._prepare_optimizer(optimizer), self._step, self._strategy.precision)
+        return FabricOptimizer(prepare_optimizer(self._strategy, optimizer), self._step, self._strategy.precision)
 
     @contextlib.contextmanager
     def _init_context(self, placement: AbstractContextManager[Any]) -> Iterator[None]:
@@ -639,7 +671,7 @@ class Fabric:
                 model = Transformer(config)
             ```
         """
-        self._strategy._joined_collective()
+        self._strategy.context.collective()
         return self._init_context(self._strategy.module_init_context(bool(empty_init)))
 
     def init_tensor(self) -> AbstractContextManager[None]:
@@ -698,8 +730,10 @@ class Fabric:
                     "or move the batches of another iterable with `fabric.to_device`."
                 )
         ready = [
-            self._strategy._prepare_loader(
+            self._strategy.context.loaders.set_up(
                 loader,
+                self._strategy.context.communicator(),
+                self._strategy.distributed_sampler_kwargs,
                 use_distributed_sampler=use_distributed_sampler,
                 move_to_device=move_to_device,
                 shard_iterable=shard_iterable,
@@ -868,6 +902,7 @@ class Fabric:
 
     # Long runs
 
+    @_guarded
     def check_replicas(self, *objects: Any) -> None:
         """Raise unless these have the same bits on all replicas. Every rank calls this.
 
@@ -886,8 +921,9 @@ class Fabric:
             fabric.check_replicas(model, optimizer)
             ```
         """
-        self._strategy._check_replicas(objects)
+        check_replicas(self._strategy.context.communicator(), objects)
 
+    @_guarded
     def should_stop(self) -> bool:
         """Whether any rank, or the caller of `launch`, has had SIGTERM or SIGUSR1. Every rank calls this.
 
@@ -900,7 +936,7 @@ class Fabric:
                 return
             ```
         """
-        return self._strategy._should_stop()
+        return self._strategy.context.should_stop()
 
     # Checkpoints
 
@@ -945,7 +981,7 @@ class Fabric:
         return None if blocking else future
 
     def _saver(self) -> Saver:
-        return self._strategy._saver
+        return self._strategy.context.saver
 
     def _flush_loggers(self) -> None:
         """So that a log never lacks steps that a checkpoint has."""
@@ -1137,6 +1173,10 @@ class Fabric:
                 method()
 
 
+def _do_nothing(*_: object) -> None:
+    pass
+
+
 def _for_one_device(
     chosen: Strategy | None, outer: ClusterEnvironment | None
 ) -> tuple[Strategy | None, ClusterEnvironment | None]:
@@ -1190,7 +1230,7 @@ def _runner_of(module: nn.Module, method: str) -> nn.Module:
     prepared = torch_compat.uncompiled(module)
     if not isinstance(prepared, FabricModule):
         raise TypeError(f"{method} needs the module that `fabric.setup` returned, not a plain {type(module).__name__}.")
-    runner: nn.Module = torch_compat.uncompiled(prepared._runner)
+    runner: nn.Module = torch_compat.uncompiled(runner_of(prepared))
     return runner
 
 

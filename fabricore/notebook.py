@@ -13,7 +13,7 @@ from fabricore._utils.text import name_error, name_ranks
 from fabricore.errors import UsageError
 from fabricore.fabric import Fabric
 from fabricore.launch.console.display import rank_shell
-from fabricore.launch.lasting.ranks import LastingRanks, latest_running
+from fabricore.launch.lasting.ranks import LastingRanks, is_in_place, is_running, latest_running
 from fabricore.launch.processes.worker import own_names
 from fabricore.serialization.pickler import Packer
 
@@ -54,7 +54,7 @@ class _RanksMagic:
         ranks = self._choose(line.partition("#")[0].strip())
         if ranks is not self._last:
             self._last, self._hashes = ranks, {}
-        if ranks._runner.is_in_place:
+        if is_in_place(ranks):
             return ranks.run(_run_in_notebook, source, filename, shell.user_ns)
         names &= shell.user_ns.keys() - shell.user_ns_hidden.keys() - {"fabric"}
         hashes, problems = self._hash(names - ranks.run(_own_names))
@@ -91,7 +91,7 @@ class _RanksMagic:
                 raise UsageError("%%ranks needs ranks. Write `%%ranks 2`, or first make `fabric = Fabric(devices=2)`.")
         if isinstance(chosen, LastingRanks):
             return chosen
-        if self._started is not None and (self._origin != chosen or self._started._runner.end is not None):
+        if self._started is not None and (self._origin != chosen or not is_running(self._started)):
             self._started.stop()
             self._started = None
             print("fabricore: starting new ranks, without the variables of the earlier ones.", file=sys.stderr)

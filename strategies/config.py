@@ -2,48 +2,20 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
 from fabricore._utils.accelerator import accelerator_type, device_count
 from fabricore._utils.env import read_integer, read_variable
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout, to_seconds
 from fabricore.collectives.groups import is_inside_rank
 from fabricore.collectives.world import World
-from fabricore.launch import cluster
-from fabricore.launch.cluster import ClusterEnvironment
+from fabricore.launch.config import ClusterEnvironment, Settings
 
 Devices = int | str | Sequence[int]
 
 MOST_LOCAL_RANKS = 256
 _ACCELERATORS = ("auto", "cpu", "cuda", "gpu", "mps")
-
-
-@dataclass(frozen=True)
-class Settings:
-    # One for each rank on this node, or all of the one rank's for a strategy that stays in one process.
-    devices: tuple[torch.device, ...]
-    devices_were_chosen: bool
-    num_nodes: int
-    node_rank: int
-    timeout: float
-    max_restarts: int
-    # The world that an outer launcher has made.
-    outer: ClusterEnvironment | None
-
-    @property
-    def world_size(self) -> int:
-        return self.outer.world_size if self.outer else len(self.devices) * self.num_nodes
-
-
-def find_outer_world() -> ClusterEnvironment | None:
-    """From a launcher's variables, or else from a default group that the user has made."""
-    placement = cluster.detect()
-    if placement is None and dist.is_initialized() and dist.get_world_size() > 1:
-        return ClusterEnvironment("torch.distributed", dist.get_rank(), dist.get_world_size())
-    return placement
 
 
 def is_local_to_rank(outer: ClusterEnvironment | None, devices: Devices, num_nodes: int) -> bool:

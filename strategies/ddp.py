@@ -34,7 +34,7 @@ class DDPStrategy(Strategy):
             `"popen"` the caller is rank 0 and the script runs again for the others, so all that it sets up applies.
         check_replicas: Whether to warn when the ranks' weights differ, or a parameter that DDP does not average is
             stepped. By default the class's attribute of that name decides, which a subclass may set to false.
-        **ddp_kwargs: For `DistributedDataParallel`.
+        **ddp_kwargs: For `DistributedDataParallel`. The attribute of that name holds them for each later `setup`.
 
     Raises:
         TypeError: For a keyword that `DistributedDataParallel` does not take.
@@ -68,7 +68,7 @@ class DDPStrategy(Strategy):
                 f"DDPStrategy does not take {', '.join(unknown)}. Devices and precision are arguments of `Fabric`, "
                 f"and DistributedDataParallel takes: {', '.join(sorted(known))}."
             )
-        self._ddp_kwargs = ddp_kwargs
+        self.ddp_kwargs = ddp_kwargs
         if check_replicas is not None:
             self.check_replicas = check_replicas
 
@@ -83,9 +83,9 @@ class DDPStrategy(Strategy):
         super().teardown()
 
     def setup_module(self, module: nn.Module) -> nn.Module:
-        options = dict(self._ddp_kwargs)
-        collective = self._collective_for(options.get("process_group"))
-        communicator = collective._communicator()
+        options = dict(self.ddp_kwargs)
+        collective = self.context.collective(options.get("process_group"))
+        communicator = resolve_communicator(collective)
         is_checked = self.check_replicas and communicator.size > 1
         if is_checked:
             self._averaged = self._averaged or AveragedParameters(self.global_rank)
@@ -147,16 +147,12 @@ class DDPStrategy(Strategy):
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
         return module.no_sync() if enabled and isinstance(module, DistributedDataParallel) else contextlib.nullcontext()
 
-    def _prepare_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        prepared = super()._prepare_optimizer(optimizer)
-        self._replicas.optimizers.add(prepared)
-        return prepared
-
-    def _recover(self) -> None:
-        super()._recover()
+    def recover(self) -> None:
+        super().recover()
         for model in self._models:
             model.abandon_pass()
-        self._replicas.realign(self._communicator())
+        self._replicas.optimizers = self.context.optimizers
+        self._replicas.realign(self.context.communicator())
 
     @functools.cached_property
     def _replicas(self) -> Replicas:

@@ -26,11 +26,11 @@ class DataParallelStrategy(Strategy):
     runs_in_one_process = True
 
     def setup_module(self, module: nn.Module) -> nn.Module:
-        devices = self._settings.devices
+        devices = self.settings.devices
         return module if len(devices) == 1 else ParallelModule(module, devices)
 
     def build_wrapper(self, module: nn.Module, gather: Gather | None = None) -> FabricModule:
-        if len(self._settings.devices) == 1:
+        if len(self.settings.devices) == 1:
             return super().build_wrapper(module, gather)
         plain = torch_compat.uncompiled(module)
         if module is not plain:

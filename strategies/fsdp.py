@@ -121,12 +121,12 @@ class FSDPStrategy(MeshStrategy):
             require_fsdp()
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
-        nodes = self._settings.num_nodes
+        nodes = self.context.num_nodes or self.settings.num_nodes
         by_node = self._layout is None and self._mode == "HYBRID_SHARD"
-        if by_node and (world_size % nodes or not self._nodes_are_equal_blocks):
+        if by_node and (world_size % nodes or not self.context.nodes_are_equal_blocks):
             by_node = False
             # Until the ranks have met, the number of nodes may be only an estimate.
-            if self._joined is not None:
+            if self.context.is_joined:
                 warn_once_for_job(
                     self.global_rank,
                     "HYBRID_SHARD needs the same number of consecutive ranks on each node, so here it shards over all "

@@ -53,7 +53,7 @@ class MeshStrategy(Strategy):
     @property
     def device_mesh(self) -> "DeviceMesh":
         """The ranks, laid out along the dimensions of parallelism."""
-        self._joined_collective()
+        self.context.collective()
         assert self._mesh is not None
         return self._mesh
 
@@ -80,17 +80,18 @@ class MeshStrategy(Strategy):
         the world. On the CPU it has our backend, which checks DTensor's calls.
         """
         lines = ranks.movedim(dim, -1).reshape(-1, ranks.size(dim)).tolist()
-        world, timeout = resolve_communicator(self.collective), self._settings.timeout
+        world, timeout = resolve_communicator(self.collective), self.settings.timeout
         # FSDP sums over replicas once for each unit. Between hosts, a check before each would cost a round trip.
         is_checked = self.root_device.type == "cpu" and (name != "replicate" or world.transport.name == "shm")
-        options: Any = {"backend": backend.NAME} if is_checked and self._backend in (None, backend.NAME) else {}
+        options: Any = (
+            {"backend": backend.NAME} if is_checked and self.process_group_backend in (None, backend.NAME) else {}
+        )
         if options:
             backend.register_backend()
         if len(lines) > 1:
-            groups = [TorchCollective(timeout).create_group(ranks=line, **options) for line in lines]
-            self._subgroups += tuple(groups)
+            groups = [self.context.new_group(line, **options) for line in lines]
             return next(group.group for group in groups if group.rank >= 0)
-        if not options or self._backend == backend.NAME:
+        if not options or self.process_group_backend == backend.NAME:
             return self.collective.group
         # With the world's own communicator, a call on the mesh and one of `Fabric` are checked against each other.
         self._shared_groups += (dist.new_group(lines[0], torch_timeout(timeout), pg_options=world, **options),)
@@ -102,8 +103,8 @@ class MeshStrategy(Strategy):
             TorchCollective.destroy_group(group)
         super().teardown()
 
-    def _recover(self) -> None:
-        super()._recover()
+    def recover(self) -> None:
+        super().recover()
         self._passes.abandon_pass()
 
     @contextlib.contextmanager
@@ -132,7 +133,7 @@ class MeshStrategy(Strategy):
             # A unit that is still gathered holds plain parameters, which are stale after an optimizer step.
             for unit in fsdp_units(sharded):
                 unit.reshard()
-            return skeleton.build(sharded, self._joined_collective(), memo)
+            return skeleton.build(sharded, self.context.collective(), memo)
 
         return FabricModule(sharded, runner, self.precision, gather or fill_skeleton)
 

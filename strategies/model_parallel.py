@@ -68,7 +68,11 @@ class ModelParallelStrategy(MeshStrategy):
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
         data, tensor = self._sizes
         if data == "auto":
-            data = self._settings.num_nodes if tensor == "auto" else max(world_size // tensor, 1)
+            data = (
+                (self.context.num_nodes or self.settings.num_nodes)
+                if tensor == "auto"
+                else max(world_size // tensor, 1)
+            )
         if tensor == "auto":
             tensor = max(world_size // data, 1)
         if data * tensor != world_size:

@@ -10,7 +10,7 @@ from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import Call
 from fabricore.data.loader import FabricDataLoader
 from fabricore.training.dtensor import Sharded, is_sharded, whole_copy
-from fabricore.training.module import FabricModule
+from fabricore.training.module import FabricModule, whole_module
 from fabricore.training.optimizer import FabricOptimizer
 
 _ALIKE = "Sharded tensors are put together when they are returned, so every rank must return them."
@@ -47,7 +47,7 @@ def _shards_in(leaf: Any) -> list[Any]:
 
 def _plain(leaf: Any, copies: dict[int, Any]) -> Any:
     if isinstance(leaf, FabricModule):
-        return leaf._whole(copies)
+        return whole_module(leaf, copies)
     if isinstance(leaf, FabricDataLoader):
         return leaf._feed.loader
     wholes = [whole_copy(tensor, copies) for tensor in _shards_in(leaf)]

@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from fabricore._utils.timeouts import Timeout
+from fabricore.launch.config import Settings
 from fabricore.strategies.base import StartMethod, Strategy
-from fabricore.strategies.config import Settings, check_device
+from fabricore.strategies.config import check_device
 
 
 class SingleDeviceStrategy(Strategy):
@@ -17,7 +17,7 @@ class SingleDeviceStrategy(Strategy):
     Args:
         device: Such as `"cpu"` or `"cuda:1"`. It overrides the `Fabric`'s `accelerator`, which otherwise chooses.
         timeout: Overrides that of the `Fabric`.
-        process_group_backend: Has no effect, and may also be passed in the place of `device`.
+        process_group_backend: Has no effect.
         start_method: Has no effect.
 
     Raises:
@@ -42,9 +42,6 @@ class SingleDeviceStrategy(Strategy):
         start_method: StartMethod = "spawn",
         **unsupported: Any,
     ) -> None:
-        # Released programs pass a backend first, as to every other strategy: "gloo", or "cpu:gloo,cuda:nccl".
-        if isinstance(device, str) and device.rpartition(":")[2].lower() in dist.Backend.backend_list:
-            device, process_group_backend = None, device
         super().__init__(process_group_backend, timeout, start_method=start_method)
         for name, value in unsupported.items():
             if value is not None or name not in ("accelerator", "checkpoint_io", "precision"):
@@ -57,14 +54,14 @@ class SingleDeviceStrategy(Strategy):
         except (RuntimeError, TypeError) as error:
             raise ValueError(f'device={device!r} names no device here. Pass one such as "cpu" or "cuda:1".') from error
 
-    def _configure(self, settings: Settings) -> None:
+    def configure(self, settings: Settings) -> None:
         if self._device is not None:
             _check_count(settings)
             settings = replace(settings, devices=(check_device(self._device, settings.devices[0]),))
-        super()._configure(settings)
+        super().configure(settings)
 
     def check_settings(self) -> None:
-        _check_count(self._settings)
+        _check_count(self.settings)
 
 
 def _check_count(settings: Settings) -> None:

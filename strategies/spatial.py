@@ -78,18 +78,18 @@ class SpatialStrategy(DDPStrategy):
             rows = [self.new_group(ranks[first : first + width]) for first in ranks[::width]]
             columns = [self.new_group(ranks[first::width]) for first in range(width)]
             self._spatial_group = rows[self.global_rank // width]
-            self._ddp_kwargs["process_group"] = columns[self.global_rank % width]
+            self.ddp_kwargs["process_group"] = columns[self.global_rank % width]
         self._share_random_state()
 
     def teardown(self) -> None:
         self._spatial_group = None
-        self._ddp_kwargs.pop("process_group", None)
+        self.ddp_kwargs.pop("process_group", None)
         super().teardown()
 
     @property
     def spatial_group(self) -> Collective:
         """The ranks that share this rank's images."""
-        self._joined_collective()
+        self.context.collective()
         assert self._spatial_group is not None
         return self._spatial_group
 

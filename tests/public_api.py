@@ -6,9 +6,7 @@ After a deliberate addition, run `python tests/public_api.py > tests/public_api.
 import importlib
 import inspect
 
-MODULES = (
-    "cli collectives compat errors launch loggers ops spatial strategies testing training training.sharded utilities"
-).split()
+MODULES = ("cli collectives compat errors launch loggers ops spatial strategies testing training utilities").split()
 
 
 def parameters_of(function):

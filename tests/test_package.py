@@ -1,10 +1,13 @@
 """The shape of the package: which way imports run, what is public, and what importing it does."""
 
 import ast
+import collections
 import graphlib
 import inspect
 import re
 from pathlib import Path
+
+import torch
 
 from fabricore._utils.stack import FUNCTION_CALLERS
 from public_api import public_api, public_objects
@@ -24,13 +27,12 @@ LAYERS = [
     {"data"},
     {"checkpoint"},
     {"spatial", "loggers"},
+    {"context"},
     {"strategies"},
     {"fabric"},
     {"cli", "testing", "compat", "notebook", "utilities"},
     {"__main__"},
 ]
-# This module only keeps a released import path working.
-UPWARD_IMPORTS = {("fabricore.training.sharded", "checkpoint")}
 SOURCES = sorted({path.resolve() for folder in ("fabricore", "strategies") for path in (ROOT / folder).rglob("*.py")})
 MODULES = {
     ".".join(["fabricore", *path.relative_to(ROOT).with_suffix("").parts])
@@ -64,7 +66,7 @@ def part_of(name):
 def test_imports_run_one_way():
     row = {part: number for number, layer in enumerate(LAYERS) for part in layer}
     pairs = {(module, part_of(name)) for module, name in own_imports() if part_of(name) != part_of(module)}
-    assert {(module, part) for module, part in pairs if row[part] >= row[part_of(module)]} == UPWARD_IMPORTS
+    assert {(module, part) for module, part in pairs if row[part] >= row[part_of(module)]} == set()
 
 
 def test_modules_import_each_other_in_no_cycle():
@@ -76,10 +78,8 @@ def test_modules_import_each_other_in_no_cycle():
 
 
 def test_no_private_name_is_imported_across_packages():
-    def is_private(name):
-        return any(re.match("_[^_]", part) for part in name.split(".")[2:])
-
-    assert [pair for pair in own_imports() if is_private(pair[1]) and part_of(pair[0]) != part_of(pair[1])] == []
+    private = [(module, name) for module, name in own_imports() if any(map(is_private, name.split(".")[2:]))]
+    assert [(module, name) for module, name in private if part_of(module) != part_of(name)] == []
 
 
 def test_the_layers_above_the_core_use_only_the_communicator():
@@ -92,16 +92,87 @@ def test_the_functions_that_tracebacks_are_cut_at_exist():
     assert [f"def {name}(" in Path(path).read_text() for path, name in FUNCTION_CALLERS] == [True] * 3
 
 
+def is_private(name):
+    return re.match("_[^_]", name) is not None
+
+
+def private_attributes(path):
+    """Pairs of an object, as it is written, and a private attribute of it. `getattr` and its like count too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        match node:
+            case ast.Attribute(owner, name) | ast.Call(
+                ast.Name("getattr" | "hasattr" | "setattr" | "delattr"), [owner, ast.Constant(str(name)), *_]
+            ) if is_private(name):
+                yield ast.unparse(owner), name
+
+
+def private_definitions(path):
+    """What the classes and modules of a file define, or assign to `self`."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        match node:
+            case (
+                ast.FunctionDef(name) | ast.Name(name, ast.Store()) | ast.Attribute(ast.Name("self"), name, ast.Store())
+            ):
+                yield name
+
+
+def defined_by_part():
+    defined = collections.defaultdict(set)
+    for module, path in MODULES.items():
+        defined[part_of(f"{module}.")].update(filter(is_private, private_definitions(path)))
+    return defined
+
+
+def test_no_private_attribute_is_used_across_packages():
+    defined = defined_by_part()
+    ours = set().union(*defined.values())
+    wrong = [
+        f"{module}: {owner}.{name}"
+        for module, path in MODULES.items()
+        if not module.endswith("_compat")
+        for owner, name in private_attributes(path)
+        # These two use private names of Lightning and pytest, some of which are spelled like ours.
+        if name in ours - defined[part := part_of(f"{module}.")]
+        and (part not in ("compat", "testing") or re.search("core|fabric|strategy", owner))
+    ]
+    # ctypes documents the first.
+    assert set(wrong) <= {
+        "fabricore.transport.segment: _libc_with_gil._name",
+        "fabricore.strategies.results: leaf._feed",
+    }
+
+
 def test_private_torch_names_are_in_one_module():
-    private = re.compile(r"^(torch|dist|nn|F)\.(\w+\.)*_(?!_)")
+    """It finds those that are reached through `torch`, and those of torch's objects, whatever holds them."""
+    weight = torch.nn.Linear(1, 1).weight
+    objects = [
+        weight,
+        torch.nn.Module(),
+        torch.optim.SGD([weight]),
+        torch.utils.data.DataLoader([]),
+        torch.amp.GradScaler,
+    ]
+    objects += [torch.distributed.ProcessGroup, torch.distributed.Work, torch.nn.parallel.DistributedDataParallel]
+    objects += [
+        iter(torch.utils.data.DataLoader([])),
+        torch.utils.data.DataLoader,
+        torch.optim.lr_scheduler.LRScheduler,
+    ]
+    torchs, defined = {name for each in objects for name in dir(each)}, defined_by_part()
+    through_torch = re.compile(r"^(torch|dist|nn|F|functional)\.(\w+\.)*_(?!_)")
     wrong = []
-    for path in SOURCES:
-        attributes = [
-            ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)
-        ]
+    for module, path in MODULES.items():
         if path.name != "torch_compat.py":
-            wrong += [f"{path.name}: {name}" for name in (*attributes, *imported_names(path)) if private.match(name)]
-    assert wrong == []
+            own = defined[part_of(f"{module}.")]
+            wrong += [f"{module}: {name}" for name in imported_names(path) if through_torch.match(name)]
+            for owner, name in private_attributes(path):
+                is_torchs = name in torchs and (name not in own or owner == "super()")
+                if through_torch.match(f"{owner}.{name}") or is_torchs or name.startswith(("_ddp_p", "_fsdp_p")):
+                    wrong.append(f"{module}: {owner}.{name}")
+    # The wrapper of DDP is a subclass of torch's.
+    assert [
+        entry for entry in wrong if not entry.startswith(("fabricore.training.ddp:", "fabricore.training.drift:"))
+    ] == []
 
 
 def test_public_names_and_their_parameters():

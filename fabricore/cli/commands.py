@@ -164,7 +164,7 @@ def _check(options: argparse.Namespace) -> int:
     from fabricore._utils.accelerator import accelerator_type
     from fabricore.cli.check import examine
     from fabricore.fabric import Fabric
-    from fabricore.strategies.config import find_outer_world
+    from fabricore.launch.cluster import find_outer_world
 
     _export_rendezvous(options)
     has_own_size = find_outer_world() is not None or (options.accelerator != "cpu" and accelerator_type() is not None)

@@ -44,6 +44,15 @@ def resolve_communicator(group: Group) -> Communicator:
     return resolve_group(group)._communicator()
 
 
+def communicator_if_member(group: Group) -> Communicator | None:
+    return resolve_group(group)._communicator_if_member()
+
+
+def has_group(collective: Collective) -> bool:
+    """Whether a collective from `create_group` has not been torn down."""
+    return not isinstance(collective, TorchCollective) or collective._ranks is not None
+
+
 # For a function whose argument `group` or `collective` says where it communicates.
 guarded_by_group = guarded(lambda group=None, collective=None, **_: resolve_communicator(collective or group))
 

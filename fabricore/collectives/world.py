@@ -299,7 +299,8 @@ class World:
             self.monitor.aborts.setdefault(communicator.id, FabricoreError("The run that made this call has failed."))
         self.drain()
         timeout = max(self.timeout, SHORTEST_JOIN_SECONDS)
-        mine = GroupCensus.take({name: communicator.id for name, communicator in self._communicators.items()})
+        # The backend opens a communicator before it has a group to attach, and a failure may come in between.
+        mine = GroupCensus.take({name: each.id for name, each in self._communicators.items() if name in self._groups})
         everyone = Rendezvous(self.connection, self.monitor, range(self.size), self.rank, timeout)
         censuses: list[GroupCensus] = everyone.all_gather("census", mine)
         check_in_step(censuses)
@@ -307,7 +308,8 @@ class World:
         # Every rank takes the groups in the same order.
         reopened = set()
         for name, communicator in sorted(self._communicators.items()):
-            if any(censuses[rank].communicators.get(name) != mine.communicators[name] for rank in communicator.ranks):
+            ids = {censuses[rank].communicators.get(name) for rank in communicator.ranks}
+            if None in ids or len(ids) > 1:
                 # The failure came while the group was being made or torn down, so only some members have it.
                 del self._communicators[name]
                 self.monitor.sequence_numbers.pop(communicator.id, None)

@@ -15,6 +15,7 @@ import fabricore
 from fabricore import strategies
 from fabricore.checkpoint.storage import storage_path
 from fabricore.compat.strategies import OnRanks, convert
+from fabricore.strategies.setup import prepare_optimizer
 
 
 class _Sharded(OnRanks):
@@ -29,7 +30,7 @@ class _Sharded(OnRanks):
         return prepared
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        return self._core.strategy._prepare_optimizer(optimizer)
+        return prepare_optimizer(self._core.strategy, optimizer)
 
     def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:
         return self.setup_module(module), [self.setup_optimizer(optimizer) for optimizer in optimizers], scheduler

@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 
 import fabricore
 from fabricore import strategies
+from fabricore._utils.rng import RngState
 from fabricore.collectives import Collective
 from fabricore.compat import install
 from fabricore.launch.processes.inheritance import rank_preparation
@@ -102,7 +103,7 @@ class OnRanks(OnFabricore, lightning.ParallelStrategy):
 
     @property
     def _has_ranks(self) -> bool:
-        return "_core" in vars(self) and self._core.strategy._joined is not None
+        return "_core" in vars(self) and self._core.strategy.context.is_joined
 
     def _place(self, name: str) -> int:
         """Lightning asks while it is still reading the arguments, and then only its cluster environment can answer."""
@@ -123,7 +124,7 @@ class OnRanks(OnFabricore, lightning.ParallelStrategy):
         # The launcher has done this already, unless Lightning's `fabric run` has started the ranks.
         self._core.strategy.setup_environment()
         if self._core_precision() is None:
-            self._core.strategy._precision = _StepsThrough(self.precision)
+            self._core.strategy.precision = _StepsThrough(self.precision)
         assert self.accelerator is not None
         self.accelerator.setup_device(self.root_device)
         self._process_group_backend = str(dist.get_backend())
@@ -152,7 +153,7 @@ class OnRanks(OnFabricore, lightning.ParallelStrategy):
         """In place, so the mean of integers is rounded towards zero."""
         if not isinstance(tensor, Tensor) or not self._has_ranks:
             return tensor
-        collective = self._core.strategy._collective_for(_subgroup(group))
+        collective = self._core.strategy.context.collective(_subgroup(group))
         if collective.rank < 0:
             return tensor
         is_mean = isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
@@ -186,9 +187,9 @@ class DDPStrategy(OnRanks, lightning.DDPStrategy):
     def _replicate(self, module: nn.Module, **options: Any) -> nn.Module:
         strategy: Any = self._core.strategy
         # Scripts change `_ddp_kwargs` between models, to find unused parameters in only one of them.
-        strategy._ddp_kwargs = {**self._ddp_kwargs, **options}
+        strategy.ddp_kwargs = {**self._ddp_kwargs, **options}
         # The warnings of drift name this argument, which Lightning takes for one of torch's.
-        strategy.check_replicas = strategy._ddp_kwargs.pop("check_replicas", True)
+        strategy.check_replicas = strategy.ddp_kwargs.pop("check_replicas", True)
         replicated: nn.Module = strategy.setup_module(module)
         if replicated is not module:
             # torch copies and pickles DDP only on its default group. A copy is made without waiting for other ranks.
@@ -232,9 +233,15 @@ class _RanksLauncher(_Launcher):
             # As in Lightning, each rank gets its own result, and the ranks stay together afterwards.
             self._core.launch()
             return function(*args, **kwargs)
+
+        def call(_: fabricore.Fabric, random_state: RngState) -> Any:
+            # Under an outer launcher, Lightning's ranks each keep their own.
+            random_state.restore()
+            return function(*args, **kwargs)
+
         # Fresh ranks import the user's modules, which must find the same names in Lightning as they did here.
         token = rank_preparation.set(install)
         try:
-            return self._core.launch(lambda _: function(*args, **kwargs))
+            return self._core.launch(call, RngState.capture([]))
         finally:
             rank_preparation.reset(token)

@@ -45,18 +45,22 @@ class WaitForEdge(NamedTuple):
         return reached is not None and reached.get(key, 0) < number
 
 
-def is_only_caller(waited: float, caller: threading.Thread | None = None) -> bool:
-    """Whether no other thread is going to end a seeming deadlock, in which this one, or `caller`, has `waited`."""
+def is_only_caller(caller: threading.Thread | None = None) -> bool:
+    """Whether no other thread than this one, or `caller`, makes calls, and so could still end a seeming deadlock."""
+    return not any(thread is threading.main_thread() or thread in calling_threads for thread in _free_threads(caller))
+
+
+def may_yet_call(waited: float, caller: threading.Thread | None = None) -> bool:
+    """Whether some other thread may be about to make its first call, now that this one, or `caller`, has `waited`."""
+    return waited < _FIRST_CALL_SECONDS and bool(_free_threads(caller))
+
+
+def _free_threads(caller: threading.Thread | None) -> list[threading.Thread]:
     me, main = caller or threading.current_thread(), threading.main_thread()
     # Autograd's threads stay for good, but run Python only during a backward pass, for which the main thread waits.
     running = sys._current_frames().keys() - {me.ident, main.ident if torch_compat.is_in_backward() else None}
-    for thread in threading.enumerate():
-        may_call = thread.ident in running and not (
-            isinstance(thread, HelperThread) or blocked_threads.get(thread, bool)()
-        )
-        if may_call and (thread is main or thread in calling_threads or waited < _FIRST_CALL_SECONDS):
-            return False
-    return True
+    others = (each for each in threading.enumerate() if each.ident in running and not isinstance(each, HelperThread))
+    return [thread for thread in others if not blocked_threads.get(thread, bool)()]
 
 
 def cycle_through(start: int, edges: Mapping[int, WaitForEdge]) -> list[int]:

@@ -10,12 +10,14 @@ import re
 import socket
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+import torch.distributed as dist
 
 from fabricore._utils.env import read_choice, read_integer, read_variable
 from fabricore.control.store import LAUNCHER_STORE, await_server, is_loopback
 from fabricore.errors import CollectiveTimeoutError, UsageError
+from fabricore.launch.config import ClusterEnvironment
 from fabricore.launch.forkserver.messages import peer_pid
 from fabricore.launch.store import LOOPBACK, LOOPBACK_MEETING_SECONDS, RANK_PROCESS, RESTART_COUNT, loopback_problem
 
@@ -24,26 +26,6 @@ _FIRST_JOB_PORT = 20000  # Ports that are derived from a job's id start here.
 _JOB_PORT_COUNT = 9000  # They end below torch's defaults, and below the range that the kernel hands out.
 # SLURM gives the batch script and the shell of `salloc` step numbers from here up.
 _FIRST_PSEUDO_STEP = 0xFFFFFFF0
-
-
-@dataclass(frozen=True)
-class ClusterEnvironment:
-    """One rank's place in a world. A field is `None` if the launcher does not tell it."""
-
-    launcher: str
-    rank: int
-    world_size: int
-    local_rank: int | None = None
-    local_world_size: int | None = None
-    node_rank: int | None = None
-    num_nodes: int | None = None
-    address: str | None = None
-    port: int | None = None
-    restart_count: int = 0
-
-    def count_nodes(self) -> int:
-        """The number of nodes. If the launcher does not tell it, all are taken to have as many ranks as this one."""
-        return self.num_nodes or -(-self.world_size // (self.local_world_size or self.world_size))
 
 
 class _Variables:
@@ -306,6 +288,14 @@ def detect(environment: Mapping[str, str] = os.environ) -> ClusterEnvironment | 
     if ours is not None or read_choice("FABRICORE_CLUSTER", "auto", "none", environment=environment) == "none":
         return ours
     return next((found for detector in _DETECTORS if (found := detector(variables)) is not None), None)
+
+
+def find_outer_world() -> ClusterEnvironment | None:
+    """From a launcher's variables, or else from a default group that the user has made."""
+    placement = detect()
+    if placement is None and dist.is_initialized() and dist.get_world_size() > 1:
+        return ClusterEnvironment("torch.distributed", dist.get_rank(), dist.get_world_size())
+    return placement
 
 
 def check_rank_zero_is_reachable(environment: ClusterEnvironment, num_nodes: int, timeout: float) -> None:

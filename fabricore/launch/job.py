@@ -12,26 +12,42 @@ from fabricore.collectives.groups import resolve_communicator
 from fabricore.collectives.world import World
 from fabricore.control.events import root_cause
 from fabricore.control.fingerprint import SAME_ORDER, Call
+from fabricore.launch.config import Settings
 from fabricore.launch.console import debugger
 from fabricore.launch.failures import is_connection_error
 
 _FINISHED = f"A rank in `return` has finished the launched function while the others wait for it.\n{SAME_ORDER}"
 
 
-class Member(Protocol):
-    """What the launcher needs of a strategy."""
+class MembersContext(Protocol):
+    has_set_up: bool
 
-    # Whether it has set up a module.
-    _has_set_up: bool
+    @property
+    def is_joined(self) -> bool: ...
+
+
+class Member(Protocol):
+    """What a launcher needs of a strategy."""
+
+    start_method: str
+
+    @property
+    def runs_in_one_process(self) -> bool: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def context(self) -> MembersContext: ...
 
     @property
     def collective(self) -> Collective: ...
 
     def setup_environment(self) -> None: ...
 
-    def teardown(self) -> None: ...
+    def recover(self) -> None: ...
 
-    def _recover(self) -> None: ...
+    def teardown(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -46,10 +62,8 @@ class Job:
     all_results: bool
     # Runs on each rank around the function, which it gets without arguments. The `Fabric` uses it for its own steps.
     around: Callable[[Callable[[], Any]], Any]
-
-    @property
-    def leave(self) -> Callable[[], None]:
-        return self.args[0].teardown if self.function is _nothing else self.member.teardown
+    # Takes each rank out of the world, if this job has brought it in.
+    leave: Callable[[], None]
 
     def check(self) -> None:
         """Raise in the caller, before any rank starts, if the function cannot be called with these arguments."""
@@ -95,22 +109,6 @@ class Job:
         """After `share`: whether any rank passes a true flag."""
         communicator = resolve_communicator(self.member.collective)
         return any(communicator.all_gather_inline(Call("return"), b"1" if flag else b""))
-
-    def run_here(self, one_process: bool) -> list[Any]:
-        """Run as one rank of a world that exists already, or as the only one, and leave that world afterwards."""
-        self.member.setup_environment()
-        try:
-            return [self.call()] if one_process else self.share(self.call())
-        except Exception as error:
-            if (cause := explain(error)) is error:
-                raise
-            raise cause from cause.__cause__
-        finally:
-            self.member.teardown()
-
-
-def _nothing(fabric: object) -> None:
-    pass
 
 
 def explain(error: BaseException) -> BaseException:

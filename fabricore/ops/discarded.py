@@ -1,20 +1,30 @@
-"""The warning for a line that drops the result of `fabric.all_reduce`, as code written for Lightning may."""
+"""A line that drops the result of `fabric.all_reduce`, as code written for Lightning may, needs it to work in place.
+
+Nothing but the caller's next instruction tells such a line from one that uses the result and keeps its argument.
+"""
 
 import dis
 import sys
 from types import CodeType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from fabricore._utils.stack import warn_once_for_job
+from fabricore._utils.tree import find_leaves
+from fabricore.serialization.buffers import overwrite
 
 _MOST_SITES = 10_000  # Bounds the memory of a program that compiles new code without end.
 _LEAVES_THE_STACK_ALONE = ("NOP", "EXTENDED_ARG")
 _JUMPS = ("JUMP_FORWARD", "JUMP_ABSOLUTE")
 
 # The calls that have been looked at. Hashing a code object is slow, so the key has its id, which the value keeps taken.
-_sites: dict[tuple[int, int], CodeType] = {}
+_sites: dict[tuple[int, int], tuple[bool, CodeType]] = {}
 
 
-def is_newly_discarded() -> bool:
+def is_discarded() -> bool:
     """Whether the caller's result is about to be dropped. Only the first call from a place reads its bytecode."""
     try:
         frame = sys._getframe(2)
@@ -22,11 +32,14 @@ def is_newly_discarded() -> bool:
         # The caller was called from C, as a thread's function is.
         return False
     code, offset = frame.f_code, frame.f_lasti
-    if (id(code), offset) in _sites:
-        return False
-    if len(_sites) >= _MOST_SITES:
-        _sites.clear()
-    _sites[id(code), offset] = code
+    if (known := _sites.get((id(code), offset))) is None:
+        if len(_sites) >= _MOST_SITES:
+            _sites.clear()
+        known = _sites[id(code), offset] = _is_popped(code, offset), code
+    return known[0]
+
+
+def _is_popped(code: CodeType, offset: int) -> bool:
     for instruction in dis.get_instructions(code):
         if instruction.offset <= offset or instruction.opname in _LEAVES_THE_STACK_ALONE:
             continue
@@ -36,9 +49,26 @@ def is_newly_discarded() -> bool:
     return False
 
 
-def warn_of_discard(rank: int) -> None:
-    warn_once_for_job(
-        rank,
-        "The result of `fabric.all_reduce` is discarded, and its argument still has this rank's own values. Unlike "
-        "Lightning's, it does not work in place. Write `x = fabric.all_reduce(x)`.",
-    )
+def write_back(data: Any, result: Any, rank: int) -> None:
+    """Put each tensor of `result` into the tensor or array of `data` that it was reduced from."""
+    kinds = Tensor | np.ndarray | np.generic | int | float | complex
+    for own, reduced in zip(find_leaves(data, kinds), find_leaves(result, kinds), strict=True):
+        if not isinstance(own, Tensor | np.ndarray):
+            warn_once_for_job(
+                rank,
+                "The result of `fabric.all_reduce` is discarded, and a number cannot be changed in place. Write "
+                "`x = fabric.all_reduce(x)`.",
+            )
+            continue
+        target = torch.as_tensor(own)
+        is_whole = not (target.is_floating_point() or target.is_complex())
+        if (
+            is_whole
+            and target.dtype != reduced.dtype
+            and not torch.equal(reduced.to(target.dtype).to(reduced), reduced)
+        ):
+            raise TypeError(
+                f"The result of `fabric.all_reduce` is discarded, and does not fit its argument of {target.dtype}. "
+                "Write `x = fabric.all_reduce(x)`."
+            )
+        target.copy_(reduced) if reduced.requires_grad else overwrite(target, reduced)

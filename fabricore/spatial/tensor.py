@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 
 from fabricore._utils import torch_compat
-from fabricore._utils.stack import PACKAGE, warn_at_users_line
+from fabricore._utils.stack import PACKAGE
 from fabricore._utils.text import name_tensor
 from fabricore._utils.torch_compat import no_compile
 from fabricore._utils.tree import find_leaves
@@ -117,9 +117,9 @@ class SpatialTensor(Tensor):
                 "`to_local()` if the strip is meant."
             )
         if func is _ATEN.alias.default and _is_conversion(args[0], sys._getframe(1)):
-            # Only one rank may be making this call, so it can neither gather nor leave the warning to another.
-            warn_at_users_line(
-                "`torch.Tensor(x)` and `x.as_subclass(...)` give only this rank's strip of a SpatialTensor. Use "
+            # Only one rank may be making this call, so it cannot gather.
+            raise UsageError(
+                "`torch.Tensor(x)` and `x.as_subclass(...)` would give only this rank's strip of a SpatialTensor. Use "
                 "`x.full_tensor()` for the whole, or `x.to_local()` if the strip is meant."
             )
         # Autograd itself works on strips.

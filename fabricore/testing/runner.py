@@ -55,7 +55,7 @@ def run_on_ranks(item: pytest.Function, options: dict[str, Any]) -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fabricore-test-")))
         stack.enter_context(captures.pickled_empty())
-        if fabric.strategy._start_method != "fork" and not fabric.strategy.runs_in_one_process:
+        if fabric.strategy.start_method != "fork" and not fabric.strategy.runs_in_one_process:
             for patcher in patchers:
                 stack.enter_context(replayed_when_unpickled(patcher))
         fixtures = item.stash.get(RANK_FIXTURES, [])

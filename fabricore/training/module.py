@@ -287,6 +287,15 @@ for _name in (*_DELEGATED, *torch_compat.RECURSIVE_MODULE_METHODS):
     setattr(FabricModule, _name, _delegate(_name))
 
 
+def runner_of(module: FabricModule) -> nn.Module:
+    """What its forward passes call. A public attribute would hide the user's own of that name."""
+    return module._runner
+
+
+def whole_module(module: FabricModule, copies: dict[int, Any]) -> nn.Module:
+    return module._whole(copies)
+
+
 def plain_module(module: nn.Module) -> nn.Module:
     """Without the wrappers of `fabric.setup` and `torch.compile`."""
     module = torch_compat.uncompiled(module)

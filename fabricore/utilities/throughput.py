@@ -155,7 +155,7 @@ class ThroughputMonitor(Throughput):
     """
 
     def __init__(self, fabric: Fabric, **kwargs: Any) -> None:
-        fabric.strategy._joined_collective()
+        fabric.strategy.context.collective()
         if "available_flops" not in kwargs:
             kwargs["available_flops"] = _peak_flops(fabric)
         super().__init__(**{"world_size": fabric.world_size, **kwargs})

@@ -79,7 +79,7 @@ def measure():
             for name, library in LIBRARIES.items()
         }
         for work, function, target in [
-            ("Repeat launch, barrier only", "only_a_barrier", 40),
+            ("Repeat launch, barrier only", "only_a_barrier", 80),
             ("Repeat launch with an optimizer and a DDP step", "one_step", 15),
         ]:
             contenders = {name: functools.partial(launch_in, caller, function) for name, caller in callers.items()}

@@ -146,7 +146,7 @@ def test_a_strategy_with_its_own_save_checkpoint_is_called(tmp_path):
 
 def test_buffers_are_kept_and_tied_weights_share_one(tmp_path):
     fabric, weight = Fabric(accelerator="cpu", devices=1), torch.ones(500, 500)
-    snapshots = fabric.strategy._saver.background.snapshots
+    snapshots = fabric.strategy.context.saver.background.snapshots
     addresses = [snapshots.take([weight, weight.detach(), torch.ones(n)], True)[0].data_ptr() for n in (1, 2)]
     assert addresses[0] == addresses[1] != weight.data_ptr()
     assert sorted(buffer.numel() for kept in snapshots._buffers.values() for buffer in kept) == [2, 250_000]

@@ -174,7 +174,7 @@ def test_sigterm_in_a_save_or_load_stays_what_it_is(tmp_path, strategy):
         from fabricore.collectives.communicator import Communicator
 
         # A group does not survive an interrupt, and this test needs many.
-        fabric.strategy._saver._world = Communicator.solo
+        fabric.strategy.context.saver._world = Communicator.solo
         return job(fabric)
 
     assert cpu_fabric(1, strategy).launch(alone) > 10

@@ -16,9 +16,9 @@ import pytest
 import torch
 from moto.server import ThreadedMotoServer
 
+from fabricore.checkpoint.sharded import consolidate
 from fabricore.errors import FabricoreError
 from fabricore.loggers import CSVLogger
-from fabricore.training.sharded import consolidate
 from recipes import assert_same_bits, make_net, set_up, train, weights
 from support import cpu_fabric, run_python, write_script
 

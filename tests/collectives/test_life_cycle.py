@@ -199,4 +199,4 @@ def test_groups_that_come_and_go_leave_nothing_to_grow(fabric, transport):
     before = cycles(1)
     # A page of the event log may have been begun.
     assert cycles(20) <= before + 1
-    assert len(world.monitor.exits) <= 2 and len(fabric.strategy._subgroups) == 1
+    assert len(world.monitor.exits) <= 2 and len(fabric.strategy.context.subgroups) == 1

@@ -22,7 +22,7 @@ CONFIG = """
     import numpy as np, torch
     from os import environ
 
-    RANK, PID, STARTED, TOKEN = os.environ.get("RANK"), os.getpid(), time.time_ns(), random.random()
+    RANK, PID, STARTED, TOKEN = os.environ.get("RANK"), os.getpid(), time.time_ns(), random.Random().random()
     SCALE, GONE, VERBOSE, NAMES, TAGS = 1, 1, RANK is None, [], {"a"}
     OPTIONS = {"lr": 1, "rank": RANK, "id": uuid.uuid4(), "nested": {"depth": 1}}
     PRESETS = {"small": {"width": 1}, "large": {"width": 2}}
@@ -50,9 +50,12 @@ CONFIG = """
     def times(factor):
         return lambda x: x * factor
 
-    def helper(x=1, seen=[]):
-        seen.append(x)
-        return x * SCALE, len(seen)
+    def helper():
+        return SCALE
+
+    def count(seen=[]):
+        seen.append(1)
+        return len(seen)
 
     def cached():
         return 1
@@ -99,14 +102,14 @@ def test_every_kind_of_change_arrives_and_what_belongs_to_a_process_stays(import
         values += [c.OPTIONS["lr"], c.OPTIONS["nested"], c.PRESETS, c.CURRENT is c.PRESETS["large"], c.FROZEN]
         values += [c.MODEL(torch.ones(2)).tolist(), c.TABLE.tolist(), c.GUARDED.value, c.Guarded.width, c.DOUBLE(1)]
         values += [c.GUARDED.forward(), c.Guarded.static(), c.helper(), user.helper(), c.cached.cache_info().maxsize]
-        values += [user.SCALE, user.NAMES is c.NAMES, user.COUNTS is c.COUNTS, c.POOL.submit(int).result()]
+        values += [user.SCALE, user.NAMES is c.NAMES, user.COUNTS is c.COUNTS, c.POOL.submit(int).result(), c.count()]
         return repr(values), (c.RANK, c.OPTIONS["rank"], c.ARGS.rank, os.getpid() == c.PID), c.TOKEN, c.OPTIONS["id"]
 
     c = imported("own_config", CONFIG)
     user = imported("own_user", "from own_config import COUNTS, NAMES, SCALE, helper")
     vars(c).update(SCALE=2, VERBOSE="loud", NEW=c.MISSING, CURRENT=c.PRESETS["large"], FROZEN=c.Frozen(5))
     del c.GONE, c.OPTIONS["nested"]["depth"]
-    c.NAMES.append("new"), c.TAGS.add("b"), c.COUNTS.update("aab"), c.POOL.submit(int).result(), c.helper()
+    c.NAMES.append("new"), c.TAGS.add("b"), c.COUNTS.update("aab"), c.POOL.submit(int).result(), c.count()
     c.OPTIONS["lr"] = c.ARGS.lr = c.TABLE[1] = c.GUARDED.value = c.Guarded.width = 7
     nn.init.constant_(c.MODEL.weight, 3)
     c.Guarded.forward, c.Guarded.static = wrapped(c.Guarded.forward), staticmethod(wrapped(c.Guarded.static))

@@ -116,12 +116,12 @@ def test_a_user_signal_is_passed_on_before_the_caller_has_heard_that_the_rank_ru
         os.kill(caller, signal.SIGUSR2)
         return wait_until(lambda: seen, timeout=20)
 
-    # A busy host may not run the caller again until its rank is at work.
+    # A busy host may not run the caller again until its rank is at work. A fork asks the caller nothing first.
     here, send_work = [], Supervisor.begin_run
     monkeypatch.setattr(Supervisor, "begin_run", lambda *args: (send_work(*args), wait_until(lambda: here)))
     previous = signal.signal(signal.SIGUSR2, lambda number, _: here.append(number))
     try:
-        assert cpu_fabric(1).launch(work, os.getpid()) == [signal.SIGUSR2]
+        assert cpu_fabric(1, "ddp_fork").launch(work, os.getpid()) == [signal.SIGUSR2]
     finally:
         signal.signal(signal.SIGUSR2, previous)
 

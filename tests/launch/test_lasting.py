@@ -6,6 +6,7 @@ import importlib
 import os
 import signal
 import sys
+import threading
 import time
 
 import psutil
@@ -303,3 +304,38 @@ def test_ranks_that_each_run_the_script_recover_together(tmp_path):
     """
     command = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     assert run_python(*command, write_script(tmp_path, source)).stdout.count("[4, 4]") == 2
+
+
+def test_failed_runs_leave_nothing_behind():
+    def fail_with_a_tensor(fabric):
+        raise ValueError(torch.rand(200_000))
+
+    def memory():
+        return sum(psutil.Process(pid).memory_info().rss for pid in pids)
+
+    with cpu_fabric().start() as ranks:
+        pids = [os.getpid(), *ranks.run_all(lambda fabric: os.getpid())]
+        for number in range(25):
+            before = memory() if number <= 5 else before  # noqa: F821
+            with pytest.raises(ValueError):
+                ranks.run(on_last_rank(fail_with_a_tensor))
+        assert memory() - before < 20 * 400_000
+
+
+@pytest.mark.parametrize("cause", [KeyboardInterrupt, KeyError])
+def test_the_state_outlasts_an_interrupt_or_an_error_while_groups_are_made(cause):
+    def make_groups(fabric, caller, delay):
+        if fabric.global_rank == 1 and cause is KeyboardInterrupt:
+            threading.Timer(delay, os.kill, (caller, signal.SIGINT)).start()
+        began = time.monotonic()
+        while True:
+            for make in (fabric.new_group, dist.new_group):
+                if cause is KeyError and fabric.global_rank == 1 and time.monotonic() > began + delay:
+                    raise KeyError
+                make()
+
+    with cpu_fabric(3, timeout=30).start() as ranks:
+        for number in range(4):
+            assert ranks.run(count) == number + 1
+            with pytest.raises(cause):
+                ranks.run(make_groups, os.getpid(), 0.013 * (number + 1))

@@ -173,3 +173,18 @@ def test_under_hydra_all_ranks_run_one_job_in_one_folder(tmp_path, is_sweep):
     assert sorted(str(path.parent) for path in tmp_path.rglob("script.log")) == folders
     assert sorted(str(path.parents[3]) for path in tmp_path.rglob("metrics.csv")) == folders
     assert done.stderr == ""
+
+
+def test_the_other_ranks_get_the_command_line_as_it_was_typed(tmp_path):
+    source = """
+        import sys
+        from fabricore import Fabric
+
+        rate = sys.argv.pop(sys.argv.index("--lr") + 1)
+        sys.argv.remove("--lr")
+        with Fabric(accelerator="cpu", devices=2) as fabric:
+            fabric.launch()
+            fabric.print(fabric.all_gather_object([rate, *sys.argv[1:]]))
+    """
+    done = run_python("-X", "utf8", write_script(tmp_path, source), "--lr", "0.5", "script.py")
+    assert done.stdout.splitlines()[-1] == str([["0.5", "script.py"]] * 2)

@@ -270,17 +270,16 @@ def test_checkpointing_repeats_dropout_masks_also_with_empty_strips(fabric, inpl
 
 
 @pytest.mark.distributed(world_size=2)
-def test_a_bare_strip_comes_with_a_warning(fabric):
+def test_a_bare_strip_is_refused(fabric):
     x = shard(torch.arange(8.0).view(1, 8))
     # Older versions of torch refuse this one themselves.
     as_subclass = [lambda x: x.as_subclass(torch.Tensor)] * (torch.__version__ >= "2.13")
     for convert in (torch.Tensor, torch.FloatTensor, torch.zeros(1).new, *as_subclass):
-        with pytest.warns(UserWarning, match="only this rank's strip.*full_tensor") as caught:
-            assert torch.equal(convert(x), x.to_local())
-        assert [warning.filename for warning in caught] == [__file__]
+        with pytest.raises(ValueError, match=r"only this rank's strip.*full_tensor"):
+            convert(x)
     written = (x.requires_grad_() * 2).add_(1)
-    with pytest.warns(UserWarning, match="only this rank's strip"):
+    with pytest.raises(ValueError, match="only this rank's strip"):
         torch.Tensor(written)
-    # Autograd makes the same call for this, which is no reason to warn.
+    # Autograd makes the same call for this, which is no reason to raise.
     written.to_local().mul_(2).sum().backward()
     assert x.grad.full_tensor().tolist() == [[4] * 8]

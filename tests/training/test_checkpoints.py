@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from fabricore.checkpoint.sharded import consolidate
 from fabricore.errors import DesyncError, FabricoreError, RankDiedError
 from fabricore.strategies import FSDPStrategy, ModelParallelStrategy
-from fabricore.training.sharded import consolidate
 from recipes import Block, adam, assert_same_bits, make_net, reference, set_up, split_blocks, train, weights
 from support import cpu_fabric
 

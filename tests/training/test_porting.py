@@ -3,7 +3,6 @@
 import os
 import runpy
 import sys
-import warnings
 from unittest import mock
 
 import pytest
@@ -113,24 +112,28 @@ def test_a_sharded_checkpoint_of_lightning_resumes(folder, devices, strategy):
     torch.testing.assert_close(cpu_fabric(devices, strategy).launch(resume), weights(reference(2)[1]))
 
 
-def test_a_line_that_discards_a_reduction_warns_once_for_the_job():
+def test_a_line_that_discards_a_reduction_gets_it_in_place():
     def run(fabric):
-        x, first = torch.ones(1), sys._getframe().f_lineno
+        rank = fabric.global_rank
         compiled = torch.compile(lambda x: fabric.all_reduce(x + 1) + 1, backend="eager")
-        assert compiled(x) == 3
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in range(3):
-                fabric.all_reduce(x)
-                fabric.all_reduce(*[{"x": x}], reduce_op="sum") if fabric.world_size else None
-                x = fabric.all_reduce(x)
-                fabric.all_reduce(x).add_(1)
-                _ = fabric.all_reduce(x)
-                assert fabric.all_reduce(x) or [fabric.all_reduce(x)]
-        assert all("x = fabric.all_reduce(x)" in str(w.message) and w.filename == __file__ for w in caught)
-        return [warning.lineno - first for warning in caught]
+        assert compiled(torch.ones(1)) == 3
+        for _ in range(2):
+            x, weight, count = (
+                torch.tensor([rank + 0.0]),
+                torch.tensor(rank + 0.0, requires_grad=True),
+                torch.tensor(rank),
+            )
+            fabric.all_reduce(x).add_(1)
+            _ = fabric.all_reduce(x)
+            assert fabric.all_reduce(x) and x == rank
+            fabric.all_reduce(x)
+            nested = dict([("weight", weight), ("rest", [count, count.numpy() * [2]])][:: 1 - 2 * rank])
+            fabric.all_reduce(*[nested], reduce_op="sum") if fabric.world_size else None
+            assert (x, weight, count, nested["rest"][1]) == (0.5, 1, 1, 2)
+        with pytest.raises(TypeError, match=r"does not fit .*int64"):
+            fabric.all_reduce(torch.tensor(rank))
 
-    assert cpu_fabric().launch_all(run) == [[6, 7], []]
+    cpu_fabric().launch(run)
 
 
 def test_a_single_device_strategy_uses_its_device():
@@ -138,10 +141,10 @@ def test_a_single_device_strategy_uses_its_device():
         fabric = Fabric(accelerator="cpu", strategy=strategy)
         model = fabric.launch(lambda fabric: fabric.setup(torch.nn.Linear(1, 1)))
         assert fabric.device.type == model.weight.device.type == fabric.to_device(torch.ones(1)).device.type == "meta"
-    for first in ("cpu:0", "gloo", "cpu:gloo,cuda:nccl", None):
+    for first in ("cpu:0", None):
         assert cpu_fabric(1, SingleDeviceStrategy(first, 30)).device == torch.device("cpu")
     for device, devices, error in (
-        ("gpu", 1, "names no device"),
+        ("gloo", 1, "names no device"),
         ("cuda:99", 1, "no device cuda:99"),
         ("cpu", 2, "ddp"),
     ):

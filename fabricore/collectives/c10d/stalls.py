@@ -20,7 +20,7 @@ from fabricore._utils import torch_compat
 from fabricore._utils.python_compat import raise_in_main_thread
 from fabricore._utils.stack import call_site
 from fabricore._utils.text import name_ranks
-from fabricore.control.deadlock import WaitForEdge, cycle_through, is_only_caller
+from fabricore.control.deadlock import WaitForEdge, cycle_through, is_only_caller, may_yet_call
 from fabricore.control.events import COLLECTIVES, AbortEvent, PlainCalls, SequenceNumbers
 from fabricore.control.fingerprint import Call, CallReport, explain_mismatch
 from fabricore.control.monitor import Monitor
@@ -128,7 +128,8 @@ class PlainStallCheck:
     def _publish(self, store: dist.Store, frame: FrameType | None, edge: WaitForEdge | None) -> None:
         groups, recorded = _gloo_groups(), torch_compat.recorded_collectives()
         if frame is not None:
-            is_alone = is_only_caller(self._monitor.clock.monotonic() - self._stalled_at, threading.main_thread())
+            main, waited = threading.main_thread(), self._monitor.clock.monotonic() - self._stalled_at
+            is_alone = is_only_caller(main) and not may_yet_call(waited, main)
             edge = self._plain_edge(frame, groups, recorded) if is_alone else None
         if edge is None or not groups:
             return

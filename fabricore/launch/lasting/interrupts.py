@@ -47,7 +47,7 @@ class RunInterrupts:
         if not self._is_in_run:
             return
         self._is_interrupted = True
-        if not (self._must_finish(frame) or (self._member._has_set_up and self._world.size > 1)):
+        if not (self._must_finish(frame) or (self._member.context.has_set_up and self._world.size > 1)):
             raise KeyboardInterrupt
         # An optimizer step needs calls that every rank has entered. If ranks stop only as they enter one, they all
         # stop after the same number of steps. `STOP` follows for a rank that makes no call.

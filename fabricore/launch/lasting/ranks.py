@@ -15,7 +15,7 @@ T = TypeVar("T")
 MakeJob = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any], bool], Job]
 
 
-class Runner(Protocol):
+class Ranks(Protocol):
     """Runs jobs on ranks that are up already."""
 
     # Whether the caller is one of the ranks.
@@ -34,10 +34,10 @@ class LastingRanks:
     They also end when this object is collected, and with the caller.
     """
 
-    def __init__(self, runner: Runner, make_job: MakeJob) -> None:
-        self._runner = runner
+    def __init__(self, ranks: Ranks, make_job: MakeJob) -> None:
+        self._ranks = ranks
         self._make_job = make_job
-        self._stop = weakref.finalize(self, runner.stop)
+        self._stop = weakref.finalize(self, ranks.stop)
         _started.append(weakref.ref(self, _started.remove))
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -71,7 +71,7 @@ class LastingRanks:
         self.stop()
 
     def __repr__(self) -> str:
-        return f"<lasting ranks, {'running' if self._runner.end is None else 'ended'}>"
+        return f"<lasting ranks, {'running' if self._ranks.end is None else 'ended'}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("lasting ranks can be used only in the process that started them")
@@ -81,7 +81,7 @@ class LastingRanks:
     ) -> list[Any]:
         job = self._make_job(function, args, kwargs, all_results)
         job.check()
-        return self._runner.run(job)
+        return self._ranks.run(job)
 
 
 # The oldest first. It is per process on purpose: `%%ranks` is given no object, and takes the latest.
@@ -91,7 +91,15 @@ _started: list[weakref.ref[LastingRanks]] = []
 def latest_running() -> LastingRanks | None:
     """The ranks that this process has started last, among those that are still up."""
     alive = (ranks for reference in _started[::-1] if (ranks := reference()) is not None)
-    return next((ranks for ranks in alive if ranks._runner.end is None), None)
+    return next((ranks for ranks in alive if is_running(ranks)), None)
+
+
+def is_running(ranks: LastingRanks) -> bool:
+    return ranks._ranks.end is None
+
+
+def is_in_place(ranks: LastingRanks) -> bool:
+    return ranks._ranks.is_in_place
 
 
 def stopped_error() -> UsageError:

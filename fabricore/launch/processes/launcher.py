@@ -9,7 +9,6 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ from fabricore.launch.forkserver import client, messages
 from fabricore.launch.forkserver.client import ReaperHandle
 from fabricore.launch.inherit.coverage import Measurement
 from fabricore.launch.inherit.process import threads_per_rank, working_directory
-from fabricore.launch.job import Job, _nothing
+from fabricore.launch.job import Job
 from fabricore.launch.lasting.ranks import stopped_error
 from fabricore.launch.output import fill_closed_descriptors
 from fabricore.launch.preemption import STOP_REQUESTED
@@ -74,6 +73,7 @@ class ProcessLauncher:
 
     def __init__(self, config: LaunchConfig, forks_caller: bool) -> None:
         self._config, self._forks_caller = config, forks_caller
+        self.meets_other_callers = config.num_nodes > 1
 
     def launch(self, job: Job) -> list[Any]:
         """Start, run and stop. If a rank dies, that is done again, up to `max_restarts` times."""
@@ -107,7 +107,6 @@ class ProcessLauncher:
                 "`start` cannot keep ranks on several nodes from a caller on each. Run the script under torchrun or "
                 'srun, or pass a strategy with start_method="popen".'
             )
-        job = replace(job, function=_nothing)
         inheritance = self._prepare(job)
         ranks = _Processes(job, self._config, inheritance, is_lasting=True)
         with DeferredSignals() as deferred, contextlib.ExitStack() as stack:

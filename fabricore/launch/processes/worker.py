@@ -185,7 +185,7 @@ class _Worker:
         self._edited.add_new()
         while not isinstance(message := receive(self._control), Stop):
             if isinstance(message, Recover):
-                first.member._recover()
+                first.member.recover()
                 self._report(RunEnded(), None)
             else:
                 self._run_again(message, world, interrupts)
