@@ -159,6 +159,10 @@ class Communicator:
         return self._group.inline_limit
 
     @property
+    def monitor(self) -> Monitor | None:
+        return self._monitor
+
+    @property
     def sequence_numbers(self) -> SequenceNumbers:
         return self._group.sequence_numbers
 

@@ -100,11 +100,11 @@ class AbortEvent:
 
 
 @dataclass(frozen=True)
-class WarningClaim:
-    """A rank is about to show a warning. Only the rank of the first claim with this key in the log does."""
+class Claim:
+    """Settles a question without a collective, such as which rank shows a warning. A key's first claim holds."""
 
     key: str
-    rank: int
+    value: int
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from fabricore._utils.stack import main_stack
 from fabricore.control.deadlock import HelperThread, WaitForEdge
 from fabricore.control.events import (
     AbortEvent,
+    Claim,
     EventLog,
     Pause,
     RankExit,
@@ -29,7 +30,6 @@ from fabricore.control.events import (
     SigtermHandled,
     StatusRequest,
     StopRequested,
-    WarningClaim,
 )
 from fabricore.control.store import StoreConnection, delete_keys
 from fabricore.control.traffic import Traffic
@@ -122,8 +122,8 @@ class Monitor:
         self.stall_checks: dict[str, Callable[[dist.Store], FabricoreError | None]] = {}
         # By communicator id, for those that use the network.
         self.traffic: dict[str, Traffic] = {}
-        # The rank that shows each warning, by the key of its claim.
-        self.warning_owners: dict[str, int] = {}
+        # The value of each key's first `Claim`.
+        self.claims: dict[str, int] = {}
         # What this rank last published with `publish_edge`. It holds while the rank's sequence numbers are the same.
         self.last_edge: WaitForEdge | None = None
         self.is_sigterm_handled = self.is_stop_requested = False
@@ -315,8 +315,8 @@ class Monitor:
                 self._exits.append(event)
         elif isinstance(event, AbortEvent):
             self.aborts.setdefault(event.communicator_id, event.error)
-        elif isinstance(event, WarningClaim):
-            self.warning_owners.setdefault(event.key, event.rank)
+        elif isinstance(event, Claim):
+            self.claims.setdefault(event.key, event.value)
         elif isinstance(event, SigtermHandled):
             self.is_sigterm_handled = True
         elif isinstance(event, StopRequested):

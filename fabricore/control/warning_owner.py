@@ -1,7 +1,7 @@
 """Choosing the one rank that shows a warning which several ranks, or only one, may run into."""
 
 from fabricore._utils.poll import poll
-from fabricore.control.events import COLLECTIVES, WarningClaim
+from fabricore.control.events import COLLECTIVES, Claim
 from fabricore.control.monitor import Monitor, StatusReplies
 
 _FIRST_POLL_SECONDS = 0.001  # Ranks that run the same code arrive within milliseconds of each other.
@@ -21,10 +21,10 @@ def owns_warning(monitor: Monitor, communicator_id: str, timeout: float, topic: 
     key = f"{communicator_id}/{topic}"
     if monitor.rank != 0:
         _wait_for_rank_zero(monitor, communicator_id, min(_LONGEST_WAIT_SECONDS, timeout * _SHARE_OF_TIMEOUT), key)
-    if key not in monitor.warning_owners:
-        monitor.post(WarningClaim(key, monitor.rank))
+    if key not in monitor.claims:
+        monitor.post(Claim(key, monitor.rank))
     # If the store does not answer, a warning that is shown twice is better than one that is lost.
-    return monitor.warning_owners.setdefault(key, monitor.rank) == monitor.rank
+    return monitor.claims.setdefault(key, monitor.rank) == monitor.rank
 
 
 def _wait_for_rank_zero(monitor: Monitor, communicator_id: str, seconds: float, key: str) -> None:
@@ -36,7 +36,7 @@ def _wait_for_rank_zero(monitor: Monitor, communicator_id: str, seconds: float, 
         status = None if replies is None else replies.by_rank.get(0)
         is_ahead = status is not None and status.sequence_numbers.get(communicator_id, {}).get(COLLECTIVES, 0) > entered
         has_left = any(event.rank == 0 and communicator_id in event.sequence_numbers for event in monitor.exits)
-        if key in monitor.warning_owners or is_ahead or has_left or monitor.store_is_lost:
+        if key in monitor.claims or is_ahead or has_left or monitor.store_is_lost:
             break
         if waited > next_request:
             next_request += _STATUS_EVERY_SECONDS
