@@ -703,16 +703,16 @@ class Fabric:
 
         Args:
             *dataloaders: torch's `DataLoader`s, or instances of subclasses.
-            use_distributed_sampler: Whether to divide map-style datasets among the ranks.
+            use_distributed_sampler: Whether to divide the data among the ranks. Every rank must then make this call.
             move_to_device: Whether batches arrive on this rank's device.
-            shard_iterable: Whether to divide iterable datasets, each of which every rank then reads in full.
-            replay: Whether a loaded state resumes an iterable dataset by reading the saved epoch again up to the saved
-                batch, whatever `state_dict` the dataset or the loader offers. That is slower, and exact also where
-                their state leaves something out, such as a shuffle buffer.
+            shard_iterable: Says that all ranks read the same stream. It is needed only where an error asks for it.
+            replay: Whether to ignore the `state_dict` of a stream or a loader, and always resume by reading the saved
+                epoch again. By default that is done only where the state proves to leave something out.
 
         Raises:
             TypeError: If an argument is not a `DataLoader`.
-            ValueError: If none is given, or one has been set up already.
+            ValueError: If none is given, one has been set up already, or the ranks' data differ so that it cannot be
+                divided.
 
         Example:
             ```python
@@ -744,15 +744,16 @@ class Fabric:
         return ready if len(ready) > 1 else ready[0]
 
     def gather_for_metrics(self, data: Any, loader: Any = None) -> Any:
-        """This step's rows from all ranks, in the loader's order and without the sampler's padding.
+        """This step's rows from all ranks, in the loader's order and with each sample once.
 
         Args:
-            data: Dicts and tuples are structure. Lists, and dimension 0 of tensors and arrays, hold one row for each
-                sample of this step's batch. A rank that has no batch in this step passes `None`, which adds no rows.
-            loader: A result of `setup_dataloaders`. By default the innermost one that is being iterated.
+            data: Dicts and tuples are structure. Lists, tuples of strings, and dimension 0 of tensors and arrays hold
+                one row for each sample of a batch. Rows whose shapes differ between ranks come back as a list. A rank
+                that has no batch in this step passes `None`, which adds no rows.
+            loader: The result of `setup_dataloaders` that the batch is from. By default the one that gave a batch last.
 
         Raises:
-            ValueError: On every rank, if no loader is being iterated, or a value does not have a row for each sample.
+            ValueError: On every rank, if no loader has given a batch, or a value does not have a row for each sample.
 
         Example:
             ```python
@@ -777,7 +778,7 @@ class Fabric:
                 gets `None` until all have.
 
         Raises:
-            ValueError: If `until` is neither.
+            ValueError: If `until` is neither, or `"shortest"` leaves out samples of an evaluation.
 
         Example:
             ```python
@@ -827,6 +828,7 @@ class Fabric:
             raise TypeError(f"backward needs the loss as a tensor, not {type(tensor).__name__}.")
         strategy = self._strategy
         runner = None if model is None else _runner_of(model, "backward")
+        tensor = strategy.context.loaders.loops.weigh(tensor, strategy.global_rank)
         strategy.backward(strategy.precision.scale(tensor), runner, *args, **kwargs)
 
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
@@ -1095,6 +1097,8 @@ class Fabric:
     def progress(self, iterable: Iterable[T], *args: Any, **kwargs: Any) -> Any:
         """A `tqdm` bar over `iterable` that only global rank 0 draws. The other arguments are those of `tqdm`.
 
+        The bar of a set-up loader starts at its `batches_done`.
+
         Example:
             ```python
             for batch in fabric.progress(loader, desc="train"):
@@ -1105,6 +1109,8 @@ class Fabric:
 
         if not self._strategy.is_global_zero:
             kwargs["disable"] = True
+        if isinstance(iterable, FabricDataLoader):
+            kwargs.setdefault("initial", iterable.batches_done)
         return tqdm(iterable, *args, **kwargs)
 
     @property

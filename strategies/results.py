@@ -8,7 +8,7 @@ from fabricore._utils.tree import NestingError, duck_type, find_leaves, map_leav
 from fabricore.collectives import Collective
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import Call
-from fabricore.data.loader import FabricDataLoader
+from fabricore.data.loader import FabricDataLoader, plain_loader
 from fabricore.training.dtensor import Sharded, is_sharded, whole_copy
 from fabricore.training.module import FabricModule, whole_module
 from fabricore.training.optimizer import FabricOptimizer
@@ -49,7 +49,7 @@ def _plain(leaf: Any, copies: dict[int, Any]) -> Any:
     if isinstance(leaf, FabricModule):
         return whole_module(leaf, copies)
     if isinstance(leaf, FabricDataLoader):
-        return leaf._feed.loader
+        return plain_loader(leaf)
     wholes = [whole_copy(tensor, copies) for tensor in _shards_in(leaf)]
     if isinstance(leaf, FabricOptimizer):
         # Through the memo, the copy works on the parameters of the module that comes back with it.

@@ -136,10 +136,7 @@ def test_no_private_attribute_is_used_across_packages():
         and (part not in ("compat", "testing") or re.search("core|fabric|strategy", owner))
     ]
     # ctypes documents the first.
-    assert set(wrong) <= {
-        "fabricore.transport.segment: _libc_with_gil._name",
-        "fabricore.strategies.results: leaf._feed",
-    }
+    assert set(wrong) <= {"fabricore.transport.segment: _libc_with_gil._name"}
 
 
 def test_private_torch_names_are_in_one_module():

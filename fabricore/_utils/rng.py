@@ -29,10 +29,11 @@ class RngState:
     @classmethod
     def capture(cls, devices: Iterable[torch.device] = ()) -> "RngState":
         """CPU devices among `devices` add nothing. Asking for any other initialises its accelerator."""
-        on_devices = {
-            device: torch.get_device_module(device).get_rng_state(device) for device in devices if device.type != "cpu"
-        }
-        return cls(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state(), on_devices)
+        return cls(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state(), cls.of_devices(devices))
+
+    @staticmethod
+    def of_devices(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
+        return {each: torch.get_device_module(each).get_rng_state(each) for each in devices if each.type != "cpu"}
 
     def restore(self) -> None:
         random.setstate(self.python)

@@ -13,7 +13,10 @@ FINGERPRINT_SIZE = 16  # Bytes. Enough that two different calls never match by c
 # The advice that ends a `DesyncError`.
 SAME_ORDER = "Every rank must make the same calls in the same order. Is one inside `if fabric.is_global_zero`?"
 SAME_ARGUMENTS = "Every rank must pass the same op, root, name and keys, and tensors of the same dtype and shape."
-UNEVEN_GATHER = f"{SAME_ARGUMENTS} For shapes that differ, use `gather_all_tensors`."
+UNEVEN_GATHER = (
+    f"{SAME_ARGUMENTS} For shapes that differ, use `gather_all_tensors`. A loader's last steps may be uneven: gather "
+    "their rows with `gather_for_metrics`, or pass drop_last=True to the loader."
+)
 UNEVEN_DATA = (
     "The likely cause is uneven data: some ranks ran more forward or backward passes of the model than others. "
     "Give every rank the same number of batches, or iterate over `fabric.lockstep(loader)`."

@@ -18,6 +18,14 @@ def is_litdata_loader(loader: Any) -> bool:
     return is_a(loader, "litdata", "StreamingDataLoader")
 
 
+def is_torchdatas_batch_sampler(sampler: Any) -> bool:
+    return type(sampler).__name__ == "BatchSampler" and is_a(sampler, "torchdata", "BatchSampler")
+
+
+def is_torchdatas_distributed_sampler(sampler: Any) -> bool:
+    return type(sampler).__name__ == "StatefulDistributedSampler" and is_a(sampler, "torchdata", type(sampler).__name__)
+
+
 def is_hugging_face_stream(dataset: Any) -> bool:
     return is_a(dataset, "datasets", "IterableDataset")
 
@@ -86,6 +94,11 @@ def set_loader_epoch(loader: Any, epoch: int) -> None:
         loader.current_epoch, loader.restore = epoch, False
 
 
+def is_library_iterator(loader: Any) -> bool:
+    """Whether the loader has torchdata's `__iter__`, which like torch's gives one batch for each index."""
+    return is_torchdata_loader(loader) and type(loader).__iter__.__module__.partition(".")[0] == "torchdata"
+
+
 def loader_state(loader: Any) -> Any:
     """Without an iterator, torchdata's `state_dict` would begin the next epoch to have one."""
     if is_torchdata_loader(loader) and loader._iterator is None:
@@ -93,10 +106,26 @@ def loader_state(loader: Any) -> Any:
     return loader.state_dict()
 
 
-def finish_loaded_epoch(loader: Any) -> None:
-    """Let torchdata go through a loaded epoch that is over now. It would do so at the start of the next one."""
-    if is_torchdata_loader(loader) and (loader.next_iter_state or {}).get("_iterator_finished"):
-        loader.state_dict()
+def load_loader_state(loader: Any, state: Any) -> None:
+    """torchdata takes an empty state for none, and would keep one that was loaded before."""
+    if is_torchdata_loader(loader):
+        loader.next_iter_state = None
+    loader.load_state_dict(state)
+
+
+def forget_other_iterator(loader: Any, ours: Any) -> None:
+    """torchdata goes on with an iterator that the plain loader has left, whose batches are not divided."""
+    if is_torchdata_loader(loader) and loader._iterator not in (None, ours):
+        loader.load_state_dict({})
+
+
+def dataset_part_of(state: Mapping[str, Any], loader: Any, is_mid_epoch: bool) -> dict[str, Any]:
+    """torchdata's state for a map-style dataset, changed so that it restores the dataset and skips no batch."""
+    workers = state["_snapshot"]["_main_snapshot"]["_num_workers"] if "_snapshot" in state else 0
+    # Workers that do not persist start each epoch from a fresh copy of the dataset.
+    if not state or workers != loader.num_workers or not (is_mid_epoch or loader.persistent_workers or not workers):
+        return {}
+    return {**state, "_iterator_finished": False, "_steps_since_snapshot": 0}
 
 
 def skips_to_next_epoch(loader: DataLoader[Any]) -> bool:

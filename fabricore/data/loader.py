@@ -1,48 +1,67 @@
 """The loader that `fabric.setup_dataloaders` returns."""
 
-import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
+from fabricore._utils.rng import derive_seed
 from fabricore._utils.tree import Stateful, move_to
-from fabricore.data import libraries
+from fabricore.data import libraries, saved
+from fabricore.data.agreement import EpochAgreement
+from fabricore.data.feed import Epoch, Feed
 from fabricore.data.loops import Loop, OpenLoops
-from fabricore.data.resume import EpochIterator, LoaderDriver, Position
-from fabricore.data.sampler import Step
-from fabricore.training.per_rank import RankStates, own_state, states_by_rank
-from fabricore.training.seed import Rank
+from fabricore.data.position import Frozen, LoaderState, Position, Progress
+from fabricore.errors import UsageError
+from fabricore.training.per_rank import RankStates, own_state
+from fabricore.training.seed import Rank, loop_randomness
 
-STATE_VERSION = 2
+
+class _LastLoop(NamedTuple):
+    """What a loader needs to take back its last loop, should the other ranks not have been in it."""
+
+    loop: Loop
+    clock: int
+    origin: Position
+    was_resuming: bool
 
 
 class FabricDataLoader:
     """This rank's shard of a `DataLoader`, on its device. Other attributes are those of the `DataLoader`."""
 
-    _feed: LoaderDriver
+    _feed: Feed
     _rank: Rank
     _loops: OpenLoops
+    _agreement: EpochAgreement | None
     _position: Position
-    # The loop that has brought the loader to its position, if one has.
-    _iterator: EpochIterator | None
     # Whether the position comes from a checkpoint. Otherwise a new loop starts a new epoch.
     _is_resuming: bool
+    # The loop that has brought the loader to its position, if one has, and its epoch while that is open.
+    _last: _LastLoop | None
+    _open_epoch: Epoch | None
     device: torch.device | None
 
-    def __init__(self, driver: LoaderDriver, rank: Rank, loops: OpenLoops, device: torch.device | None) -> None:
-        vars(self).update(_feed=driver, _rank=rank, _loops=loops, device=device)
+    def __init__(
+        self, feed: Feed, rank: Rank, loops: OpenLoops, agreement: EpochAgreement | None, device: torch.device | None
+    ) -> None:
+        vars(self).update(_feed=feed, _rank=rank, _loops=loops, _agreement=agreement, device=device)
         self._move_to(Position())
 
     def _move_to(self, position: Position, is_resuming: bool = False) -> None:
-        vars(self).update(_position=position, _is_resuming=is_resuming, _iterator=None)
+        vars(self).update(_position=position, _is_resuming=is_resuming, _last=None, _open_epoch=None)
 
     def __getstate__(self) -> dict[str, Any]:
         """No loop is under way in a copy."""
-        return {**vars(self), "_iterator": None}
+        return {**vars(self), "_position": self._position_now(), "_last": None, "_open_epoch": None, "_agreement": None}
+
+    def _position_now(self) -> Position:
+        epoch = self._open_epoch
+        progress = self._position.progress if epoch is None else epoch.progress_to_save()
+        return dataclasses.replace(self._position, progress=progress)
 
     @property
     def epoch(self) -> int:
@@ -51,13 +70,26 @@ class FabricDataLoader:
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        driver = self._feed
-        if "epoch" in vars(driver.loader) or type(getattr(type(driver.loader), "epoch", None)) is int:
-            driver.loader.epoch = epoch
+        feed = self._feed
+        if "epoch" in vars(feed.loader) or type(getattr(type(feed.loader), "epoch", None)) is int:
+            feed.loader.epoch = epoch
         if not (self._is_resuming and epoch == self.epoch):
+            if self._is_resuming and self._position.progress is not None:
+                feed.go_back(self._position.progress)
             self._move_to(self._position.before(int(epoch)))
-            libraries.set_loader_epoch(driver.loader, int(epoch))
-        driver.epoch_setter.take_back(driver.epoch_groups())
+            libraries.set_loader_epoch(feed.loader, int(epoch))
+        feed.epochs.take_back(feed.epoch_groups())
+
+    @property
+    def batches_done(self) -> int:
+        """How many batches of the epoch this rank has had: in a loop so far, and after a load before the checkpoint.
+
+        It is 0 where the next loop begins a new epoch, so `enumerate(loader, loader.batches_done)` always counts right.
+        """
+        progress = self._position.progress
+        if progress is None or not (self._is_resuming or self._open_epoch is not None):
+            return 0
+        return self._feed.steps_done(progress) if self._is_resuming else progress.batches
 
     def __len__(self) -> int:
         return len(self._feed)
@@ -67,96 +99,88 @@ class FabricDataLoader:
     def __iter__(self) -> Iterator[Any]:
         return _Batches(self)
 
-    def _begin(self) -> EpochIterator:
+    def _begin(self) -> Epoch | None:
+        """`None` for the empty rest of a loaded epoch."""
+        self._take_back_lone_loop()
         last = self._position
-        if self._is_resuming and last.batches is not None:
-            position = dataclasses.replace(last, notes=copy.deepcopy(last.notes))
+        if self._is_resuming and last.is_over:
+            return None
+        if self._is_resuming and last.progress is not None:
+            position = dataclasses.replace(last, progress=copy.copy(last.progress))
         else:
-            position = last.before(last.epoch + (last.batches is not None))
-            position.batches = 0
-        return self._feed.iterate(position)
+            position = last.before(last.epoch + (last.progress is not None))
+            position.progress = Progress(self._feed.layout())
+        return self._feed.begin(position)
 
-    def _end_epoch(self, position: Position) -> None:
-        if self._position is position:
-            self._move_to(position.before(position.epoch + 1), self._is_resuming)
+    def _take_back_lone_loop(self) -> None:
+        """A loop that only some ranks have made is no epoch."""
+        last, agreement, feed = self._last, self._agreement, self._feed
+        if last is None or agreement is None:
+            return
+        position = last.loop.position
+        name = position.epoch, last.clock, position.is_over
+        if self._open_epoch is not None:
+            agreement.leave(*name)
+        if last.loop.is_quiet and not agreement.was_common(*name):
+            assert position.progress is not None and position.progress.snapshot is not None
+            feed.restore(position.progress.snapshot)
+            feed.go_back(position.progress if self._open_epoch is None else self._open_epoch.progress_to_save())
+            feed.is_repeating = True
+            libraries.set_loader_epoch(feed.loader, position.epoch)
+            self._move_to(last.origin, last.was_resuming)
+
+    def _end_epoch(self, loop: Loop) -> None:
+        loop_randomness.leave(loop)
+        if self._position is loop.position:
+            last = self._last
+            if self._feed.is_divided:
+                loop_randomness.advance()
+            self._move_to(dataclasses.replace(loop.position, is_over=True).before(loop.position.epoch + 1))
+            self._last = last
 
     # State
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's place in the data. `fabric.save` puts the ranks' places together."""
-        driver, position = self._feed, self._position
+        feed, position = self._feed, self._position_now()
         if position.is_over:
             # Samplers and datasets are ready for the next epoch.
-            position = dataclasses.replace(position, batches=None, notes={})
-        elif self._iterator is not None:
-            position = dataclasses.replace(position, notes=self._iterator.notes_to_save())
-        state = {
-            **vars(position),
-            "version": STATE_VERSION,
-            "notes": driver.notes_to_save(position),
-            "epochs": position.notes.get("epochs") or driver.epoch_setter.state_dict(driver.epoch_groups()),
-            "common_seed": driver.common_seed,
-            "samples_per_step": driver.samples_per_step,
-        }
-        if driver.uses_own_state:
-            state["loader"] = libraries.loader_state(driver.loader)
-        return own_state(self._rank.global_rank, self._rank.world_size, copy.deepcopy(state))
+            position.progress = None
+        progress = position.progress
+        epochs = progress and progress.epochs
+        layout = feed.layout() if progress is None else progress.layout
+        state = LoaderState(position, layout, feed.common_seed, epochs or feed.epochs.state_dict(feed.epoch_groups()))
+        if progress is None:
+            feed.save_between_epochs(state)
+        elif self._last is not None:
+            position.progress = dataclasses.replace(progress, handles_fillers=self._last.loop.handles_fillers)
+        if feed.uses_own_state:
+            state.own = Frozen(libraries.loader_state(feed.loader))
+        return own_state(self._rank.global_rank, self._rank.world_size, state.to_dict())
+
+    def check_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Raise if `load_state_dict` would refuse this state. It changes nothing."""
+        if not self._is_plain_state(state_dict):
+            saved.check(state_dict, self._feed)
+
+    def _is_plain_state(self, state_dict: Any) -> bool:
+        return isinstance(self._feed.loader, Stateful) and not isinstance(state_dict, RankStates)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The next loop goes on where the saved one was.
+        """The next loop goes on where the saved one was, or raises before its first batch if it cannot.
 
         A loader with a `load_state_dict` of its own also takes the plain loader's state, as Lightning saves it.
         """
-        driver, rank = self._feed, self._rank.global_rank
-        if isinstance(driver.loader, Stateful) and not isinstance(state_dict, RankStates):
-            self._load_plain_state(state_dict)
-            return
-        by_rank = states_by_rank(state_dict, "a loader")
-        state = copy.deepcopy(by_rank[rank if rank in by_rank else min(by_rank)])
-        if "samples_per_step" not in state:
-            raise ValueError("This is not a saved state of a loader. Load it under the key that it was saved with.")
-        is_same_world = state_dict["world_size"] == self._rank.world_size
-        is_same_division = is_same_world and state["samples_per_step"] == driver.samples_per_step
-        if not is_same_division:
-            driver.warn(
-                f"The loader was saved with a world size of {state_dict['world_size']} and "
-                f"{state['samples_per_step']} samples a step, and now has {self._rank.world_size} and "
-                f"{driver.samples_per_step}. It goes on from about the same place, but the order of samples changes.",
-            )
-        position = Position(state["epoch"], state["batches"], state["seed"], state.get("seed_source"), state["notes"])
-        position.is_over = state.get("is_over", False)
-        resumes_itself = "loader" in state and driver.accepts_own_state(is_same_division)
-        position.notes["resumes_itself"] = resumes_itself
-        position.notes.setdefault("is_version_1", "version" not in state)
-        driver.resume(position, state["samples_per_step"], is_same_world)
-        if driver.common_seed is not None and state["common_seed"] is not None:
-            driver.common_seed = state["common_seed"]
-        if resumes_itself:
-            self._load_own_state(state["loader"], position)
+        feed = self._feed
+        if self._is_plain_state(state_dict):
+            state = saved.from_plain_loader(state_dict, feed, self._position)
         else:
-            libraries.set_loader_epoch(driver.loader, position.epoch + position.is_over)
-        driver.epoch_setter.load_state_dict(driver.epoch_groups(), state.get("epochs"))
-        self._move_to(position, is_resuming=True)
-
-    def _load_plain_state(self, state: Any) -> None:
-        driver = self._feed
-        epoch, batches = libraries.place_in(driver.loader, state)
-        position = self._position.before(self.epoch if epoch is None else epoch)
-        position.batches, position.notes = batches or 0, {"resumes_itself": True}
-        groups = driver.epoch_groups()
-        chosen = driver.epoch_setter.state_dict(groups)
-        self._load_own_state(copy.deepcopy(state), position)
-        if not chosen["users"] and not driver.epoch_setter.state_dict(groups)["users"]:
-            driver.epoch_setter.load_state_dict(groups, chosen)
-        self._move_to(position, is_resuming=True)
-
-    def _load_own_state(self, state: Any, position: Position) -> None:
-        loader: Any = self._feed.loader
-        loader.load_state_dict(state)
-        if position.batches and libraries.skips_to_next_epoch(loader):
-            position.batches, position.notes, position.is_over = None, {}, True
-        if position.batches is None:
-            self._feed.finish_loaded_epoch()
+            state = saved.read(state_dict, feed, self._rank.global_rank, self._rank.world_size)
+        if feed.common_seed is not None and state.common_seed is not None:
+            feed.common_seed = state.common_seed
+        feed.load(state)
+        feed.epochs.load_state_dict(feed.epoch_groups(), state.epochs)
+        self._move_to(state.position, is_resuming=True)
 
     # Attributes
 
@@ -173,23 +197,29 @@ class FabricDataLoader:
             setattr(self._feed.loader, name, value)
 
 
+def plain_loader(loader: FabricDataLoader) -> DataLoader[Any]:
+    """The user's own. This is no method, since that could hide an attribute of theirs."""
+    return loader._feed.loader
+
+
 class _Batches:
     """One loop over a set-up loader. Like torch's iterator, it can go on after a batch that raised an error.
 
     The loader takes no notice of the loop until the first batch is asked for.
     """
 
+    _epoch: Epoch | None = None
+    _loop: Loop | None = None
+
     def __init__(self, loader: FabricDataLoader) -> None:
         self._loader, self._loops, self._device = loader, loader._loops, loader.device
-        self._is_for_cpu = self._device is not None and self._device.type == "cpu"
-        self._loop: Loop | None = None
-        self._epoch: EpochIterator | None = None
+        self._agreement, self._is_for_cpu = loader._agreement, self._device == torch.device("cpu")
+        self._seed: int | None = None
         self._begin()
 
     def _begin(self) -> None:
-        loader = self._loader
-        self._origin, self._is_resumed = loader._position, loader._is_resuming
-        self._epoch = None if self._is_resumed and self._origin.is_over else loader._begin()
+        self._epoch = self._loader._begin()
+        self._origin = self._loader._position
 
     def __iter__(self) -> "_Batches":
         return self
@@ -198,65 +228,113 @@ class _Batches:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        epoch, loop = self._epoch, self._loop
-        if loop is None:
-            return self._first()
-        if epoch is None:
+        loop = self._loop or self._enter()
+        if (epoch := self._epoch) is None:
             raise StopIteration
+        if loop.delivered:
+            self._after_step(loop, epoch)
         try:
             batch = next(epoch)
+            while epoch.step.real_shards is not None and not self._takes_short_step(loop, epoch):
+                batch = next(epoch)
         except StopIteration:
-            epoch.check_end()
             self._end(loop)
             raise
-        self._loops.advance(loop, epoch.step)
-        if self._device is None or (self._is_for_cpu and _is_cpu_tensors(batch)):
-            return batch
-        return move_to(batch, self._device)
+        finally:
+            if not loop.delivered:
+                epoch.feed.may_be_spent = epoch.feed.is_repeating = False
+        if self._device is not None and not (self._is_for_cpu and _is_cpu_tensors(batch)):
+            batch = move_to(batch, self._device)
+        self._loops.advance(loop, epoch.step, batch)
+        if self._seed is not None:
+            loop_randomness.seed(loop, self._loader._rank.root_device, self._seed + epoch.progress.batches)
+        if self._agreement is not None:
+            self._calls = self._agreement.calls()
+        return batch
 
-    def _first(self) -> Any:
-        loader = self._loader
+    def _enter(self) -> Loop:
+        loader, feed = self._loader, self._loader._feed
         if loader._position is not self._origin:
             # Since `iter`, a state was loaded, an epoch was assigned or another loop has begun.
             if self._epoch is not None:
                 self._epoch.close()
             self._begin()
-        if self._epoch is None:
-            self._loop = Loop(loader, self._origin, Step(loader._feed.shard.index))
-            self._end(self._loop)
-            raise StopIteration
-        position = self._enter(self._epoch)
-        if self._is_resumed and self._origin.batches is None:
-            with contextlib.suppress(StopIteration):
-                return next(self)
-            # The user's state from the end of an epoch stood for its empty rest, and not for the start of the next.
-            again = dataclasses.replace(position, is_over=False, notes={"resumes_itself": False})
-            self._enter(loader._feed.iterate(again))
-        return next(self)
+        epoch = self._epoch
+        self._loop = loop = Loop(loader, self._origin if epoch is None else epoch.position, feed)
+        if epoch is None:
+            self._loops.end(loop)
+            return loop
+        self._last = _LastLoop(
+            loop, self._agreement.clock() if self._agreement else 0, self._origin, loader._is_resuming
+        )
+        self._take_over(epoch)
+        if feed.is_divided:
+            self._seed = derive_seed(epoch.progress.loop_seed, feed.shard.count, feed.shard.index)
+        return loop
 
-    def _enter(self, epoch: EpochIterator) -> Position:
-        epoch.commit()
+    def _take_over(self, epoch: Epoch) -> None:
         self._loader._move_to(epoch.position)
-        self._epoch = self._loader._iterator = epoch
-        self._loop = Loop(self._loader, epoch.position, epoch.step)
-        return epoch.position
+        vars(self._loader).update(_open_epoch=epoch, _last=self._last)
+
+    def _after_step(self, loop: Loop, epoch: Epoch) -> None:
+        if loop.has_had_filler:
+            loop.check_last_step()
+        elif loop.batches.maxlen == 1:
+            # The next batch may need its memory.
+            loop.batches.clear()
+        if (last := self._loader._last) is not self._last and last is not None:
+            # Another loop over this loader has come in between, as to look at one batch.
+            self._take_over(epoch)
+        if (agreement := self._agreement) is not None:
+            loop.steps_with_calls += agreement.calls() != self._calls
+            if loop.delivered == 1:
+                self._compare_orders(agreement, epoch)
+
+    def _compare_orders(self, agreement: EpochAgreement, epoch: Epoch) -> None:
+        """Set-up has seen only the first epoch. This comes after the first step, which a rank may look at alone."""
+        feed = epoch.feed
+        # A subclass may have dropped batches on some ranks.
+        if feed.compares_orders and epoch.is_at_first_step():
+            mine = epoch.step.order
+            name = f"order/{epoch.position.epoch}/{epoch.progress.loop_seed}/{self._last.clock}/{epoch.told}"
+            if agreement.claim(f"{name}/{epoch.progress.batches}", mine) != mine:
+                raise UsageError(
+                    f"The ranks divide this loader, but in epoch {epoch.position.epoch} it gives them different "
+                    "orders, so samples would be repeated and missed. Let the order of its sampler or stream depend "
+                    "only on a common seed and `set_epoch`, or pass use_distributed_sampler=False and divide it there."
+                )
+
+    def _takes_short_step(self, loop: Loop, epoch: Epoch) -> bool:
+        if loop.takes_filler_step(self._loops.may_end_early):
+            loop.has_had_filler = True
+            return True
+        is_real, epoch.step = not loop.is_filler(epoch.step), epoch.step._replace(real_shards=None)
+        return is_real
 
     def _end(self, loop: Loop) -> None:
-        self.close()
         loop.position.is_over = True
+        self._close(loop)
         self._loops.end(loop)
+
+    def _close(self, loop: Loop | None) -> None:
+        epoch, self._epoch = self._epoch, None
+        if epoch is None:
+            return
+        epoch.close()
+        if loop is not None:
+            self._loops.remove(loop)
+            if self._loader._open_epoch is epoch:
+                self._loader._open_epoch = None
+            if self._agreement is not None:
+                self._agreement.leave(loop.position.epoch, self._last.clock, loop.position.is_over)
 
     def close(self) -> None:
         """End the loop early, as deleting it does."""
-        epoch, self._epoch = self._epoch, None
-        if epoch is not None:
-            epoch.close()
-        if self._loop is None:
-            self._loop = Loop(self._loader, Position(), Step(0))
-        elif epoch is not None:
-            self._loops.remove(self._loop)
-            driver = self._loader._feed
-            driver.epoch_setter.end_loop(driver.epoch_groups())
+        if (loop := self._loop) is not None and self._epoch is not None:
+            loop_randomness.leave(loop)
+        self._close(loop)
+        if loop is None:
+            self._loop = Loop(self._loader, Position(), self._loader._feed)
 
     __del__ = close
 

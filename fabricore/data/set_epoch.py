@@ -1,171 +1,220 @@
 """Calling `set_epoch` on samplers and datasets, unless the user does.
 
-The user's calls are not intercepted, since that would mean patching the object. They show in its attributes.
+A call may leave no trace in the object, so it has to be seen as it is made. For that the object gets a subclass of its
+own class, which no other object has, and which copies and pickles of it do not keep. What does not work: a wrapper
+among the object's attributes would go along into `copy.copy` and there call the original, and one on its class would
+change that class for the whole process.
 """
 
 import contextlib
-import inspect
+import functools
 import numbers
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils import data
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fabricore.data import libraries
 
-# By object: its `_reading` when we last set its epoch, or `_USERS`. Several loaders may share a dataset or sampler.
-_last_readings = WeakIdKeyDictionary()
-_USERS = "set by the user"
+Groups = Mapping[str, Sequence[Any]]
+
+_set_class = object.__dict__["__class__"].__set__
+
+
+@dataclass
+class _Calls:
+    """What is known of the calls of one object's `set_epoch`. Several loaders may share the object."""
+
+    epoch: int | None = None
+    # Whether the user has made one since the loader's epoch was last assigned.
+    is_users: bool = False
+    is_ours_now: bool = False
+    # The object's attribute `epoch` after the last call. Assigning to that counts as a call.
+    attribute: int | None = None
 
 
 def has_set_epoch(obj: Any) -> bool:
     return callable(getattr(obj, "set_epoch", None))
 
 
-def datasets_with_epochs(dataset: Any) -> list[Any]:
+def dataset_groups(dataset: Any) -> dict[str, Sequence[Any]]:
+    return {f"dataset {number}": [part] for number, part in enumerate(_datasets_with_epochs(dataset))}
+
+
+def _datasets_with_epochs(dataset: Any) -> list[Any]:
     """The dataset if it has `set_epoch`, and otherwise those that have it inside torch's wrappers of datasets."""
     if has_set_epoch(dataset):
         return [dataset]
     if isinstance(dataset, data.Subset):
-        return datasets_with_epochs(dataset.dataset)
+        return _datasets_with_epochs(dataset.dataset)
     if isinstance(dataset, data.ConcatDataset | data.ChainDataset) and isinstance(dataset.datasets, Sequence):
-        return [found for part in dataset.datasets for found in datasets_with_epochs(part)]
+        return [found for part in dataset.datasets for found in _datasets_with_epochs(part)]
     return []
+
+
+def _with_inner(group: Sequence[Any]) -> list[Any]:
+    """The objects, and those in their attributes to which they may pass the epoch on."""
+    found = list(group)
+    for obj in found:
+        inner = [value for value in getattr(obj, "__dict__", {}).values() if has_set_epoch(type(value))]
+        found += [value for value in inner if all(value is not known for known in found)]
+    return found
 
 
 def _number(value: Any) -> int | None:
     """Epochs that workers must see are kept in shared tensors or in a `multiprocessing.Value`."""
     if isinstance(value, torch.Tensor):
-        return int(value) if value.numel() == 1 else None
-    if type(value).__module__.startswith(("multiprocessing", "ctypes")):
+        value = value.item() if value.numel() == 1 and value.is_cpu else None
+    elif type(value).__module__.startswith(("multiprocessing.sharedctypes", "ctypes")):
         value = getattr(value, "value", None)
-    return int(value) if isinstance(value, numbers.Integral) else None
+    return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else None
 
 
-def _names_in_set_epoch(obj: Any) -> list[str]:
-    """The attributes of `obj` that its `set_epoch` mentions."""
-    names: list[str] = []
-    for cls in type(obj).__mro__:
-        if inspect.isfunction(method := vars(cls).get("set_epoch")):
-            mentioned = inspect.unwrap(method).__code__.co_names
-            names += mentioned
-            if "set_epoch" not in mentioned:
-                # It does not call that of a base class.
-                break
-    return [name for name in names if name in getattr(obj, "__dict__", ()) or hasattr(type(obj), name)]
+def _numbers_in(obj: Any) -> dict[Any, int]:
+    attributes = [getattr(part, "__dict__", {}) for part in _with_inner([obj])]
+    found = {(place, name): _number(value) for place, each in enumerate(attributes) for name, value in each.items()}
+    return {key: number for key, number in found.items() if number is not None}
 
 
-def _epoch_of(obj: Any) -> int | None:
-    names = ["epoch", *(name for name in _names_in_set_epoch(obj) if name.lower().endswith("epoch"))]
-    epochs = (_number(getattr(obj, name, None)) for name in names if "per_epoch" not in name)
-    return next((epoch for epoch in epochs if epoch is not None), None)
+def _calls_of(obj: Any) -> _Calls:
+    """From the first time that this is asked, the object's calls are recorded."""
+    if isinstance(calls := vars(type(obj)).get("_fabricore_calls"), _Calls):
+        if calls.attribute != (attribute := _number(getattr(obj, "epoch", None))) and not calls.is_ours_now:
+            calls.epoch, calls.attribute, calls.is_users = attribute, attribute, True
+        return calls
+    calls = _Calls(attribute=_number(getattr(obj, "epoch", None)))
+    # Some classes allow no subclass. Their objects are always told the epoch.
+    with contextlib.suppress(Exception):
+        _set_class(obj, _recording_class(type(obj), calls))
+    return calls
 
 
-def _reading(obj: Any) -> Any:
-    """A value that changes when `set_epoch` is called with another epoch."""
-    if (epoch := _epoch_of(obj)) is not None:
-        # Our own sampler also shows a call with the epoch that it has.
-        return epoch, getattr(obj, "set_epoch_calls", None)
-    values = [getattr(obj, name, None) for name in _names_in_set_epoch(obj)]
-    return [
-        value.initial_seed()
-        if isinstance(value, torch.Generator)
-        else len(value)
-        if type(value) is list
-        else _number(value)
-        for value in values
-    ]
+def _recording_class(plain: Any, calls: _Calls) -> type:
+    def set_epoch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if calls.is_ours_now and calls.is_users:
+            # An outer object is passing on our epoch.
+            return None
+        # A wrapper may have the method through `__getattr__`.
+        method = getattr(super(recording, self), "set_epoch", None) or plain.__getattr__(self, "set_epoch")
+        result = method(*args, **kwargs)
+        calls.epoch = _number(next(iter((*args, *kwargs.values())), None))
+        calls.attribute = _number(getattr(self, "epoch", None))
+        calls.is_users |= not calls.is_ours_now
+        return result
+
+    def reduce(self: Any, protocol: int) -> Any:
+        _set_class(self, plain)
+        try:
+            return self.__reduce_ex__(protocol)
+        finally:
+            _set_class(self, recording)
+
+    members = {name: getattr(plain, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"__slots__": (), "__class__": property(lambda _: plain), "__reduce_ex__": reduce}
+    members["set_epoch"] = functools.wraps(getattr(plain, "set_epoch", set_epoch))(set_epoch)
+    recording: Any = type(plain)(plain.__name__, (plain,), {**members, "_fabricore_calls": calls})
+    return recording  # type: ignore[no-any-return]
 
 
-def _record(obj: Any, reading: Any) -> None:
-    # An object with slots may have no weak references. It is then always told the epoch.
-    with contextlib.suppress(TypeError):
-        _last_readings[obj] = reading
+def _tell(group: Sequence[Any], epoch: int) -> None:
+    records = [(obj, _calls_of(obj)) for obj in _with_inner(group)]
+    for _, calls in records:
+        calls.is_ours_now = True
+    try:
+        for obj in group:
+            obj.set_epoch(epoch)
+    finally:
+        for obj, calls in records:
+            calls.is_ours_now, calls.attribute = False, _number(getattr(obj, "epoch", None))
 
 
-def _recorded(obj: Any) -> Any:
-    with contextlib.suppress(TypeError):
-        return _last_readings.get(obj)
-    return None
+def _tell_first_epoch(group: Sequence[Any], epoch: int) -> int:
+    """Returns the epoch that the group had at set-up, which it keeps, or else `epoch`.
+
+    No call before the set-up was seen. But a number that the object keeps may go up by one with each epoch.
+    """
+    before = _numbers_in(group[0])
+    _tell(group, epoch)
+    after = _numbers_in(group[0])
+    if not (fallen := [key for key, number in after.items() if before.get(key, number) > number]):
+        return epoch
+    _tell(group, epoch + 1)
+    counters = [key for key in fallen if _numbers_in(group[0]).get(key) == after[key] + 1]
+    epoch += min((before[key] - after[key] for key in counters), default=0)
+    _tell(group, epoch)
+    return epoch
 
 
-def _is_users(obj: Any) -> bool:
-    """Once the user has set an object's epoch it stays theirs, since a call with the same epoch cannot be seen."""
-    if (last := _recorded(obj)) is not None and last != _reading(obj):
-        _record(obj, _USERS)
-        return True
-    return False
-
-
-class EpochSetter:
+class EpochTeller:
     """Each method takes the loader's objects that have `set_epoch`, in named groups.
 
     A sampler and those that it is built on are one group, since the outer one may pass the user's epoch on.
     """
 
-    def __init__(self, groups: Mapping[str, Sequence[Any]]) -> None:
-        # An object that comes with an epoch counts on from it.
+    def __init__(self, groups: Groups) -> None:
+        # By group: the epoch that it gets in the loader's epoch 0, once that is known.
         self._offsets: dict[str, int] = {}
+        self.watch(groups)
+
+    def watch(self, groups: Groups) -> None:
+        for group in groups.values():
+            for obj in _with_inner(group):
+                _calls_of(obj)
+
+    def state_dict(self, groups: Groups) -> dict[str, Any]:
+        """The epochs that the user has set in the groups, and in objects inside them. `None` stands for none."""
+        state: dict[str, Any] = {"users": {}, "inner": {}, "offsets": dict(self._offsets)}
         for name, group in groups.items():
-            if all(_recorded(obj) is None for obj in group):
-                self._offsets[name] = max(_epoch_of(group[0]) or 0, libraries.first_epoch_of(group[0]))
-                self._observe(group)
+            records = [_calls_of(obj) for obj in _with_inner(group)]
+            if any(calls.is_users for calls in records):
+                kind = "users" if any(calls.is_users for calls in records[: len(group)]) else "inner"
+                state[kind][name] = [calls.epoch if calls.is_users else None for calls in records]
+        return state
 
-    def _observe(self, group: Sequence[Any]) -> None:
-        for obj in group:
-            _record(obj, _reading(obj))
-
-    def state_dict(self, groups: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-        """The epochs that the user has set. One that cannot be read is `None`."""
-        users = {name: group for name, group in groups.items() if any(_is_users(obj) for obj in group)}
-        epochs = {name: [_epoch_of(obj) for obj in group] for name, group in users.items()}
-        return {"users": epochs, "offsets": dict(self._offsets)}
-
-    def load_state_dict(self, groups: Mapping[str, Sequence[Any]], state: Mapping[str, Any] | None) -> None:
+    def load_state_dict(self, groups: Groups, state: Mapping[str, Any] | None) -> None:
         """Call this after the objects have loaded their own states, whose changes are then not taken for the user's."""
+        for group in groups.values():
+            _disown(_with_inner(group))
         if state is not None:
             self._offsets = dict(state["offsets"])
-        for name, group in groups.items():
-            self._observe(group)
-            for obj, epoch in zip(group, state["users"].get(name, ()) if state else (), strict=False):
-                if epoch is not None:
-                    obj.set_epoch(epoch)
-                    _record(obj, _USERS)
+            for name, epochs in (state["users"] | state.get("inner", {})).items():
+                for obj, epoch in zip(_with_inner(groups.get(name, ())), epochs, strict=False):
+                    if epoch is not None:
+                        obj.set_epoch(epoch)
 
-    def take_back(self, groups: Mapping[str, Sequence[Any]]) -> None:
+    def take_back(self, groups: Groups) -> None:
         """The user has chosen the loader's epoch, which from now on is that of all its objects."""
         self._offsets = {name: libraries.first_epoch_of(group[0]) for name, group in groups.items()}
-        for group in groups.values():
-            self._observe(group)
+        self.load_state_dict(groups, None)
 
-    def set_epoch(self, groups: Mapping[str, Sequence[Any]], epoch: int, users: Mapping[str, Any]) -> dict[str, int]:
+    def tell(self, groups: Groups, epoch: int, users: Mapping[str, Any]) -> dict[str, int]:
         """Tell all groups but those in `users`. Returns the epoch that each group has now, where that is known."""
         epochs = {}
         for name, group in groups.items():
+            first, known = libraries.first_epoch_of(group[0]), _calls_of(group[0]).epoch
             if name not in users and not libraries.is_unshuffled_stream(group[0]):
-                epochs[name] = epoch + self._offsets.get(name, libraries.first_epoch_of(group[0]))
-                for obj in group:
-                    obj.set_epoch(epochs[name])
-            elif (chosen := _epoch_of(group[0])) is not None:
-                epochs[name] = chosen
-        for name in groups.keys() - users.keys():
-            self._observe(groups[name])
+                # Loading a sampler's state may have changed its attribute `epoch`.
+                _disown(group)
+                if name not in self._offsets and epoch == 0 and known is None:
+                    self._offsets[name] = _tell_first_epoch(group, first)
+                else:
+                    _tell(group, epoch + self._offsets.setdefault(name, first))
+                epochs[name] = epoch + self._offsets[name]
+            elif known is not None:
+                epochs[name] = known
         return epochs
 
-    def end_loop(self, groups: Mapping[str, Sequence[Any]]) -> None:
-        """Without an attribute for the epoch, what iterating changes cannot be told from what `set_epoch` does."""
-        for group in groups.values():
-            self._observe([obj for obj in group if isinstance(_recorded(obj), list)])
 
-
-def dataset_group(number: int) -> str:
-    return f"dataset {number}"
+def _disown(objects: Sequence[Any]) -> None:
+    for obj in objects:
+        _calls_of(obj).is_users = False
 
 
 def set_epochs_in_worker(dataset: Any, epochs: Mapping[str, int]) -> None:
     """A persistent worker has a copy of the dataset from the epoch in which it was started."""
-    for number, part in enumerate(datasets_with_epochs(dataset)):
-        if (epoch := epochs.get(dataset_group(number))) is not None and _epoch_of(part) != epoch:
-            part.set_epoch(epoch)
+    for name, group in dataset_groups(dataset).items():
+        if name in epochs and _calls_of(group[0]).epoch != epochs[name]:
+            _disown(group)
+            _tell(group, epochs[name])

@@ -3,12 +3,12 @@
 FABRICORE_TEST_CASES multiplies the number of cases.
 """
 
+import dataclasses
 import io
 import itertools
 import os
 import random
 import warnings
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -17,6 +17,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from fabricore.errors import UsageError
 from support import cpu_fabric
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital' is deprecated")
@@ -110,6 +111,25 @@ class RewindsAtItsEnd(Stream):
         self.place = 0
 
 
+class Buffered(Stream):
+    """Its state is how far it has read, and leaves out its shuffle buffer."""
+
+    start = place = 0
+    state_dict = OwnIteratorWithState.state_dict
+
+    def load_state_dict(self, state):
+        self.start = state["place"]
+
+    def __iter__(self):
+        self.place, self.start, buffer = self.start, 0, []
+        for index in self.mine()[self.place :]:
+            self.place += 1
+            buffer.append(index)
+            if len(buffer) == 4:
+                yield self.samples[buffer.pop(self.place % 3)]
+        yield from (self.samples[index] for index in buffer)
+
+
 class DividedByInit(Stream):
     start, step = 0, 1
 
@@ -125,7 +145,7 @@ def divide_among_workers(worker):
 
 MAP_STYLE = [Numbers, Batched]
 STREAMS = [Stream, SizedStream, ShuffledAtOnce, ShuffledLazily, OwnIterator, OwnIteratorWithState, RewindsAtItsEnd]
-STREAMS.append(DividedByInit)
+STREAMS += [Buffered, DividedByInit]
 
 
 # Samplers
@@ -152,6 +172,24 @@ class OwnGenerator(LazyShuffle):
         return iter(self.generator.permutation(self.size).tolist())
 
 
+class Padding(data.DistributedSampler):
+    """It puts its padding first."""
+
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+class SeededByRank(LazyShuffle):
+    def __iter__(self):
+        return iter(np.random.default_rng(place()["rank"]).permutation(self.size).tolist())
+
+
+def place():
+    is_rank = torch.distributed.is_initialized()
+    size, rank = (torch.distributed.get_world_size(), torch.distributed.get_rank()) if is_rank else (1, 0)
+    return {"num_replicas": size, "rank": rank}
+
+
 class Ragged(data.Sampler):
     def __init__(self, sampler):
         self.sampler = sampler
@@ -172,6 +210,12 @@ SAMPLING = {
     "subset": lambda size, batch: {"batch_size": batch, "sampler": data.SubsetRandomSampler(range(size))},
     "lazy": lambda size, batch: {"batch_size": batch, "sampler": LazyShuffle(size)},
     "own generator": lambda size, batch: {"batch_size": batch, "sampler": OwnGenerator(size)},
+    "by rank": lambda size, batch: {"batch_size": batch, "sampler": SeededByRank(size)},
+    "distributed": lambda size, batch: {
+        "batch_size": batch,
+        "sampler": data.DistributedSampler(range(size), **place()),
+    },
+    "padding": lambda size, batch: {"batch_size": batch, "sampler": Padding(range(size), **place())},
     "ragged": lambda size, batch: {"batch_sampler": Ragged(LazyShuffle(size))},
 }
 
@@ -221,13 +265,21 @@ class Skipping(DataLoader):
         self.done = self.resume_at = state["done"]
 
 
+class Counting(DataLoader):
+    """Each sample shows how many batches came before it in the loop."""
+
+    def __iter__(self):
+        for number, batch in enumerate(super().__iter__()):
+            yield torch.as_tensor(batch, dtype=torch.float64) + number / 1000
+
+
 class FetchingItself(DataLoader):
     def __iter__(self):
         for indices in self.batch_sampler:
             yield self.collate_fn([self.dataset[index] for index in indices])
 
 
-@dataclass
+@dataclasses.dataclass
 class Case:
     dataset: type
     size: int
@@ -243,7 +295,7 @@ class Case:
     def generate(cls, seed):
         draw = random.Random(seed)
         is_stream, workers = draw.random() < 0.5, draw.choice([0] * 7 + [1, 2, 2])
-        kinds = [DataLoader, DataLoader, Doubling, ReadingAhead, Twice, Skipping, StatefulDataLoader]
+        kinds = [DataLoader, DataLoader, Doubling, ReadingAhead, Twice, Skipping, Counting, StatefulDataLoader]
         kind = draw.choice(kinds if is_stream else [*kinds, FetchingItself])
         return cls(
             dataset=draw.choice(STREAMS if is_stream else MAP_STYLE),
@@ -271,7 +323,7 @@ class Case:
         )
 
     def set_up(self, fabric):
-        return fabric.setup_dataloaders(self.make(), shard_iterable=True, replay=self.replay)
+        return fabric.setup_dataloaders(self.make(), replay=self.replay)
 
 
 def cases(first, count):
@@ -289,35 +341,123 @@ def length_of(loader):
         return None
 
 
+def numbers(batches):
+    return [int(sample) for batch in batches for sample in batch]
+
+
+def all_samples(case):
+    return sorted(list(range(case.size)) * (2 if case.kind is Twice else 1))
+
+
+def on_ranks(devices, function, *args):
+    """Forked ranks need not import torchdata again."""
+
+    def run(fabric):
+        warnings.filterwarnings("ignore", "This DataLoader will create|'set_vital'")
+        return function(fabric, *args)
+
+    return cpu_fabric(devices, "ddp_fork" if devices > 1 else "auto").launch(run)
+
+
 def test_one_rank_gives_the_batches_of_plain_torch():
     fabric = cpu_fabric(1, "auto")
-    for case in cases(1, 80):
-        # Workers that load a map-style dataset are seeded for each batch, and a sampler is kept apart from a dataset
-        # that draws from the same generator.
-        case.is_noisy &= case.is_stream or not (
-            case.workers or case.sampling in ("lazy", "ragged") or case.kind is Twice
-        )
+    for case in cases(1, 70):
         runs = []
         for make in (case.make, lambda case=case: case.set_up(fabric)):
             fabric.seed_everything(0)
             loader = make()
-            runs.append(([[rows(batch) for batch in loader] for _ in range(2)], noise(), length_of(loader)))
+            epochs = []
+            for epoch in range(2):
+                if make == case.make and hasattr(loader.sampler, "set_epoch"):
+                    loader.sampler.set_epoch(epoch)
+                epochs.append([rows(batch) for batch in loader])
+            runs.append((epochs, noise(), length_of(loader)))
+        # The manual lists two departures. Workers get a seed for each batch of a map-style dataset, and so does a
+        # sampler whose generator the dataset draws from between its own draws.
+        if case.is_noisy and not case.is_stream and case.workers and case.kind is not FetchingItself:
+            runs = [(list(map(numbers, epochs)), *rest) for epochs, *rest in runs]
+        elif case.is_noisy and not case.is_stream and (case.sampling in ("lazy", "ragged") or case.kind is Twice):
+            runs = [([sorted(numbers(epoch)) for epoch in epochs], length) for epochs, _, length in runs]
         assert runs[0] == runs[1], case
 
 
-@pytest.mark.distributed(world_size=[2, 3])
-@pytest.mark.slow_unless("world_size=2")
-def test_several_ranks_give_each_sample_once(fabric):
-    for case in cases(fabric.world_size, 30):
-        fabric.seed_everything(fabric.global_rank)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create|'set_vital'")
-            loader = case.set_up(fabric)
-            for _ in range(2):
-                steps = [fabric.gather_for_metrics(rows(batch)) for batch in loader if noise()]
-                samples = sorted(int(sample) for step in steps for sample in step)
-                assert samples == sorted(list(range(case.size)) * (2 if case.kind is Twice else 1)), case
-                assert case.is_stream or length_of(loader) in (None, len(steps)), case
+def gathered(fabric, loader):
+    """Step by step: the rows of all ranks, and the numbers that each has drawn in the loop."""
+    return ((fabric.gather_for_metrics(rows(batch)), torch.rand(2).tolist()) for batch in loader)
+
+
+def check_epochs(fabric, case):
+    """Returns the state after some steps of a third epoch, and the samples up to there."""
+    fabric.seed_everything(0)
+    loader = case.set_up(fabric)
+    if fabric.is_global_zero and fabric.world_size > 1 and case.sampling not in ("by rank", "padding"):
+        next(iter(loader))
+    for epoch in range(2):
+        steps, draws = zip(*gathered(fabric, loader), strict=True)
+        assert (sorted(numbers(steps)), loader.epoch) == (all_samples(case), epoch + 1), case
+        assert case.is_stream or length_of(loader) in (None, len(steps)), case
+        fractions = [sample % 1 for step in steps for sample in step]
+        assert not case.is_noisy or len(set(fractions)) == len(fractions), case
+        draws, outside = zip(*fabric.all_gather_object((draws, noise())), strict=True)
+        assert len({tuple(draw) for each in draws for draw in each}) == fabric.world_size * len(steps), case
+        assert len(set(outside)) == 1, case
+    done, steps = random.Random(case.size).randint(1, len(steps)), gathered(fabric, loader)
+    seen = numbers(step for step, _ in itertools.islice(steps, done))
+    assert loader.batches_done == done, case
+    by_rank = {rank: state["by_rank"][rank] for rank, state in enumerate(fabric.all_gather_object(loader.state_dict()))}
+    torch.save({"world_size": fabric.world_size, "by_rank": by_rank}, file := io.BytesIO())
+    return file.getvalue(), seen
+
+
+def may_refuse(case, changed, is_same_world):
+    """Whether the samples that are left cannot be known."""
+    is_same_cut = is_same_world and case.batch_size == changed.batch_size
+    is_same_loader = (case.batch_size, case.workers) == (changed.batch_size, changed.workers)
+    if case.kind is StatefulDataLoader:
+        # The generators in torchdata's own persistent workers cannot be put back.
+        draws = case.is_noisy or case.dataset in (ShuffledAtOnce, ShuffledLazily)
+        if case.is_stream:
+            return not is_same_loader or (case.persistent and draws)
+    elif case.is_stream:
+        return case.kind is not DataLoader and not (is_same_world and is_same_loader)
+    return (case.kind is Twice and not is_same_cut) or (case.sampling == "padding" and not is_same_world)
+
+
+def check_resume(fabric, case, state, seen, saved_world_size):
+    draw = random.Random(case.size + fabric.world_size)
+    changed = dataclasses.replace(case)
+    if case.batch_size is not None and draw.random() < 0.4:
+        changed.batch_size = draw.randint(1, 4)
+    if case.workers and draw.random() < 0.4:
+        changed.workers, changed.persistent = draw.choice([0, 1, 2]), False
+    fabric.seed_everything(1)
+    loader = changed.set_up(fabric)
+    loader.load_state_dict(torch.load(io.BytesIO(state), weights_only=True))
+    left, where = [], (case, changed, saved_world_size, fabric.world_size)
+    try:
+        for step, _ in gathered(fabric, loader):
+            left += step
+    except UsageError as error:
+        assert not left and may_refuse(case, changed, saved_world_size == fabric.world_size), (where, error)
+        loader.epoch += 1
+    else:
+        assert sorted(seen + numbers([left])) == all_samples(case), where
+    assert loader.epoch == 3, where
+    assert sorted(numbers(step for step, _ in gathered(fabric, loader))) == all_samples(case), where
+
+
+@pytest.mark.timeout(120 * SCALE)
+def test_each_sample_comes_once_on_any_number_of_ranks_and_across_a_change():
+    def save(fabric):
+        return [(case, *check_epochs(fabric, case), fabric.world_size) for case in cases(fabric.world_size, 12)]
+
+    def resume(fabric, saved):
+        for each in saved:
+            check_resume(fabric, *each)
+
+    saved = {devices: on_ranks(devices, save) for devices in (1, 2, 3, 4)}
+    for devices in saved:
+        on_ranks(devices, resume, [each for some in saved.values() for each in some[devices - 1 :: 4]])
 
 
 def events(fabric, case, loop_draws, saved=None):
@@ -335,37 +475,27 @@ def events(fabric, case, loop_draws, saved=None):
         checkpoints.append(file.getvalue())
 
     for _ in range(loader.epoch, 2):
-        for batch in loader:
-            note(rows(batch))
+        for number, batch in enumerate(loader, loader.batches_done):
+            note((number, fabric.gather_for_metrics(rows(batch))))
         note("end of epoch")
     return seen, checkpoints
 
 
-@pytest.mark.distributed(world_size=[1, 2], strategy="auto")
-@pytest.mark.slow_unless("world_size=2")
-def test_a_resumed_run_is_the_unbroken_one(fabric):
-    for number, case in enumerate(cases(3 + fabric.world_size, 30)):
-        if case.kind in (Skipping, StatefulDataLoader) and not case.replay:
-            # Their own states hold no random numbers.
-            case.is_noisy = False
-            case.dataset = Stream if case.dataset in (ShuffledAtOnce, ShuffledLazily) else case.dataset
-            case.sampling = (
-                case.sampling if case.sampling in ("in order", "shuffled") or fabric.world_size > 1 else "list"
-            )
-        # What a subclass has read ahead is loaded again, with other random numbers.
-        case.is_noisy &= case.is_stream or case.kind is not ReadingAhead
-        is_torchdatas_stream = case.kind is StatefulDataLoader and case.is_stream
-        if is_torchdatas_stream:
-            case.persistent = False
-            # torchdata itself starts such a dataset over if a worker had come to its end.
-            case.dataset = OwnIteratorWithState if case.dataset is RewindsAtItsEnd else case.dataset
-        draw, loop_draws = random.Random(number), number % 3 > 0
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create|'set_vital'")
+@pytest.mark.timeout(120 * SCALE)
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_resumed_run_is_the_unbroken_one(devices):
+    def run(fabric):
+        for number, case in enumerate(cases(4 + devices, 25)):
+            draw, loop_draws = random.Random(number), number % 3 > 0
             unbroken, checkpoints = events(fabric, case, loop_draws)
-            point = draw.randrange(len(checkpoints))
-            resumed, later = events(fabric, case, loop_draws, checkpoints[point])
-            assert resumed == unbroken, (case, point, loop_draws)
-            # torchdata counts the batches twice when it reads a stream again, so its next state is wrong.
-            if later and not is_torchdatas_stream:
-                assert events(fabric, case, loop_draws, draw.choice(later))[0] == unbroken, (case, point, loop_draws)
+            for _ in range(2):
+                point = draw.randrange(len(checkpoints))
+                try:
+                    resumed, later = events(fabric, case, loop_draws, checkpoints[point])
+                except UsageError as error:
+                    assert may_refuse(case, case, True), (case, point, loop_draws, error)
+                    break
+                assert resumed == unbroken, (case, point, loop_draws)
+                checkpoints = later or checkpoints
+
+    on_ranks(devices, run)

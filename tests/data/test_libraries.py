@@ -1,7 +1,6 @@
 """The loaders and datasets of torchdata, litdata, Hugging Face and webdataset."""
 
 import itertools
-import logging
 import warnings
 
 import datasets
@@ -83,13 +82,14 @@ def test_torchdata(tmp_path, devices, workers):
         assert_each_once_and_reshuffled(on_ranks(devices, run, has_sampler), 12)
 
 
-def test_torchdatas_padding_is_left_out_of_metrics_after_a_resume():
+def test_torchdata_repeats_no_sample_after_a_resume():
     def run(fabric):
         for sampler in (None, StatefulDistributedSampler(range(7), shuffle=False)):
             before, after = (fabric.setup_dataloaders(StatefulDataLoader(range(7), 1, sampler=sampler)) for _ in "ab")
-            next(iter(before))
+            fabric.gather_for_metrics(next(batches := iter(before)))
             after.load_state_dict(before.state_dict())
-            assert ids(fabric.gather_for_metrics(batch) for batch in after) == [2, 3, 4, 5, 6]
+            for rest in (after, batches):
+                assert ids(map(fabric.gather_for_metrics, rest)) == [2, 3, 4, 5, 6]
 
     on_ranks(2, run)
 
@@ -164,7 +164,7 @@ def test_hugging_face_streams(tmp_path, devices, workers):
             return DataLoader(stream, 2, num_workers=workers, persistent_workers=workers > 0)
 
         points = [3, 24 // devices // 2, 14]
-        return check_resumes(fabric, make, tmp_path / "last.pt", points, shard_iterable=True, replay=shuffles)
+        return check_resumes(fabric, make, tmp_path / "last.pt", points)
 
     assert_each_once_and_reshuffled(on_ranks(devices, run, True), 24)
     in_order = ids(DataLoader(hub_stream(), 2, num_workers=workers))
@@ -172,20 +172,16 @@ def test_hugging_face_streams(tmp_path, devices, workers):
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_a_lost_shuffle_buffer_is_reported_and_the_same_checkpoint_can_be_replayed(kind, caplog):
-    caplog.set_level(logging.ERROR)
-
-    def make(**options):
+def test_a_resume_loses_no_shuffle_buffer(kind):
+    def make():
         stream = hub_stream(200).shuffle(0, buffer_size=30).map(lambda row: row)
-        return cpu_fabric(1, "auto").setup_dataloaders(kind(stream, 10), **options)
+        return cpu_fabric(1, "auto").setup_dataloaders(kind(stream, 10))
 
-    before, replayed = make(), make(replay=True)
+    before, after = make(), make()
     batches = iter(before)
     list(itertools.islice(batches, 5))
-    with pytest.warns(UserWarning, match="shuffle buffer.*replay=True"):
-        make().load_state_dict(before.state_dict())
-    replayed.load_state_dict(before.state_dict())
-    assert ids(replayed) == ids(batches)
+    after.load_state_dict(before.state_dict())
+    assert ids(after) == ids(batches)
 
 
 def test_a_hugging_face_stream_whose_epoch_the_user_holds_is_whole_after_the_resumed_epoch():

@@ -1,6 +1,5 @@
 """Users' own loaders, samplers and datasets behave after set-up as they did before it."""
 
-import contextlib
 import copy
 import gc
 import itertools
@@ -31,16 +30,6 @@ def ids(batches):
 
 def gathered(fabric, loader):
     return ids(fabric.gather_for_metrics(batch) for batch in loader)
-
-
-@contextlib.contextmanager
-def warns_on_rank_zero(fabric, *texts):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    messages = [str(warning.message) for warning in caught]
-    assert len(messages) == len(texts) * fabric.is_global_zero, messages
-    assert all(text in message for text, message in zip(texts, messages, strict=False)), messages
 
 
 # Subclasses
@@ -81,15 +70,13 @@ def test_a_loaders_own_state_is_saved_by_rank(fabric, tmp_path):
     assert second.served == 40 + fabric.global_rank
 
 
-def test_a_state_that_does_not_hold_the_place_is_reported_and_replay_is_exact():
+@pytest.mark.parametrize("replay", [False, True])
+def test_a_loader_whose_state_does_not_hold_its_place_is_run_again(replay):
     before = set_up(Counting(range(6), 2))
     next(iter(before))
-    after, replayed = set_up(Counting(range(6), 2)), set_up(Counting(range(6), 2), replay=True)
-    for loader in (after, replayed):
-        loader.load_state_dict(before.state_dict())
-    with pytest.warns(UserWarning, match="Counting.load_state_dict did not bring back its place.*replay=True"):
-        assert ids(after) == list(range(6))
-    assert (ids(replayed), replayed.served) == ([2, 3, 4, 5], 3)
+    after = set_up(Counting(range(6), 2), replay=replay)
+    after.load_state_dict(before.state_dict())
+    assert (ids(after), after.served) == ([2, 3, 4, 5], 3)
 
 
 class StartingLater(data.Sampler):
@@ -267,14 +254,16 @@ class SlowAtFirst(data.Dataset):
         return index
 
 
-def test_batches_may_come_out_of_order():
+def test_batches_may_come_out_of_order_and_are_resumed():
     loader = set_up(DataLoader(SlowAtFirst(), num_workers=2, in_order=False))
-    batches = iter(loader)
+    batches, resumed, larger = iter(loader), set_up(DataLoader(range(2))), set_up(DataLoader(range(2), 2))
     assert next(batches) == 1
     loader.dataset.is_released.set()
-    with pytest.warns(UserWarning, match="in_order=False"):
-        set_up(DataLoader(range(2))).load_state_dict(loader.state_dict())
-    assert ids(batches) == [0]
+    resumed.load_state_dict(loader.state_dict()), larger.load_state_dict(loader.state_dict())
+    assert resumed.batches_done == 1
+    assert ids(batches) == ids(resumed) == [0]
+    with pytest.raises(ValueError, match="in_order=False"):
+        iter(larger)
 
 
 @pytest.mark.parametrize("kind", [DataLoader, Counting])
@@ -391,8 +380,7 @@ class AsksForItsRank(data.Sampler):
 @pytest.mark.distributed(world_size=2)
 def test_a_sampler_that_divides_by_rank_is_not_divided_again(fabric):
     mine = range(fabric.global_rank, 8, 2)
-    with warns_on_rank_zero(fabric):
-        loader = fabric.setup_dataloaders(DataLoader(range(8), 2, sampler=NamesItsRank(fabric.global_rank)))
+    loader = fabric.setup_dataloaders(DataLoader(range(8), 2, sampler=NamesItsRank(fabric.global_rank)))
     assert gathered(fabric, loader) == list(range(8))
     for options in (
         {"sampler": mine},
@@ -401,16 +389,15 @@ def test_a_sampler_that_divides_by_rank_is_not_divided_again(fabric):
         {"sampler": AsksForItsRank()},
         {"batch_sampler": [mine[:2], mine[2:]]},
     ):
-        with warns_on_rank_zero(fabric, "not divided again"):
-            loader = fabric.setup_dataloaders(DataLoader(range(8), **options))
+        loader = fabric.setup_dataloaders(DataLoader(range(8), **options))
         assert sorted(gathered(fabric, loader)) == list(range(8))
 
 
 @pytest.mark.distributed(world_size=2)
-def test_samplers_that_disagree_are_reported_and_others_are_not_disturbed(fabric):
-    order = random.Random(fabric.global_rank).sample(range(8), 8)
-    with warns_on_rank_zero(fabric, "another order"):
-        assert ids(fabric.setup_dataloaders(DataLoader(range(8), sampler=order))) == order[fabric.global_rank :: 2]
+def test_samplers_that_disagree_follow_rank_zero_and_others_are_not_disturbed(fabric):
+    orders = [random.Random(rank).sample(range(8), 8) for rank in range(2)]
+    loader = fabric.setup_dataloaders(DataLoader(range(8), sampler=orders[fabric.global_rank]))
+    assert gathered(fabric, loader) == orders[0]
     for once in (iter(range(99)), (index for index in range(99))):
         assert gathered(fabric, fabric.setup_dataloaders(DataLoader(range(99), 5, sampler=once))) == list(range(99))
 
@@ -439,15 +426,12 @@ class Buffered(data.IterableDataset):
         self.start = state["place"]
 
 
-def test_a_state_that_loses_samples_is_reported_and_replay_is_exact():
+@pytest.mark.parametrize("steps", range(1, 7))
+def test_a_stream_whose_state_loses_samples_is_read_again(steps):
     before, after = (set_up(DataLoader(Buffered(), 2)) for _ in "ab")
-    replayed = set_up(DataLoader(Buffered(), 2), replay=True)
-    next(iter(before))
-    for loader in (after, replayed):
-        loader.load_state_dict(before.state_dict())
-    with pytest.warns(UserWarning, match="after 4 of 6 batches.*Buffered.*replay=True"):
-        assert ids(after) == list(range(6, 12))
-    assert ids(replayed) == list(range(2, 12))
+    list(itertools.islice(before, steps))
+    after.load_state_dict(before.state_dict())
+    assert ids(after) == list(range(2 * steps, 12))
 
 
 def test_a_state_from_the_end_of_an_epoch_does_not_make_the_next_one_empty():
@@ -476,8 +460,8 @@ def test_a_stream_resumes_without_the_global_generators_or_says_that_it_cannot()
         if first < 20:
             assert ids(after) == rest
         else:
-            with pytest.warns(UserWarning, match="DrawsFrom began to draw"):
-                assert len(ids(after)) == 5
+            with pytest.raises(ValueError, match="DrawsFrom does not repeat"):
+                next(iter(after))
 
 
 # Uneven shards

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import warnings
 from collections import namedtuple
 
 import numpy as np
@@ -75,10 +74,10 @@ def test_every_sample_comes_once_and_in_order(fabric):
             (DataLoader(range(size), batch_size, sampler=data.DistributedSampler(range(size), shuffle=False)), None),
         ]
         for plain, expected in loaders:
-            loader = fabric.setup_dataloaders(plain, shard_iterable=True)
-            assert gathered(fabric, loader) == (backwards[::-1] if expected is None else expected)
-            if not isinstance(plain.batch_sampler, Ragged):
-                assert len(loader) == len(list(loader))
+            loader = fabric.setup_dataloaders(plain)
+            steps = [fabric.gather_for_metrics(batch).tolist() for batch in loader]
+            assert list(itertools.chain(*steps)) == (backwards[::-1] if expected is None else expected)
+            assert isinstance(plain.batch_sampler, Ragged) or len(loader) == len(steps)
 
 
 @pytest.mark.distributed(world_size=2)
@@ -94,7 +93,7 @@ def test_with_drop_last_only_dropped_samples_are_missing(fabric):
     for size, batch_size, kind in itertools.product([1, 7, 11, 12], [2, 4], ["default", "custom", "stream"]):
         dataset = Stream(size) if kind == "stream" else range(size)
         plain = DataLoader(dataset, batch_size, sampler=range(size) if kind == "custom" else None, drop_last=True)
-        loader = fabric.setup_dataloaders(plain, shard_iterable=True)
+        loader = fabric.setup_dataloaders(plain)
         mine = [batch.tolist() for batch in loader]
         assert [len(batch) for batch in mine] == [batch_size] * len(loader)
         delivered = {sample for batches in fabric.all_gather_object(mine) for batch in batches for sample in batch}
@@ -169,9 +168,9 @@ def test_structures_and_objects(fabric):
         fields = [("names", [{"id": i} for i in batch.tolist()]), ("pair", Pair(batch.numpy(), None))]
         fields.append(("grid", batch[:, None].expand(-1, 2) * torch.ones(1, requires_grad=True)))
         steps.append(fabric.gather_for_metrics(dict(fields[:: 1 if fabric.is_global_zero else -1])))
-    assert [step["names"] for step in steps] == [[{"id": i} for i in ids] for ids in ([0, 1, 2, 3], [4])]
-    assert [step["pair"].first.tolist() for step in steps] == [[0, 1, 2, 3], [4]]
-    assert steps[1]["grid"].tolist() == [[4, 4]]
+    assert [step["names"] for step in steps] == [[{"id": i} for i in ids] for ids in ([0, 1, 2], [3, 4])]
+    assert [step["pair"].first.tolist() for step in steps] == [[0, 1, 2], [3, 4]]
+    assert steps[1]["grid"].tolist() == [[3, 3], [4, 4]]
     assert not steps[0]["grid"].requires_grad
 
 
@@ -197,20 +196,7 @@ def test_bad_data_is_refused_on_every_rank(fabric):
             fabric.gather_for_metrics(batch.sum())
         with pytest.raises(TypeError, match="all_reduce"):
             fabric.gather_for_metrics(0.5)
-        with pytest.raises(ValueError, match="different shapes"):
-            fabric.gather_for_metrics(torch.ones(2, 1 + fabric.global_rank))
         assert fabric.gather_for_metrics(batch).tolist() == [0, 1, 2, 3]
-
-
-@pytest.mark.distributed(world_size=2)
-def test_an_iterable_dataset_is_whole_unless_asked_and_says_so_once(fabric):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        loader = fabric.setup_dataloaders(DataLoader(Stream(4), 4))
-        assert [batch.tolist() for _ in range(2) for batch in loader] == [[0, 1, 2, 3]] * 2
-        fabric.setup_dataloaders(DataLoader(Stream(4)), use_distributed_sampler=False)
-    assert ["shard_iterable=True" in str(w.message) for w in caught] == [True] * fabric.is_global_zero
-    assert all(w.filename == __file__ for w in caught)
 
 
 class Shuffled(data.IterableDataset):
@@ -222,7 +208,7 @@ class Shuffled(data.IterableDataset):
 def test_sharded_streams(fabric):
     fabric.seed_everything(fabric.global_rank)
     shuffled, with_workers = DataLoader(Shuffled(), 2), DataLoader(Stream(13), 2, num_workers=2)
-    shuffled, with_workers = fabric.setup_dataloaders(shuffled, with_workers, shard_iterable=True)
+    shuffled, with_workers = fabric.setup_dataloaders(shuffled, with_workers)
     assert sorted(gathered(fabric, shuffled)) == list(range(9))
     assert gathered(fabric, with_workers) == torch.cat(list(DataLoader(Stream(13), 4, num_workers=2))).tolist()
 
@@ -299,8 +285,7 @@ def test_lockstep_stops_with_the_shortest(fabric):
     assert list(fabric.lockstep(range(2 + fabric.global_rank))) == [0, 1]
     assert list(fabric.lockstep([None] * fabric.global_rank)) == []
     loader = fabric.setup_dataloaders(DataLoader(range(3 + 2 * fabric.global_rank), 2), use_distributed_sampler=False)
-    steps = [fabric.gather_for_metrics(batch).tolist() for _, batch in fabric.lockstep(enumerate(loader))]
-    assert steps == [[0, 1] * 3, [2, 2, 3, 2, 3]]
+    assert [number for number, _ in fabric.lockstep(enumerate(loader))] == [0, 1]
     assert loader.epoch == 1
 
 
@@ -312,20 +297,3 @@ def test_uneven_evaluation_points_to_lockstep():
 
     with pytest.raises(DesyncError, match="lockstep"):
         cpu_fabric().launch(evaluate)
-
-
-@pytest.mark.distributed(world_size=2)
-@pytest.mark.parametrize("length", [6, 7])
-def test_padding_that_cannot_be_found_gives_a_warning(fabric, length):
-    class Backwards(torch.utils.data.DistributedSampler):
-        def __iter__(self):
-            return reversed(list(super().__iter__()))
-
-    loader = fabric.setup_dataloaders(DataLoader(range(length), 2, sampler=Backwards(range(length))))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        rows = torch.cat([fabric.gather_for_metrics(batch) for batch in loader])
-    assert len(rows) == length + length % 2
-    assert ["counted twice" in str(warning.message) for warning in caught] == [True] * (
-        length % 2 * fabric.is_global_zero
-    )

@@ -174,7 +174,7 @@ LOADERS = {
 def events(fabric, make_loader, folder, resume_from=None, epochs=2):
     """Everything seen, with a checkpoint after each batch and each epoch."""
     fabric.seed_everything(0 if resume_from is None else 1)
-    loader = fabric.setup_dataloaders(make_loader(), shard_iterable=True)
+    loader = fabric.setup_dataloaders(make_loader())
     state = {"loader": loader, "rng": fabric.rng, "seen": []}
     if resume_from is not None:
         fabric.load(folder / f"{resume_from}.pt", state)
@@ -186,7 +186,7 @@ def events(fabric, make_loader, folder, resume_from=None, epochs=2):
 
     for _ in range(loader.epoch, epochs):
         for batch in loader:
-            note(batch.tolist())
+            note(fabric.gather_for_metrics(batch).tolist())
         note("end of epoch")
     return state["seen"]
 
@@ -211,8 +211,9 @@ def test_loaders_with_workers_resume(fabric, tmp_path, kind, persistent):
         assert events(fabric, make_loader, tmp_path, point) == unbroken, point
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "resumable"])
-def test_skipped_batches_are_not_loaded(kind):
+@pytest.mark.parametrize(("kind", "again"), [("shuffled", []), ("resumable", [2, 3])])
+def test_skipped_batches_are_not_loaded(kind, again):
+    """A stream gives its last batch again, to prove its state."""
     fabric = cpu_fabric(1, "auto")
     before, after = fabric.setup_dataloaders(LOADERS[kind](), LOADERS[kind]())
     list(itertools.islice(before, 2))
@@ -220,16 +221,18 @@ def test_skipped_batches_are_not_loaded(kind):
     # Saving again before going on loses nothing.
     after.load_state_dict(after.state_dict())
     assert len(list(after)) == 2
-    assert sorted(before.dataset.loaded + after.dataset.loaded) == list(range(7))
+    assert sorted(before.dataset.loaded + after.dataset.loaded) == sorted([*range(7), *again])
 
 
-def test_a_sampler_that_cannot_be_repeated_is_reported():
+def test_a_sampler_that_cannot_be_repeated_is_refused():
     fabric = cpu_fabric(1, "auto")
     before, after = (fabric.setup_dataloaders(DataLoader(range(7), sampler=Counting())) for _ in range(2))
     list(before), next(iter(before))
     after.load_state_dict(before.state_dict())
-    with pytest.warns(UserWarning, match="Counting gives another order"):
-        assert len(list(after)) == 6
+    with pytest.raises(ValueError, match=r"Counting does not repeat.*loader.epoch \+= 1"):
+        next(iter(after))
+    after.epoch += 1
+    assert (len(list(after)), after.epoch) == (7, 3)
 
 
 @pytest.mark.parametrize("devices", [1, 3])
@@ -253,7 +256,7 @@ def test_another_world_size_goes_on_and_warns(tmp_path, devices):
     cpu_fabric(2).launch(seeded, True)
     rest, messages, draws = cpu_fabric(devices).launch(seeded, False)
     assert rest == list(range(18, 24))
-    assert len(messages) == 2 and all("world size of 2" in text and "order" in text for text in messages)
+    assert len(messages) == 1 and all("world size of 2" in text and "order" in text for text in messages)
     assert len(set(draws)) == devices
 
 
@@ -295,7 +298,18 @@ def test_stored_loader_states_still_resume(fabric):
         loader.load_state_dict(state)
         # The state may be saved again before the epoch goes on.
         loader.load_state_dict(loader.state_dict())
-        assert (loader.epoch, rest_of_epoch(loader)) == (1, rest), name
+        assert loader.epoch == 1, name
+        if fabric.world_size == 1:
+            assert rest_of_epoch(loader) == rest, name
+            continue
+        # That version padded the last step of a map-style dataset, and gave all ranks the same random numbers.
+        rests = zip(*fabric.all_gather_object(rest), strict=True)
+        samples = [sample for batches in rests for turn in itertools.zip_longest(*batches) for sample in turn]
+        samples = [sample for sample in samples if sample is not None]
+        if not isinstance(loader.dataset, data.IterableDataset):
+            samples.pop()
+        left = list(itertools.chain(*rest_of_epoch(map(fabric.gather_for_metrics, loader))))
+        assert list(map(int, left)) == list(map(int, samples)), name
 
 
 def test_states_under_the_wrong_key_are_refused():

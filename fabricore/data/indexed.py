@@ -1,0 +1,593 @@
+"""Epochs of a loader over a map-style dataset. torch's iterator does the fetching, with this rank's indices."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils import data
+from torch.utils.data import BatchSampler, DataLoader, get_worker_info
+
+from fabricore._utils.rng import derive_seed, seed_cpu
+from fabricore._utils.tree import Stateful
+from fabricore.collectives.communicator import Communicator
+from fabricore.data import libraries
+from fabricore.data.checksums import checksum, checksum_of_indices
+from fabricore.data.feed import Epoch, Feed, ReplacedAttributes
+from fabricore.data.order import DefaultSampler, SamplerSource, Sampling, exchanged, parts_of
+from fabricore.data.position import Layout, Place, Position, Progress
+from fabricore.data.randomness import GENERATORS, Draws, Isolation, RecordedDraws, SeededDraws
+from fabricore.data.reader import SKIP_THE_REST, Reader
+from fabricore.data.set_epoch import Groups, has_set_epoch, set_epochs_in_worker
+from fabricore.data.share import DataShard, Share, Step
+from fabricore.data.subclass import LoaderSource, OwnBatches, PassedOn, Watched
+from fabricore.errors import UsageError
+from fabricore.training.seed import loop_randomness
+
+_SUBSET_SAMPLE = 1024  # So many of a `Subset`'s indices go into a checkpoint's checksum.
+
+# An index that torch's iterator has drawn, and whose batch it has not yet delivered: its number, step and place.
+_Pending = tuple[int, Step, Place]
+_Report = Callable[[_Pending], None]
+
+
+class IndexFeed(Feed):
+    def __init__(self, loader: DataLoader[Any], shard: DataShard, is_alone: bool, replay: bool) -> None:
+        self.sampling = Sampling(loader)
+        super().__init__(loader, shard, is_alone, replay)
+        # Whether the sampler gets the same random numbers on all ranks.
+        self.draws_in_common = True
+        # For a sampler with an `exchange`. The last order is kept, for a rank that begins its epoch again.
+        self.communicator: Communicator | None = None
+        self._last_order: tuple[int, list[Any]] | None = None
+        self.index_sampler = self._new_index_sampler()
+
+    def __getstate__(self) -> dict[str, Any]:
+        fresh = {"communicator": None, "index_sampler": self._new_index_sampler()}
+        return super().__getstate__() | fresh
+
+    @property
+    def interleaves(self) -> bool:
+        """Samplers that divide by rank do so in turns too."""
+        return self.division != "whole" and self.share().batch_size is not None
+
+    def _new_index_sampler(self) -> "_IndexSampler":
+        kind = _PlacedIndexSampler if libraries.is_library_iterator(self.loader) else _IndexSampler
+        return kind(self.sampling.index_sampler)
+
+    def epoch_groups(self) -> Groups:
+        sampling = self.sampling
+        parts = parts_of(sampling.sampler if sampling.distributed is None else sampling.distributed)
+        if sampling.batch_size is not None:
+            parts.insert(0, self.loader.batch_sampler)
+        samplers = [part for part in parts if has_set_epoch(part)]
+        return {**({"sampler": samplers} if samplers else {}), **super().epoch_groups()}
+
+    def snapshot(self) -> dict[str, Any]:
+        return self.sampling.snapshot()
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        self.sampling.restore(snapshot)
+
+    def load_own_state(self, state: Any, progress: Progress | None) -> None:
+        if libraries.is_library_iterator(self.loader) and not (progress is not None and progress.is_opaque):
+            # The place is ours to restore, on any number of ranks.
+            has_state = isinstance(self.loader.dataset, Stateful)
+            state = libraries.dataset_part_of(state, self.loader, progress is not None) if has_state else {}
+        super().load_own_state(state, progress)
+
+    def share(self) -> Share:
+        sampling = self.sampling
+        sampling.refresh()
+        count, index = (self.shard.count, self.shard.index) if self.division == "shared" else (1, 0)
+        # A batch sampler of the user's drops its own short batch, and then wants no batch split.
+        return Share(count, index, sampling.batch_size, sampling.drop_last, sampling.gives_batches)
+
+    def layout(self) -> Layout:
+        return Layout(False, self.division, self.shard.count, self.share().batch_size, self.loader.num_workers)
+
+    def _steps_in(self, items: int) -> int:
+        """So that the count is the loader's length when the epoch ends."""
+        share = self.share()
+        with contextlib.suppress(TypeError):
+            return max(share.count_steps(len(self.sampling)) - share.count_steps(len(self.sampling) - items), 0)
+        return super()._steps_in(items)
+
+    def __len__(self) -> int:
+        if self.division != "shared":
+            return len(self.loader)
+        with ReplacedAttributes(self.loader, self.divided_samplers(self._steps_for_len)):
+            return len(self.loader)
+
+    def _steps_for_len(self, share: Share) -> Iterator[Any]:
+        """For a `__len__` that counts what its sampler gives."""
+        sampling = self.sampling
+        iterate = sampling.iterate if sampling.distributed is None else lambda: sampling.permuted(0)
+        reader = Reader(SamplerSource(sampling, iterate, False), Draws(), share.step_size, Place())
+        while size := share.next_step_size(reader.peek):
+            items = share.deal(reader.take(size))[0]
+            yield items[0] if share.batch_size is None else items
+
+    def shown_attributes(self) -> dict[str, Any]:
+        sampler, batches = self.sampling.distributed, self.loader.batch_sampler
+        if not isinstance(sampler, DefaultSampler):
+            return {}
+        return {"sampler": sampler} | ({} if batches is None else {"batch_sampler": _BatchesOf(batches, sampler)})
+
+    def divided_samplers(self, steps: Callable[[Share], Iterator[Any]]) -> dict[str, Any]:
+        """The loader's `sampler` and `batch_sampler` as its own code must see them, given this rank's steps."""
+        sampling, share, shown = self.sampling, self.share(), {**vars(self.loader), **self.shown_attributes()}
+        name = "batch_sampler" if sampling.is_batched else "sampler"
+        attributes = {
+            name: _DividedSampler(shown[name], lambda: steps(share), lambda: share.count_steps(len(sampling)))
+        }
+        if sampling.batch_size is not None:
+            attributes["sampler"] = _DividedSampler(
+                sampling.sampler if sampling.distributed is None else sampling.distributed,
+                # The loader makes batches of its full size from these, so no step can be shortened.
+                lambda: itertools.chain.from_iterable(steps(dataclasses.replace(share, can_shorten=False))),
+                lambda: -(-len(sampling) // share.count),
+            )
+        return attributes
+
+    def exchanged_order(self, epoch: int) -> Iterator[Any]:
+        if self.is_repeating and self._last_order is not None and self._last_order[0] == epoch:
+            return iter(self._last_order[1])
+        if self.communicator is None:
+            raise UsageError("A copy of this loader cannot reach the other ranks. Set up the plain loader again.")
+        order = exchanged(self.sampling, self.communicator, self.shard.index, epoch)
+        self._last_order = (epoch, order) if isinstance(order, list) else None
+        return iter(order)
+
+    def begin(self, position: Position) -> Epoch:
+        return IndexEpoch(self, position)
+
+
+def subsets_in(dataset: Any, most: int | None = None) -> int:
+    """A checksum of the indices of the `Subset`s in torch's wrappers of datasets, or of up to `most` of each."""
+    if isinstance(dataset, data.Subset):
+        indices = dataset.indices[:: len(dataset.indices) // most + 1 if most else 1]
+        indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+        return checksum_of_indices(indices, subsets_in(dataset.dataset, most))
+    if isinstance(dataset, data.ConcatDataset):
+        return checksum([found for part in dataset.datasets if (found := subsets_in(part, most))])
+    return 0
+
+
+def cannot_draw(loader: DataLoader[Any]) -> bool:
+    """Whether loading a batch runs none of the user's code."""
+    dataset = loader.dataset
+    while type(dataset) is data.Subset:
+        dataset = dataset.dataset
+    is_plain = type(dataset) in (data.TensorDataset, Tensor, list, tuple, range)
+    return is_plain and loader.collate_fn in (data.default_collate, data.default_convert)
+
+
+class IndexEpoch(Epoch):
+    """Resumes by drawing the epoch's indices again, and loads nothing for those that are behind it."""
+
+    feed: IndexFeed
+
+    def __init__(self, feed: IndexFeed, position: Position) -> None:
+        super().__init__(feed, position)
+        self._sampling, progress = feed.sampling, self.progress
+        self._check_dataset()
+        self._choose_order()
+        self._draws = self._make_draws()
+        self._isolation = Isolation()
+        # Whether what is loaded in this process needs random numbers of its own.
+        self._isolates = (feed.is_divided or feed.shard.has_model_parallel_peers) and not cannot_draw(self.loader)
+        self._generators: list[Generator[Any, None, None]] = []
+        self._outer: PassedOn | None = None
+        self._offered: _DividedSampler | None = None
+        if progress.is_opaque:
+            if self.earlier_layout is not None:
+                raise self.cannot_resume(f"Only {type(self.loader).__name__}'s own state was saved")
+            progress.block_size, progress.draws = 1, None
+            self._batches = OwnBatches(self, LoaderSource(self, {}), Draws(), Share(1, 0, None))
+        elif (feed.has_own_iter or feed.has_own_iterator) and not libraries.is_library_iterator(self.loader):
+            self._batches = self._outer = self._through_subclass()
+        else:
+            if progress.ahead and self._is_cut_differently():
+                raise self.cannot_resume("With in_order=False some batches had overtaken others")
+            self._batches = self._plain_pass()
+
+    def _is_cut_differently(self) -> bool:
+        saved, now = self.earlier_layout, self.progress.layout
+        return saved is not None and (saved.shards, saved.batch_size) != (now.shards, now.batch_size)
+
+    def _check_dataset(self) -> None:
+        saved, self.progress.subsets = self.progress.subsets, subsets_in(self.loader.dataset, _SUBSET_SAMPLE)
+        if saved not in (None, self.progress.subsets):
+            raise UsageError(
+                "The loader's dataset is a Subset of other samples than before the checkpoint, so the samples that are "
+                f"left of the epoch are not known. Give `random_split` a generator with a fixed seed. {SKIP_THE_REST}"
+            )
+
+    def _choose_order(self) -> None:
+        feed, progress, sampling = self.feed, self.progress, self._sampling
+        if progress.is_permuted is None:
+            progress.is_permuted = sampling.distributed is not None
+        # With a sampler of another kind than the saved one, the checksum decides.
+        progress.is_permuted &= sampling.distributed is not None or sampling.is_default
+        if progress.is_permuted and progress.permutation is None:
+            progress.permutation = sampling.distributed.seed + sampling.distributed.epoch
+        if progress.eager_calls is None:
+            # torch's iterator calls `iter` a second time when it has started its workers.
+            starts_workers = self.loader.num_workers > 0 and not (feed.keeps_workers and self.position.seed is not None)
+            progress.eager_calls = (feed.division == "whole" and sampling.draws_in_iter) * (1 + starts_workers)
+        if progress.is_seeded is None:
+            progress.is_seeded = feed.division != "whole" and feed.common_seed is not None
+
+    def _make_draws(self) -> Draws:
+        feed, progress = self.feed, self.progress
+        if progress.is_permuted:
+            return Draws()
+        if progress.seed is None and progress.is_seeded:
+            shard = () if feed.draws_in_common else (feed.shard.index,)
+            progress.seed = derive_seed("order", feed.common_seed, self.position.epoch, *shard)
+        elif progress.seed is None:
+            progress.seed = derive_seed("order", loop_randomness.next_seed(), self.position.epoch)
+        if progress.is_seeded:
+            return SeededDraws(progress.seed)
+        candidates = ["torch"] if self._sampling.is_predictable else GENERATORS
+        return RecordedDraws(progress.seed, candidates, progress.draws, is_shared=feed.is_divided)
+
+    def rewind(self, restores: bool = True) -> None:
+        super().rewind(restores)
+        if restores and hasattr(self, "_draws"):
+            self._draws = self._make_draws()
+
+    def progress_to_save(self) -> Progress:
+        progress = super().progress_to_save()
+        progress.draws = self._draws.state_dict()
+        return progress
+
+    def close(self) -> None:
+        super().close()
+        self._outer = None
+        # An iterator that outlasts the loop would keep it alive through these.
+        for generator in self._generators:
+            # A subclass's thread may be running it.
+            with contextlib.suppress(ValueError):
+                generator.close()
+        self._generators = []
+        if self._offered is self.feed.index_sampler.current:
+            self.feed.index_sampler.current = None
+        self._offered = None
+
+    # One pass through the sampler
+
+    def _open_order(self, place: Place, for_iterator: bool = True) -> tuple[Reader, int | Tensor]:
+        """Also makes the draws of a new iterator, in torch's order, and returns the origin of its generator."""
+        progress, position, draws = self.progress, self.position, self._draws
+        self.passes += 1
+        source = SamplerSource(
+            self._sampling, self._iterate, self._sampling.is_predictable or bool(progress.is_permuted)
+        )
+        seed: tuple[int | None, Tensor | None] = None, None
+
+        def begin() -> None:
+            nonlocal seed
+            if progress.eager_calls:
+                source.begin()
+            if not (for_iterator or self.feed.is_divided):
+                return
+            if self.passes == 1:
+                self.draw_first_seed(is_recorded=bool(progress.eager_calls))
+            is_first = self.passes == 1 or self.feed.keeps_workers
+            seed = (position.seed, position.seed_source) if is_first else self.draw_seed()
+
+        if progress.eager_calls or (self.passes > 1 and not self.feed.keeps_workers):
+            draws.call(begin)
+        else:
+            begin()
+        if progress.eager_calls == 2 and for_iterator and (self.passes == 1 or not self.feed.keeps_workers):
+            draws.call(source.begin)
+        assert progress.block_size is not None
+        reader = Reader(source, draws, progress.block_size, place._replace(start=None))
+        self._resume(reader, source, place)
+        return reader, self.worker_generator(*seed, self.feed.shard.index)
+
+    def _resume(self, reader: Reader, source: SamplerSource, place: Place) -> None:
+        old, self.progress.old_checksum = self.progress.old_checksum, None
+        source.old_checksum = (old[0], 0) if old and place.items else None
+        reader.resume()
+        # In a short last step, that version had padded the indices.
+        if source.old_checksum not in (None, old) and not reader.has_ended:
+            raise reader.does_not_repeat()
+        source.old_checksum = None
+
+    def _iterate(self) -> Iterator[Any]:
+        if self.progress.is_permuted:
+            assert self.progress.permutation is not None
+            return self._sampling.permuted(self.progress.permutation)
+        if self._sampling.exchange is not None:
+            return self.feed.exchanged_order(self.position.epoch)
+        return self._sampling.iterate()
+
+    def _steps(self, reader: Reader, number: int, report: _Report, as_requests: bool) -> Iterator[Any]:
+        """This rank's indices after step `number`: for each step a list, or one index if there is no batching."""
+        self._generators.append(steps := self._generate_steps(reader, number, report, as_requests))
+        return steps
+
+    def _generate_steps(
+        self, reader: Reader, number: int, report: _Report, as_requests: bool
+    ) -> Generator[Any, None, None]:
+        share, is_batched, seed = self.share, self._sampling.is_batched, self._pass_seed()
+        delivered = set(self.progress.ahead)
+        # Each persistent worker needs the epoch once, and the first requests go to each in turn.
+        untold = self.loader.num_workers if self.feed.keeps_workers else 0
+        while size := share.next_step_size(reader.peek):
+            items, real_shards = share.deal(reader.take(size))
+            number += 1
+            if number in delivered:
+                continue
+            index = items[0] if share.batch_size is None else items
+            mark = 0 if self._outer is None else checksum_of_indices(items)
+            report(
+                (number, Step(len(index) if is_batched else None, real_shards, mark, reader.checksum), reader.place())
+            )
+            if as_requests:
+                untold -= 1
+                index = BatchRequest(index, number, seed, self.told if untold >= 0 else None)
+            yield index
+
+    def _pass_seed(self) -> int:
+        return self.own_seed() if self.passes < 2 else derive_seed(self.own_seed(), self.passes)
+
+    def _offer(self, indices: Iterator[Any]) -> None:
+        """Make them what the loader's iterator gets when it next starts."""
+        share, sampling = self.share, self._sampling
+        self._offered = _DividedSampler(None, lambda: indices, lambda: share.count_steps(len(sampling)))
+        self.feed.index_sampler.current = self._offered
+
+    def _new_iterator(self, origin: int | Tensor, indices: Iterator[Any], **attributes: Any) -> Any:
+        self._offer(indices)
+        attributes["batch_sampler" if self._sampling.is_batched else "sampler"] = self.feed.index_sampler
+        if not getattr(self.loader, "in_order", True):
+            attributes.setdefault("in_order", True)
+        return self.torch_iterator(origin, attributes)
+
+    def _plain_pass(self) -> "_Pass":
+        progress, loader = self.progress, self.loader
+        # Ranks that divide an order must have come equally far in it.
+        overtakes = not getattr(loader, "in_order", True) and loader.num_workers > 0 and not self.feed.has_own_iter
+        overtakes &= not (self.feed.is_divided or self.feed.shard.has_model_parallel_peers)
+        place = progress.places[0] if progress.places else Place()
+        reader, origin = self._open_order(place)
+        batches = _Pass(place, progress.batches - len(progress.ahead), progress.ahead, overtakes)
+        indices = self._steps(reader, batches.number, batches.pending.append, loader.num_workers > 0)
+        attributes = {"in_order": False, "collate_fn": _Numbering(loader.collate_fn)} if overtakes else {}
+        if self.feed.has_own_iter:
+            # torchdata may make several iterators, or reuse one. None of them takes an index before the last.
+            self._offer(indices)
+            with ReplacedAttributes(loader, self.factory_attributes(lambda: self._new_iterator(origin, indices))):
+                batches.iterator = iter(loader)
+        else:
+            batches.iterator = self._new_iterator(origin, indices, **attributes)
+        if self._isolates and not loader.num_workers:
+            batches.isolate(self._pass_seed())
+        return batches
+
+    # A loader with its own `__iter__`
+
+    def _through_subclass(self) -> PassedOn:
+        progress, kind = self.progress, type(self.loader)
+        if self._is_cut_differently():
+            start = progress.outer and progress.outer.start
+            if not progress.is_one_to_one or kind.__len__ is not DataLoader.__len__ or not progress.places:
+                raise self.cannot_resume(f"{kind.__name__} does not pass on its batches one by one")
+            if self.feed.uses_own_state and start is None:
+                raise self.cannot_resume(f"The state of {kind.__name__} counts in batches")
+            # Its run cannot be repeated in other batches, so it starts again on the rest of the order.
+            progress.skipped, progress.skipped_batches = progress.places[0], progress.batches
+            progress.outer, progress.outer_random = Place(start=start), {}
+        attributes = self.factory_attributes(self._inner_iterator)
+        if self.feed.division != "whole" or not self.feed.has_own_iterator:
+            attributes |= self.feed.divided_samplers(self._inner_indices)
+        return PassedOn(self, attributes, self._isolation.end)
+
+    def _inner_pass(self, for_iterator: bool = True) -> tuple[Reader, int | Tensor, int]:
+        progress = self.progress
+        is_skipping = self.passes == 0 and progress.skipped is not None
+        place = progress.skipped if is_skipping and progress.skipped else Place()
+        return *self._open_order(place, for_iterator), progress.skipped_batches * is_skipping
+
+    def _inner_indices(self, share: Share) -> Iterator[Any]:
+        """For a loader that fetches by itself."""
+        reader, _, number = self._inner_pass(for_iterator=False)
+        self.share = share
+        return self._steps(reader, number, self._taking(), as_requests=False)
+
+    def _taking(self) -> _Report:
+        outer, seed = self._outer, self._pass_seed()
+        assert outer is not None
+
+        def take(pending: _Pending) -> None:
+            number, step, place = pending
+            if self._isolates:
+                self._isolation.seed(derive_seed(seed, number))
+            else:
+                outer.before_loading()
+            outer.take(step, place)
+
+        return take
+
+    def _inner_iterator(self) -> Any:
+        """What `super().__iter__()` returns."""
+        reader, origin, number = self._inner_pass()
+        outer, workers = self._outer, self.loader.num_workers
+        assert outer is not None
+        if self.feed.has_own_iterator:
+            # An unknown iterator may fetch in threads, where nothing would unpickle a request.
+            as_requests = workers > 0 and libraries.is_torchdata_loader(self.loader)
+            return self._new_iterator(origin, self._steps(reader, number, self._taking(), as_requests))
+        batches = _Pass(Place(), number, [], False)
+        batches.iterator = self._new_iterator(origin, self._steps(reader, number, batches.pending.append, workers > 0))
+        if self._isolates and not workers:
+            batches.isolate(self._pass_seed())
+
+        def fetch() -> Any:
+            if not (workers or self._isolates):
+                outer.before_loading()
+            batch = next(batches)
+            outer.take(batches.step, batches.place, batch)
+            return batch
+
+        return Watched(fetch, batches.iterator)
+
+
+class _Pass:
+    """The batches of torch's iterator, each with its step.
+
+    `place` is after step `number`. `ahead` has the later steps that have been delivered, since batches may overtake.
+    """
+
+    iterator: Any
+
+    def __init__(self, place: Place, number: int, ahead: list[int], overtakes: bool) -> None:
+        self.place, self.number, self._ahead, self._overtakes = place, number, set(ahead), overtakes
+        self.pending: collections.deque[_Pending] = collections.deque()
+        self.step = Step()
+        self._isolation: Isolation | None = None
+
+    def isolate(self, seed: int) -> None:
+        """Give each batch random numbers of its own, as it would get in a worker."""
+        self._isolation, self._seed = Isolation(), seed
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            if self._isolation is None:
+                batch = next(self.iterator)
+            else:
+                batch = self._isolation.call(derive_seed(self._seed, self.number + 1), next, self.iterator)
+        except Exception:
+            # torch's iterator goes on with the next batch after one that could not be loaded.
+            if self.pending and not self._overtakes:
+                self.number, _, self.place = self.pending.popleft()
+            raise
+        if not self._overtakes:
+            self.number, self.step, self.place = self.pending.popleft()
+            return batch
+        number, batch = batch
+        self.step = next(step for each, step, _ in self.pending if each == number)
+        self._ahead.add(number)
+        while self.pending and self.pending[0][0] in self._ahead:
+            self.number, _, self.place = self.pending.popleft()
+        return batch
+
+    def record(self, progress: Progress) -> None:
+        progress.places, progress.ahead = [self.place], sorted(each for each in self._ahead if each > self.number)
+        progress.batches = self.number + len(progress.ahead)
+
+
+# What torch's iterator and the loader's own code see
+
+
+class BatchRequest:
+    """The indices of one batch, on their way to a worker.
+
+    A worker unpickles a request just before it fetches the batch. That seeds its generators and gives the plain
+    indices, so the dataset needs no wrapper, and a batch does not depend on what its worker did before.
+    """
+
+    __slots__ = ("_arguments",)
+    # In a worker: the number of the batch that it is fetching.
+    current = 0
+
+    def __init__(self, index: Any, number: int, seed: int, epochs: Mapping[str, int] | None) -> None:
+        self._arguments = index, number, seed, epochs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open_request, self._arguments
+
+
+def _open_request(index: Any, number: int, seed: int, epochs: Mapping[str, int] | None) -> Any:
+    if epochs and (info := get_worker_info()) is not None:
+        set_epochs_in_worker(info.dataset, epochs)
+    seed_cpu(derive_seed(seed, number))
+    BatchRequest.current = number
+    return index
+
+
+class _Numbering:
+    """A collate function for batches that may overtake each other. It adds the number of each."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+
+    def __call__(self, samples: Any) -> tuple[int, Any]:
+        return BatchRequest.current, self._collate(samples)
+
+
+class _IndexSampler:
+    """The sampler that torch's iterator holds. With persistent workers it outlasts the epoch.
+
+    Between epochs it does not refer to the loader. In a reference cycle, workers would live until the garbage collector
+    runs, which it may do in a new worker.
+    """
+
+    def __init__(self, plain: Any) -> None:
+        # A loader that keeps its own iterator may be used without its set-up.
+        self._plain = plain
+        self.current: _DividedSampler | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._plain if self.current is None else self.current)
+
+    def __len__(self) -> int:
+        return len(self._plain if self.current is None else self.current)
+
+
+class _PlacedIndexSampler(_IndexSampler):
+    """torchdata skips no batches of a sampler that has these methods. Ours starts at the right place."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Any) -> None:
+        pass
+
+
+class _DividedSampler:
+    """What a subclass of `DataLoader` finds in place of its sampler or batch sampler."""
+
+    def __init__(self, original: Any, iterate: Callable[[], Iterator[Any]], length: Callable[[], int]) -> None:
+        vars(self).update(_original=original, _iterate=iterate, _length=length)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Subclasses choose what to do by `isinstance`."""
+        return self._original.__class__  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterate()  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return self._length()  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_original"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)
+
+
+class _BatchesOf(BatchSampler):
+    """The user's batch sampler over another sampler. Changes to its size reach the user's."""
+
+    def __init__(self, original: Any, sampler: Any) -> None:
+        vars(self).update(_original=original, sampler=sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_original"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)
