@@ -1,5 +1,6 @@
 """Telling the user's own modules from installed ones. This module imports no torch."""
 
+import contextlib
 import functools
 import os
 import site
@@ -53,8 +54,14 @@ def is_users_file(name: str, file: str) -> bool:
 @functools.cache
 def _recorded_files(folder: Path) -> set[str]:
     """What `pip install --target` has put in a folder."""
-    lines = (line for file in folder.glob("*.dist-info/RECORD") for line in file.read_text("utf-8").splitlines())
-    return {os.path.join(folder, line.partition(",")[0]) for line in lines}
+    files: set[str] = set()
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            if name.endswith(".dist-info") and (record := folder / name / "RECORD").exists():
+                files.update(
+                    os.path.join(folder, line.partition(",")[0]) for line in record.read_text("utf-8").splitlines()
+                )
+    return files
 
 
 def stamp_of(path: str) -> Stamp:

@@ -15,7 +15,6 @@ import socket
 import sys
 import threading
 import warnings
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -147,10 +146,9 @@ def _withdraw(name: str) -> None:
 
 
 def _lacking(present: list[Any], wanted: list[_Part]) -> list[_Part]:
-    own, lacking = Counter(map(_kind_of, present)), []
+    own, lacking = list(map(_kind_of, present)), []
     for part in wanted:
-        own[part.kind] -= 1
-        lacking += [part] if own[part.kind] < 0 else []
+        own.remove(part.kind) if part.kind in own else lacking.append(part)
     return lacking
 
 

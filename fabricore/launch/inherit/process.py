@@ -141,6 +141,10 @@ def thread_pools() -> Any:
 def use_threads(count: int) -> None:
     """Limit torch and NumPy to `count` threads, so that the ranks of a node do not compete for its cores."""
     torch.set_num_threads(count)
+    limit_thread_pools(count)
+
+
+def limit_thread_pools(count: int) -> None:
     # These sized their pools for the whole machine when they were imported. scikit-learn brings its own OpenMP.
     is_chosen = any(read_variable(name) for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"))
     for pool in thread_pools().lib_controllers:

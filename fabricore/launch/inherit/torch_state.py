@@ -128,7 +128,8 @@ class TorchState:
     """It is applied after the user's modules are imported, so that nothing those do at import undoes it."""
 
     # This has the generator of every GPU if the caller has initialised CUDA, and otherwise of none.
-    rng: RngState
+    # It is packed, because plain pickle would take its tensors through `torch.save` and `torch.load`.
+    rng: bytes
     # The caller's current GPU, if it has initialised CUDA.
     current_gpu: torch.device | None
     # Otherwise, the seed that its GPUs would have started with.
@@ -156,7 +157,7 @@ class TorchState:
                 with contextlib.suppress(Exception):
                     safe_globals.append(_pickled(entry))
         return cls(
-            RngState.capture(gpus),
+            _pickled(RngState.capture(gpus)),
             current_gpu,
             torch.initial_seed() if pending_seed is None else pending_seed,
             {name: _read_setting(name) for name in _TORCH_SETTINGS},
@@ -192,17 +193,18 @@ class TorchState:
 
     def _restore_rng(self, device: torch.device) -> None:
         """torch defers these calls until CUDA is initialised, and setting a generator makes no context on its GPU."""
+        rng: RngState = from_bytes(self.rng)
         if self.current_gpu is None:
-            self.rng.restore()
+            rng.restore()
             if torch.backends.cuda.is_built():
                 torch.cuda.manual_seed_all(self.cuda_seed)
             return
         # CUDA_VISIBLE_DEVICES may have changed since the caller initialised CUDA, and leave this rank fewer GPUs.
         visible = torch.cuda.device_count()
-        states = {gpu: state for gpu, state in self.rng.devices.items() if gpu.index < visible}
+        states = {gpu: state for gpu, state in rng.devices.items() if gpu.index < visible}
         if device.type == "cuda":
             # Every rank goes on from the caller's draws on "cuda", so that all get the same numbers, as on the CPU.
-            states[device] = self.rng.devices[self.current_gpu]
+            states[device] = rng.devices[self.current_gpu]
         # A module of the user's may have seeded when it was imported.
         torch_compat.drop_pending_cuda_seeds()
-        replace(self.rng, devices=states).restore()
+        replace(rng, devices=states).restore()

@@ -25,6 +25,7 @@ from fabricore.launch.console.debugger import wants_post_mortem
 from fabricore.launch.console.host import running_shell
 from fabricore.launch.forkserver import client, messages
 from fabricore.launch.forkserver.client import ReaperHandle
+from fabricore.launch.inherit import libraries
 from fabricore.launch.inherit.coverage import Measurement
 from fabricore.launch.inherit.process import threads_per_rank, working_directory
 from fabricore.launch.job import Job
@@ -186,8 +187,10 @@ class _Processes:
         closed_last.callback(supervisor.close)
         supervisor.listen_to(deferred)
         self._inheritance.serve(supervisor, self._command)
-        # The first search of this process's modules takes long, and so does the start of a new fork server.
-        self._first_run = self._inheritance.first_run()
+        supervisor.step()
+        if not reaper.is_ready and self._inheritance.payload is not None:
+            # The first search of this process's modules takes long. It is kept, so make it while a new server starts.
+            libraries.search_all()
         while not reaper.is_ready and not deferred.any_fatal:
             supervisor.step()
         if deferred.any_fatal:
@@ -199,7 +202,7 @@ class _Processes:
         self._send_specs(restart_count, {STOP_REQUESTED: "1"} if is_stop_requested else {})
 
     def run_first(self, deferred: DeferredSignals) -> None:
-        self.run(deferred, self._first_run, self._inheritance.payload)
+        self.run(deferred, self._inheritance.first_run(), self._inheritance.payload)
         self._inheritance.modules.acquit(self.supervisor.unpatched)
 
     def run(self, deferred: DeferredSignals, message: Run | Recover, payload: Payload | None = None) -> None:

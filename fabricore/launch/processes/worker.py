@@ -24,9 +24,11 @@ from typing import Any
 import torch
 
 from fabricore._utils import python_compat
+from fabricore._utils.env import object_limit
 from fabricore._utils.text import name_error
 from fabricore.collectives.communicator import any_communicator_aborted
 from fabricore.collectives.world import World
+from fabricore.control.peers import usable_cores
 from fabricore.control.watchdog import add_forced_stacks
 from fabricore.errors import DesyncError, SerializationError, UsageError
 from fabricore.launch import signals
@@ -38,7 +40,7 @@ from fabricore.launch.forkserver.reaper import use_scratch_folder
 from fabricore.launch.imports import ImportWatcher, ModuleFiles, ModuleFinder
 from fabricore.launch.inherit.fresh import FreshImport
 from fabricore.launch.inherit.modules import RanksModules
-from fabricore.launch.inherit.process import thread_pools, use_threads
+from fabricore.launch.inherit.process import limit_thread_pools, thread_pools, use_threads
 from fabricore.launch.inherit.torch_state import TorchState
 from fabricore.launch.job import Job, explain
 from fabricore.launch.lasting.interrupts import RunInterrupts
@@ -67,7 +69,12 @@ def warm_up() -> None:
     for name in ("fabricore.fabric", "numpy.random", "importlib.metadata"):
         importlib.import_module(name)
     thread_pools.cache_clear()
-    thread_pools()
+    # Changing OpenBLAS's count in a fork starts its threads again, and they spin for longer than a short launch takes.
+    limit_thread_pools(1)
+    # These compile regular expressions. A bad variable is reported by the caller.
+    with contextlib.suppress(ValueError):
+        object_limit()
+    usable_cores()
     # Reading torch's settings imports more of it, and unpickling warning filters compiles their patterns.
     pickle.loads(pickle.dumps(TorchState.capture()))
 
