@@ -27,6 +27,9 @@ from fabricore.launch.installed import contents_of, is_standard, is_users
 
 # Their state is carried to the ranks in another way, or not at all.
 _NOT_SEARCHED = TOOLS | {"sys", "warnings", "__main__", "__mp_main__"}
+# Importing Lightning wraps `torch.compile`, for Lightning's own use. Every rank would take seconds to do the same.
+_HARMLESS = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+_SHORTEST_ID = 24  # Characters. A UUID has 32 or 36.
 _LARGEST_TABLE = 1000  # Entries of a dict that is searched, such as a library's table of activation functions.
 
 
@@ -46,8 +49,14 @@ class Suspect(NamedTuple):
             value = look_up(self.path)
         except LookupError:
             return None if self.must_replace else ""
-        is_alike = type(value) in SCALARS if self.origin is None else callable(unwrapped(value))
-        return None if (own := _summary(value)) == self.summary or (self.must_replace and not is_alike) else own
+        own = _summary(value)
+        if self.origin is None:
+            # Libraries draw ids as they are imported. Proving that of one would cost two more imports of the library.
+            is_id = type(value) is str and len(own) == len(self.summary) >= _SHORTEST_ID
+            is_alike = type(value) in SCALARS and not is_id
+        else:
+            is_alike = callable(unwrapped(value))
+        return None if own == self.summary or (self.must_replace and not is_alike) else own
 
 
 @dataclass
@@ -111,7 +120,7 @@ def _search(name: str, module: object) -> Search:
 
 def _suspect(path: Path, value: Any) -> Suspect | None:
     module, key, origin = str(path[0]), path[-1], origin_of(value)
-    if origin is None or (package := origin.partition(".")[0]) in TOOLS:
+    if origin is None or origin in _HARMLESS or (package := origin.partition(".")[0]) in TOOLS:
         return None
     inner = unwrapped(value)
     if origin in ("__main__", "unittest.mock") or (origin != module and is_users(origin)):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fabricore.launch.installed import contents_of, is_users
 from fabricore.serialization.classes import find_in
@@ -129,9 +130,7 @@ class Snapshot:
         if cls is CellType:
             return self._branch("cell", path, {"cell_contents": value.cell_contents})
         if issubclass(cls, type):
-            members = self.watch.add(vars(value)).items()
-            # Python and libraries keep caches under names such as `__slotnames__`.
-            return self._branch(identity(value), path, {k: v for k, v in members if not _is_dunder(k) or callable(v)})
+            return self._branch(identity(value), path, _own_members(value, self.watch.add(vars(value))))
         if cls is np.memmap:
             return Node("memmap", repr((value.filename, value.offset, value.dtype, value.shape)))
         if issubclass(cls, Tensor) or (cls is np.ndarray and not value.dtype.hasobject):
@@ -189,6 +188,17 @@ class Watch:
             return self._containers == self._copies
         except Exception:
             return False
+
+
+def _own_members(cls: type, members: dict[str, Any]) -> dict[str, Any]:
+    if origin_of(step := members.get("step")) == Optimizer.__module__:
+        # The first instance of an optimizer wraps the `step` of its class, and so will a rank's.
+        wrapped = getattr(step, "__wrapped__", step)
+        members = {**members, "step": wrapped}
+        if any(vars(base).get("step") is wrapped for base in cls.__mro__[1:]):
+            del members["step"]
+    # Python and libraries keep caches under names such as `__slotnames__`.
+    return {name: member for name, member in members.items() if not _is_dunder(name) or callable(member)}
 
 
 def _named(value: Any, path: Path) -> Node | None:
@@ -267,7 +277,9 @@ def identity(value: Any) -> str:
 def differences(ours: Node | None, theirs: Node | None, path: Path = ()) -> Iterator[Path]:
     """The innermost places at which two trees differ. `None` is a value that is not there."""
     if ours is None or theirs is None or ours._replace(parts=None) != theirs._replace(parts=None):
-        if ours is not theirs:
+        # torch.compile adds globals such as `__compiled_fn_1` to the module of a function that it has run.
+        is_compilers = theirs is None and len(path) == 2 and str(path[1]).startswith("__")
+        if ours is not theirs and not is_compilers:
             yield path
     # A function has parts only in the place that is its home, and a patch may have taken that.
     elif ours.parts is not None and theirs.parts is not None and ours.parts != theirs.parts:
