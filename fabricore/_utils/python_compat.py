@@ -42,6 +42,11 @@ def interpreter_flags() -> list[str]:
     return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
 
 
+def raw_environment() -> dict[bytes, bytes]:
+    """A copy of the variables. Copying `os.environ` decodes each, which takes a tenth of an empty run."""
+    return dict(os.environ._data)  # type: ignore[attr-defined]
+
+
 def frames_of_all_threads() -> list[FrameType]:
     """Every frame on the stack of any thread. No public function reaches the stacks of other threads."""
     return [frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top)]

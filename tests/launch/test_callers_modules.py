@@ -130,13 +130,16 @@ def test_patches_of_libraries_arrive_however_they_were_made():
 
         x = torch.tensor([-1.0])
         layers = nn.ReLU(), nn.Tanh(), nn.Softplus(), nn.Linear(1, 1), nn.ELU()
-        return repr([*(layer(x) for layer in layers), torch.sin(x), x.shout(), time.ctime(), Image.MAX_IMAGE_PIXELS])
+        return repr(
+            [*(layer(x) for layer in layers), torch.sin(x), x.shout(), len(x.sketch()), time.ctime()]
+        ), Image.MAX_IMAGE_PIXELS
 
     patches = [
         mock.patch.object(functional, "relu", functional.silu),
         mock.patch.object(nn, "Tanh", nn.Sigmoid),
         mock.patch.object(nn.Softplus, "forward", nn.Identity.forward),
-        mock.patch("torch.nn.Linear.forward", return_value=mock.MagicMock(**{"__len__.return_value": 3}).__len__()),
+        mock.patch("torch.nn.Linear.forward", autospec=True, return_value=3),
+        mock.patch("torch.Tensor.sketch", create=True, return_value=mock.MagicMock(**{"__len__.return_value": 3})),
         mock.patch.object(nn.ELU, "forward", functools.partialmethod(wrapped(nn.ELU.forward))),
         mock.patch.object(torch, "sin", wrapped(torch.sin)),
         mock.patch.object(torch.Tensor, "shout", lambda self: "hey", create=True),
@@ -218,3 +221,24 @@ def test_lasting_ranks_follow_changes_edits_and_the_environment(imported, tmp_pa
         write_script(tmp_path, "SIZE, SET, TABLE = 10, 1, {}\nclass Base: depth = 20", "own_config.py")
         monkeypatch.delenv("FABRICORE_OWN")
         assert ranks.run_all(look) == [(20, 20, 3, {"key": 3}, None, 3)] * 2
+
+
+def test_lasting_ranks_follow_a_patch_and_its_end_also_past_a_failed_run(imported, tmp_path):
+    config = imported("own_config", "CALLS = 0\ndef call():\n    global CALLS\n    CALLS += 1\n    return CALLS")
+    imported("own_other", "")
+
+    def look(fabric):
+        importlib.import_module("own_other")
+        return config.call(), config.CALLS
+
+    with cpu_fabric(1).start() as ranks:
+        with mock.patch.object(config, "call", wrapped(config.call)):
+            assert ranks.run(look) == (("wrapped", 1), 1)
+        assert ranks.run(look) == (2, 2)
+        with mock.patch.object(config, "call", return_value="mocked"):
+            write_script(tmp_path, "(", "own_other.py")
+            with pytest.raises(SyntaxError):
+                ranks.run(look)
+            write_script(tmp_path, "()", "own_other.py")
+            assert ranks.run(look) == ("mocked", 2)
+        assert ranks.run(look) == (3, 3)

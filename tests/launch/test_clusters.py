@@ -18,7 +18,7 @@ from namespaces import two_hosts
 
 from fabricore.control.store import await_server
 from fabricore.launch.forkserver.reaper import parents
-from support import cpu_fabric, free_port, started, wait_until, without_gloo_lines, write_script
+from support import cpu_fabric, free_port, run_python, started, wait_until, without_gloo_lines, write_script
 
 JOB = Path(__file__).with_name("cluster_job.py")
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--no-python"]
@@ -343,3 +343,21 @@ def test_a_death_on_another_host_with_no_launcher_to_report_it(hosts):
         found = outcomes(*ranks)
     assert found["healthy"] == [[[0, 0, 0, "torch", 2], [1, 0, 1, "torch", 2]]] * 2
     assert all_start_with("RankDiedError: rank 1", found["dies"], 1)
+
+
+@pytest.mark.slow
+def test_under_another_launcher_a_function_starts_from_the_random_state_of_rank_0(tmp_path):
+    source = """
+        import os, random, numpy, torch
+        from fabricore import Fabric
+
+        def draw(fabric=None):
+            return random.random(), numpy.random.rand(), torch.rand(1).item()
+
+        Fabric.seed_everything(0)
+        expected = draw()
+        Fabric.seed_everything(int(os.environ["RANK"]))
+        assert Fabric(accelerator="cpu").launch_all(draw) == [expected] * 2
+    """
+    command = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    run_python(*command, "--nproc-per-node=2", write_script(tmp_path, source))

@@ -65,9 +65,9 @@ def address_of(name: str) -> str:
     return f"\0{name}" if sys.platform == "linux" else name
 
 
-def connect() -> socket.socket | None:
-    """A new connection to the console, or `None` if no caller of ours serves one."""
-    if (name := read_variable(ADDRESS)) is None:
+def connect(name: str | None = None) -> socket.socket | None:
+    """A new connection to the console of that name or of the environment, or `None` if no caller serves one."""
+    if (name := name or read_variable(ADDRESS)) is None:
         return None
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(None)

@@ -11,13 +11,26 @@ import torch
 
 from fabricore._utils.text import name_error
 from fabricore.errors import UnpicklableArgumentError
-from fabricore.launch.inherit.values import Node, Path, Snapshot, home_of, identity, look_up, name_path, node_at
+from fabricore.launch.inherit.values import (
+    Node,
+    Path,
+    Snapshot,
+    home_of,
+    identity,
+    look_up,
+    name_path,
+    node_at,
+    unwrapped,
+)
 from fabricore.serialization.pickler import Packer, Unpacker, split_bytes
 
 ADVICE = (
     'Make the change inside the launched function, or pass a strategy with start_method="popen", which runs the '
     'script again on each rank, or use strategy="ddp_fork".'
 )
+# A function or class that a patch has taken the place of: that place, and its `identity`.
+Original = tuple[Path, str]
+
 _LRU_CACHE = type(functools.lru_cache(len))
 
 
@@ -34,7 +47,13 @@ class Changes:
 
     @classmethod
     def capture(
-        cls, paths: Collection[Path], ours: Snapshot, theirs: Node, patches: Mapping[Path, str], job: Packer | None
+        cls,
+        paths: Collection[Path],
+        ours: Snapshot,
+        theirs: Node,
+        patches: Mapping[Path, str],
+        originals: dict[str, Path],
+        job: Packer | None,
     ) -> "Changes":
         """Pickle the caller's values. Raises `UnpicklableArgumentError`, which names one that cannot be.
 
@@ -43,6 +62,7 @@ class Changes:
             ours: The caller's snapshot.
             theirs: The same of the rank's.
             patches: Further places, in libraries, each with the `identity` of what the rank has there.
+            originals: By `identity`, the places of what earlier changes have replaced. These changes are added.
             job: What has pickled the job, if the rank has that. An object that is part of both stays one object.
         """
         changed = {*paths, *patches}
@@ -55,8 +75,10 @@ class Changes:
         rivals = {path: node_at(theirs, path) for path in paths if path not in aliases and path not in deleted}
         assigned = {path: rival is not None and rival.alias is None for path, rival in rivals.items()}
         assigned |= dict.fromkeys(patches, False)
-        originals = {rival.kind: path for path, rival in rivals.items() if rival and not rival.text}
-        originals |= {summary: path for path, summary in patches.items()}
+        for path, rival in rivals.items():
+            if rival is not None and not rival.text and rival.kind != getattr(node_at(ours.root, path), "kind", None):
+                originals.setdefault(rival.kind, path)
+        originals.update((summary, path) for path, summary in patches.items())
 
         def pickled(places: Collection[Path]) -> bytes:
             packer = _ChangePacker(changed, ours, theirs, originals, job)
@@ -72,13 +94,23 @@ class Changes:
                     raise _cannot_send([path], f"it cannot be pickled ({name_error(error)})") from error
             raise
 
-    def apply(self, device: torch.device, job: Unpacker | None) -> None:
-        """All values are unpickled before any is put in place, so those that refer to an original still find it."""
+    def apply(
+        self, device: torch.device, originals: dict[Original, Any], job: Unpacker | None, is_strict: bool
+    ) -> None:
+        """Put the values in place, once all are unpickled.
+
+        Args:
+            device: For tensors that were on an accelerator.
+            originals: What earlier changes have replaced in this process. These changes are added.
+            job: What has unpickled the job.
+            is_strict: Whether this process is known to lack the values, so that finding one in place is a fault.
+        """
         before = {path: _value_or_none(path) for path in self.assigned}
+        originals.update(((path, identity(old)), old) for path, old in before.items() if callable(unwrapped(old)))
         try:
-            values = _ChangeUnpacker(self.values, device, job).load()
+            values = _ChangeUnpacker(self.values, device, originals, job).load()
             for (path, is_filled), value in zip(self.assigned.items(), values, strict=True):
-                if callable(value) and value is before[path]:
+                if is_strict and callable(value) and value is before[path]:
                     raise _cannot_send([path], "it is pickled by a name, which on a rank leads to the original")
                 _assign(path, value, is_filled)
             for path, first in self.aliases.items():
@@ -116,16 +148,16 @@ class _ChangePacker(Packer):
     def is_patch(self, function: FunctionType) -> bool:
         return home_of(function) in self._changed or super().is_patch(function)
 
-    def persistent_id(self, obj: Any) -> Path | int | None:
+    def persistent_id(self, obj: Any) -> tuple[Path, str | None] | int | None:
+        """A place, with the `identity` of the original if that is meant, or else a position in the job."""
         place = self._ours.places.get(id(obj))
         if place and not _is_below(place, self._changed) and node_at(self._theirs, place):
-            return place
-        if callable(obj):
-            # A wrapper holds the function whose place it has taken.
-            name = identity(obj)
-            places = (self._originals.get(f"{kind}{name}") for kind in ("", "staticmethod of ", "classmethod of "))
-            if (place := next(filter(None, places), None)) and look_up(place) is not obj and not name.endswith(" "):
-                return place
+            return place, None
+        # A wrapper holds the function whose place it has taken, and the end of a patch puts that back.
+        if callable(obj) and type(obj) is not staticmethod and not (name := identity(obj)).endswith(" "):
+            for original in (name, f"staticmethod of {name}", f"classmethod of {name}"):
+                if original in self._originals:
+                    return self._originals[original], original
             if type(obj) is FunctionType and home_of(obj) in self._changed:
                 return None
         return self._in_job.get(id(obj))
@@ -141,12 +173,15 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 
 class _ChangeUnpacker(Unpacker):
-    def __init__(self, data: bytes, device: torch.device, job: Unpacker | None) -> None:
+    def __init__(self, data: bytes, device: torch.device, originals: dict[Original, Any], job: Unpacker | None) -> None:
         super().__init__(*split_bytes(data), device)
+        self._originals = originals
         self._in_job = {} if job is None else job.memo.copy()
 
-    def persistent_load(self, reference: Path | int) -> Any:
-        value: Any = self._in_job[reference] if isinstance(reference, int) else look_up(reference)
+    def persistent_load(self, reference: Any) -> Any:
+        if isinstance(reference, int):
+            return self._in_job[reference]
+        value = self._originals[reference] if reference in self._originals else look_up(reference[0])
         return value.__func__ if type(value) in (staticmethod, classmethod) else value
 
 

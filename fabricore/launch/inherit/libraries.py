@@ -120,7 +120,10 @@ def _search(name: str, module: object) -> Search:
 
 def _suspect(path: Path, value: Any) -> Suspect | None:
     module, key, origin = str(path[0]), path[-1], origin_of(value)
-    if origin is None or origin in _HARMLESS or (package := origin.partition(".")[0]) in TOOLS:
+    if origin not in sys.modules:
+        # Code from `exec` or `runpy`, which is also how mocks with `autospec` are made.
+        return Suspect(path, identity(value), "__main__", must_replace=True) if callable(unwrapped(value)) else None
+    if origin in _HARMLESS or (package := origin.partition(".")[0]) in TOOLS:
         return None
     inner = unwrapped(value)
     if origin in ("__main__", "unittest.mock") or (origin != module and is_users(origin)):

@@ -94,8 +94,18 @@ class LoggingState:
             getattr(warnings.showwarning, "__module__", None) == "logging",
         )
 
-    def apply(self, watcher: ImportWatcher) -> None:
+    @staticmethod
+    def outline() -> object:
+        """It is quicker to get than the state, and differs whenever that does."""
+        loggers = [
+            (each.level, each.propagate, each.disabled, each.filters[:], each.handlers[:]) for each in _all_loggers()
+        ]
+        levels = [handler.level for *_, handlers in loggers if handlers for handler in handlers]
+        return loggers, levels, logging.root.manager.disable, warnings.showwarning
+
+    def apply(self, watcher: ImportWatcher, console: str) -> None:
         """Configure this process. May be repeated with a later state."""
+        _channel.console = console
         logging.disable(self.disabled_up_to)
         for level, name in self.level_names.items():
             logging.addLevelName(level, name)
@@ -194,6 +204,7 @@ class _Channel:
     """A process's connection to the console. A fork, such as a loader worker, makes its own."""
 
     def __init__(self) -> None:
+        self.console = ""
         self.reset()
         os.register_at_fork(after_in_child=self.reset)
 
@@ -206,7 +217,7 @@ class _Channel:
     def send(self, record: Record) -> None:
         with self._lock:
             # The connection is taken out meanwhile, so that nothing follows a message which an interrupt has cut.
-            connection, self._connection = self._connection or connect(), None
+            connection, self._connection = self._connection or connect(self.console), None
             if connection is None:
                 return
             with contextlib.ExitStack() as stack, contextlib.suppress(ConnectionError):

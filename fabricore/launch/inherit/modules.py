@@ -15,6 +15,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ from fabricore.launch.console.messages import connect
 from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.imports import ImportWatcher
 from fabricore.launch.inherit import libraries
-from fabricore.launch.inherit.changes import ADVICE, Changes
+from fabricore.launch.inherit.changes import ADVICE, Changes, Original
 from fabricore.launch.inherit.fresh import FreshImport, record_version, versions
 from fabricore.launch.inherit.libraries import Suspect
 from fabricore.launch.inherit.process import ProcessEnv
@@ -79,6 +80,8 @@ class CallersModules:
         self._current: dict[str, Snapshot] = {}
         self._given: dict[str, Snapshot] = {}
         self._fresh: dict[str, list[Node | str]] = {}
+        self._given_before: dict[str, Snapshot] = {}
+        self._originals: dict[str, Path] = {}
 
     def capture(self) -> Survey:
         self._searches = searches = libraries.search_all()
@@ -106,10 +109,14 @@ class CallersModules:
             if not old.watch.is_unchanged():
                 new = given[key] = Snapshot({name: keys for name, keys in old.scope.items() if name in sys.modules})
                 if paths := [path for path in differences(new.root, old.root) if len(path) > 1]:
-                    changes.append(Changes.capture(paths, new, old.root, {}, self.job))
-        self._given = given
+                    changes.append(Changes.capture(paths, new, old.root, {}, self._originals, self.job))
+        self._given_before, self._given = self._given, given
         has_news = len(sys.modules) != self._module_count
         return self._survey(list(filter(is_users, list(sys.modules))), {}, set()) if has_news else None, changes
+
+    def repeat_news(self) -> None:
+        """A rank has failed before it took the last news over, so the next ones must tell it again."""
+        self._given |= self._given_before
 
     def answer(self, question: Question) -> Changes | FabricoreError | FreshImport:
         """A `FreshImport` is no answer yet. Run it, pass its result to `add_fresh`, and ask again."""
@@ -131,7 +138,7 @@ class CallersModules:
                 return FreshImport(ProcessEnv.capture(), self._prepare, modules, question.scope)
         try:
             job = self.job if question.has_job else None
-            return Changes.capture(changed, ours, question.values, question.patches, job)
+            return Changes.capture(changed, ours, question.values, question.patches, self._originals, job)
         except UnpicklableArgumentError as error:
             return error
 
@@ -181,9 +188,10 @@ class RanksModules:
         job: What has unpickled the job that this rank is running.
     """
 
-    def __init__(self, watcher: ImportWatcher, device: torch.device) -> None:
+    def __init__(self, watcher: ImportWatcher, device: torch.device, console: str) -> None:
         self.job: Unpacker | None = None
-        self._watcher, self._device = watcher, device
+        self._watcher, self._device, self._console = watcher, device, console
+        self._originals: dict[Original, Any] = {}
         self._users: dict[str, str] = {}
         self._suspects: dict[str, bytes] = {}
         self._unfinished = {"__main__"}
@@ -210,12 +218,16 @@ class RanksModules:
         paths = (*changes.assigned, *changes.deleted, *changes.aliases)
         for name in {str(path[0]) for path in paths}:
             importlib.import_module(name)
-        changes.apply(self._device, self.job)
+        # The rank may have them from the same edit that the caller has reloaded.
+        changes.apply(self._device, self._originals, self.job, is_strict=False)
 
     def catch_up(self, names: list[str]) -> None:
         """Ask about these modules, which have just been imported or run again."""
         users = [name for name in names if name in self._users and file_of(sys.modules.get(name)) == self._users[name]]
         self._imported |= dict.fromkeys(users)
+        self._originals = {
+            original: value for original, value in self._originals.items() if original[0][0] not in users
+        }
         scope: dict[str, list[str] | None] = dict.fromkeys(users)
         patches = {}
         for name in names:
@@ -229,13 +241,13 @@ class RanksModules:
                 elif (rival := suspect.rival()) is not None:
                     patches[suspect.path] = rival
         # Without a console, this is a descendant of a launch that is over.
-        if (scope or patches) and (connection := connect()) is not None:
+        if (scope or patches) and (connection := connect(self._console)) is not None:
             with connection:
                 send(connection, Question(scope, Snapshot(scope).root, patches, list(self._imported), bool(self.job)))
                 answer = receive(connection)
             if isinstance(answer, FabricoreError):
                 raise answer
-            answer.apply(self._device, self.job)
+            answer.apply(self._device, self._originals, self.job, is_strict=True)
 
     def _differing(self, name: str) -> list[Suspect]:
         if name not in self._suspects or not contents_of(sys.modules.get(name)):

@@ -17,6 +17,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from fabricore._utils.env import read_variable
+from fabricore._utils.python_compat import raw_environment
 from fabricore.control.peers import usable_cores
 
 
@@ -56,6 +57,11 @@ class ProcessEnv:
             sys.dont_write_bytecode,
             notebook_cells(),
         )
+
+    @staticmethod
+    def outline() -> object:
+        """It is quicker to get than all of this, and differs whenever there are `ProcessNews`."""
+        return raw_environment(), working_directory(), sys.path[:], list(linecache.cache)
 
     def apply(self) -> None:
         for name in os.environ.keys() - self.environment.keys():

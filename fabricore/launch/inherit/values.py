@@ -109,7 +109,7 @@ class Snapshot:
             return self._contents(value, path)
         except Exception:
             self._unpicklable += 1
-            return Node(_name_of(cls))
+            return Node(_name_of(cls), "unpicklable")
 
     def _contents(self, value: Any, path: Path) -> Node:
         cls = type(value)

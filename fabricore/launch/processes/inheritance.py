@@ -45,6 +45,7 @@ class Inheritance:
         self._residents = (job.args[0], job.member)
         self._handlers: dict[int, logging.Handler] = {}
         self._logging = LoggingState.capture(self._handlers)
+        self._outlines: tuple[object, object] = None, None
         # The script's functions that the ranks have, by name, and the classes that results may name by token.
         self._functions: dict[str, FunctionType] = {}
         self._classes: set[type] = set()
@@ -59,13 +60,15 @@ class Inheritance:
         payload = pack_job(job, self._residents, self._edited_functions())
         self.modules.job = payload.packer
         survey, changes = (None, []) if self._is_for_forks else self.modules.capture_news()
-        process_env, self.process_env = self.process_env, ProcessEnv.capture()
-        logs, self._logging = self._logging, LoggingState.capture(self._handlers)
-        news, new_logs = (
-            ProcessNews.between(process_env, self.process_env),
-            None if logs == self._logging else self._logging,
-        )
-        return Run(True, *self._definitions(payload), news, new_logs, survey, changes), payload
+        news = logs = None
+        before, self._outlines = self._outlines, (ProcessEnv.outline(), LoggingState.outline())
+        if self._outlines[0] != before[0]:
+            process_env, self.process_env = self.process_env, ProcessEnv.capture()
+            news = ProcessNews.between(process_env, self.process_env)
+        if self._outlines[1] != before[1]:
+            logs, earlier = LoggingState.capture(self._handlers), self._logging
+            self._logging, logs = logs, None if logs == earlier else logs
+        return Run(True, *self._definitions(payload), news, logs, survey, changes), payload
 
     def _definitions(self, payload: Payload | None) -> tuple[ModuleFiles, list[str]]:
         if payload is None:

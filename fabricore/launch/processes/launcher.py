@@ -344,6 +344,8 @@ class LastingProcesses:
         processes, supervisor = self._processes, self._processes.supervisor
         processes.run(deferred, run, payload)
         error, loads, needs_recovery = None, supervisor.results, supervisor.needs_recovery
+        if supervisor.lacks_changes:
+            self._inheritance.modules.repeat_news()
         if not supervisor.is_ending:
             error = supervisor.error()
             supervisor.forget_run()

@@ -85,3 +85,5 @@ class RunEnded:
     # What the fork server can import ahead of the next launch, and the result of `unpatched_libraries`.
     imported: list[str] = field(default_factory=list)
     unpatched: list[str] = field(default_factory=list)
+    # Whether it has failed before it had taken over the `changes` of the run.
+    lacks_changes: bool = False

@@ -80,6 +80,7 @@ class Supervisor:
         is_ending: Whether the ranks are to exit.
         is_terminating: Whether SIGTERM has been forwarded to them.
         unpatched: What they have reported under that name.
+        lacks_changes: The same, for this run.
         output: Forwards what they print.
         console: Serves their debuggers and `display`.
     """
@@ -108,7 +109,7 @@ class Supervisor:
         """Drop the outcome of a run, once it has been read."""
         self.results: list[Callable[[torch.device], Unpacker]] = []
         self.failed_at: float | None = None
-        self.needs_recovery = self._has_warned = False
+        self.needs_recovery = self.lacks_changes = self._has_warned = False
         self._failures: list[RankFailure] = []
         # A failure that the caller has found, and that no rank reports.
         self._caller_error: BaseException | None = None
@@ -409,6 +410,7 @@ class Supervisor:
         self.needs_recovery |= message.group_aborted
         self._reaper.preload |= dict.fromkeys(message.imported)
         self.unpatched.update(message.unpatched)
+        self.lacks_changes |= message.lacks_changes
         if (event := message.rank_exit) is not None and message.failure is not None:
             if message.is_last or self.busy:
                 self._store.monitor.post(event, patience=0)

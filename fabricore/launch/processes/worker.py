@@ -33,6 +33,7 @@ from fabricore.control.watchdog import add_forced_stacks
 from fabricore.errors import DesyncError, SerializationError, UsageError
 from fabricore.launch import signals
 from fabricore.launch.console import debugger, display
+from fabricore.launch.console.messages import ADDRESS
 from fabricore.launch.failures import failure_of, is_connection_error
 from fabricore.launch.forkserver import preload
 from fabricore.launch.forkserver.messages import receive, send
@@ -138,7 +139,8 @@ class _Worker:
         self._modules_at_start = len(sys.modules)
         self._module_files: ModuleFiles = {}
         self._watcher = ImportWatcher()
-        self._modules = RanksModules(self._watcher, spec.device)
+        self._modules = RanksModules(self._watcher, spec.device, spec.variables[ADDRESS])
+        self._lacks_changes = False
         self._unpatched: list[str] = []
         self._edited = EditedModules()
 
@@ -172,6 +174,7 @@ class _Worker:
             if spec.prepare is not None:
                 spec.prepare()
         job = self.first_job = self._take_over(run, load)
+        self._configure_logging(run)
         spec.torch_state.apply(spec.device, self._watcher)
         job.member.setup_environment()
         if spec.has_shell:
@@ -201,6 +204,7 @@ class _Worker:
         load, packed, failure = receive_packed(self._control), None, None
         world.begin_run()
         try:
+            self._configure_logging(run)
             packed = interrupts.call(lambda: self._call(self._take_over(run, load)))
         except BaseException as error:
             if isinstance(error, signals.Terminated) or os.getpid() != self._pid or World.current() is not world:
@@ -212,7 +216,8 @@ class _Worker:
         self._modules.job = None
         self._edited.add_new()
         rank_exit = world.end_run(None if failure is None else failure.rank_exit)
-        self._report(RunEnded(packed is not None, failure, rank_exit, any_communicator_aborted()), packed)
+        is_aborted = any_communicator_aborted()
+        self._report(RunEnded(bool(packed), failure, rank_exit, is_aborted, lacks_changes=self._lacks_changes), packed)
 
     def _take_over(self, run: Run, load: Callable[[torch.device], Unpacker] | None) -> Job:
         """Unpickle the job, and get what the caller has set in the modules which that imports."""
@@ -220,6 +225,7 @@ class _Worker:
         self._module_files.update(run.module_files)
         if run.process_news is not None:
             run.process_news.apply(self.spec.variables)
+        self._lacks_changes = bool(run.changes)
         with self._watcher.held():
             if run.survey is not None:
                 self._modules.add(run.survey)
@@ -235,10 +241,13 @@ class _Worker:
                     classes.share(its_classes)
             for changes in run.changes:
                 self._modules.apply(changes)
-        if run.logging is not None:
-            run.logging.apply(self._watcher)
+            self._lacks_changes = False
         assert isinstance(job, Job)
         return job
+
+    def _configure_logging(self, run: Run) -> None:
+        if run.logging is not None:
+            run.logging.apply(self._watcher, self.spec.variables[ADDRESS])
 
     def _call(self, job: Job) -> PackedObject | None:
         """Call the function, and pickle the results that the caller wants from this rank."""
