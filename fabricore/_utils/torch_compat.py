@@ -452,9 +452,9 @@ def restart_iterator(iterator: Any, loader: Any) -> None:
     iterator._reset(loader)
 
 
-def stream_has_ended(iterator: Any) -> bool:
-    """Whether an iterator without workers met the end of its dataset while it filled the last batch."""
-    return bool(iterator._dataset_fetcher.ended)
+def next_in_process(iterator: Any) -> Any:
+    """`next` of torch's iterator without workers, whose profiler range is a sixth of a small batch even if unused."""
+    return next(iterator) if torch._C._autograd._profiler_enabled() else iterator._next_data()
 
 
 def set_worker_dataset(dataset: Any) -> None:

@@ -5,6 +5,8 @@ log how it has left each loop. A loop in which the ranks talked to each other wa
 epoch only if every rank has noted the same of it.
 """
 
+import itertools
+
 from fabricore._utils.poll import poll
 from fabricore.collectives.communicator import Communicator
 from fabricore.control.events import COLLECTIVES, Claim
@@ -29,7 +31,7 @@ class EpochAgreement:
 
     def calls(self) -> int:
         """Its calls of any kind, on any group."""
-        return sum([sum(numbers.values()) for numbers in list(self._monitor.sequence_numbers.values())])
+        return sum(map(sum, map(dict.values, list(self._monitor.sequence_numbers.values()))))
 
     def _name(self, epoch: int, clock: int, is_finished: bool) -> str:
         return f"{self._key}/{epoch}/{clock}/{'finished' if is_finished else 'cut'}"
@@ -42,24 +44,26 @@ class EpochAgreement:
             self._monitor.post(Claim(f"{self._name(epoch, clock, is_finished)}/{rank}", rank), patience=0)
 
     def was_common(self, epoch: int, clock: int, is_finished: bool) -> bool:
-        """Whether all ranks have left this loop in this way. All that ask get the same answer."""
+        """Whether all ranks have left this loop in this way.
+
+        A rank that gives up waiting claims the answer. That holds unless all notes come before it in the log, so all
+        ranks that ask get the same one.
+        """
         name, claims = self._name(epoch, clock, is_finished), self._monitor.claims
         if self._communicator.is_closed:
             return True
-        if name not in claims:
-            others = {self._name(epoch, at, how) for at in (clock, self.clock()) for how in (False, True)} - {name}
-            has_timed_out = not self._wait(name, others)
-            if self._missing(name):
-                # What a rank had noted before it went on is in the log, and may not have been read yet.
-                self._monitor.post(Claim(f"{self._key}/asked", 0))
+        has_timed_out = not self._wait(name, epoch, clock)
+        if self._missing(name):
             # A rank that has finished a loop is ahead of slower ones far more often than it is alone.
-            is_common = not self._missing(name) or (has_timed_out and is_finished)
-            return bool(self.claim(name, is_common))
-        return bool(claims[name])
+            self._monitor.post(Claim(name, has_timed_out and is_finished))
+        elif name not in claims:
+            return True
+        earlier = set(itertools.takewhile(name.__ne__, list(claims)))
+        return bool(claims.get(name, True)) or all(f"{name}/{rank}" in earlier for rank in self._communicator.ranks)
 
     def claim(self, name: str, value: int) -> int:
         """The value of the first rank to claim `name`."""
-        key = name if name.startswith(self._key) else f"{self._key}/{name}"
+        key = f"{self._key}/{name}"
         if key not in self._monitor.claims and not self._communicator.is_closed:
             self._monitor.post(Claim(key, value))
         return self._monitor.claims.get(key, value)
@@ -67,14 +71,13 @@ class EpochAgreement:
     def _missing(self, name: str) -> list[int]:
         return [rank for rank in self._communicator.ranks if f"{name}/{rank}" not in self._monitor.claims]
 
-    def _wait(self, name: str, other_names: set[str]) -> bool:
+    def _wait(self, name: str, epoch: int, clock: int) -> bool:
         """Until all ranks have noted `name`, or one has gone on without. Returns false after a timeout."""
         monitor, communicator = self._monitor, self._communicator
+        other_names = {self._name(epoch, at, how) for at in (clock, self.clock()) for how in (False, True)} - {name}
         replies: StatusReplies | None = None
-        seconds, next_request = (
-            min(_LONGEST_WAIT_SECONDS, communicator.timeout * _SHARE_OF_TIMEOUT),
-            _STATUS_EVERY_SECONDS,
-        )
+        seconds = min(_LONGEST_WAIT_SECONDS, communicator.timeout * _SHARE_OF_TIMEOUT)
+        next_request = _STATUS_EVERY_SECONDS
         try:
             for waited in poll(_FIRST_POLL_SECONDS, max_interval=_LONGEST_POLL_SECONDS, timeout=seconds):
                 communicator.check_usable()

@@ -1,5 +1,6 @@
 """Deciding how a loader is divided, by comparing what the ranks' probes have found."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +13,7 @@ from fabricore.collectives.communicator import Communicator
 from fabricore.control.fingerprint import Call
 from fabricore.data import libraries, probes
 from fabricore.data.checksums import checksum_of_indices
-from fabricore.data.indexed import IndexFeed, subsets_in
+from fabricore.data.indexed import IndexFeed, is_plain, subsets_in
 from fabricore.data.order import merge, parts_of
 from fabricore.data.probes import Fields, StreamReport
 from fabricore.data.stream import StreamFeed
@@ -25,7 +26,9 @@ SETUP = Call(
     order_hint="Every rank sets up a loader that is to be divided. For one that only some ranks use, pass "
     "use_distributed_sampler=False.",
 )
-_COMPARED_INDICES = 1024  # Samplers that agree on so many of their first indices are taken to agree on all.
+_COMPARED_INDICES = 1 << 14  # Samplers that agree on so many first indices of two epochs are taken to agree on all.
+_COMPARED_SAMPLES = 32
+_COMPARED_PLAIN_SAMPLES = 1024  # Of a list or tensor, whose samples cost nothing to load.
 _LONGEST_ORDER = 1 << 20  # So much is compared of a sampler over a dataset without a length.
 _IF_OWN = "If each rank is meant to have its own, pass use_distributed_sampler=False to `setup_dataloaders`."
 
@@ -79,6 +82,22 @@ def divide_indices(feed: IndexFeed, communicator: Communicator, seed: int, gener
         )
 
 
+def says_it_pads(feed: IndexFeed) -> bool:
+    """Whether a sampler that is built like torch's `DistributedSampler` makes more indices than there are samples."""
+    size = _length_of(feed.loader.dataset)
+    totals = [_number_called(part, ("total_size",)) or 0 for part in parts_of(feed.sampling.sampler)]
+    return size is not None and feed.sampling.distributed is None and max(totals) > size
+
+
+def remove_padding(feed: IndexFeed, communicator: Communicator, seed: int, generators: Any) -> None:
+    """For a loader that the user divides. Anything else that `divide_indices` would find is theirs to decide."""
+    division = feed.division
+    with contextlib.suppress(UsageError):
+        divide_indices(feed, communicator, seed, generators)
+    if feed.sampling.exchange != "merge":
+        feed.division, feed.sampling.exchange, feed.compares_orders = division, None, False
+
+
 def _number_called(sampler: Any, names: tuple[str, ...]) -> int | None:
     attributes = getattr(sampler, "__dict__", {}).items()
     return next((value for name, value in attributes if name.lstrip("_") in names and type(value) is int), None)
@@ -88,21 +107,25 @@ def _indices_in(items: list[Any], feed: IndexFeed) -> list[Any]:
     return [index for batch in items for index in batch] if feed.sampling.gives_batches else items
 
 
+def _count_compared(feed: IndexFeed) -> int:
+    return _COMPARED_PLAIN_SAMPLES if is_plain(feed.loader.dataset) else _COMPARED_SAMPLES
+
+
 def _examine_sampler(feed: IndexFeed, seed: int, generators: Any, size: int | None) -> _SamplerReport:
     sampling, shard = feed.sampling, feed.shard
     if sampling.distributed is not None:
-        size, count = len(sampling.distributed.dataset), probes.DATASET_SAMPLES
+        size, count = len(sampling.distributed.dataset), _count_compared(feed)
         # From both ends inwards, in case there is time for only a few.
         spread = sorted({(size - 1) * number // (count - 1) for number in range(count)}) if size else []
         return _SamplerReport(False, None, None, [*spread[:1], *spread[:0:-1]])
     places = [(_number_called(p, _COUNT_NAMES), _number_called(p, _INDEX_NAMES)) for p in parts_of(sampling.sampler)]
-    items = probes.probe_sampler(sampling, feed.loader.dataset, seed, generators, _COMPARED_INDICES)
+    items = probes.probe_sampler(sampling, feed.loader.dataset, seed, generators, _COMPARED_INDICES, epochs=2)
     indices = _indices_in(items, feed)
     return _SamplerReport(
         (shard.count, shard.index) in places,
         _length_of(sampling.sampler),
         checksum_of_indices(items),
-        indices[:: len(indices) // probes.DATASET_SAMPLES + 1],
+        indices[:: len(indices) // _count_compared(feed) + 1],
     )
 
 
@@ -236,7 +259,7 @@ def _compare_streams(feed: StreamFeed, communicator: Communicator, seed: int, is
         feed.division, feed.was_empty = ("shared", False) if is_asked else ("own", True)
         return
     if not differing:
-        feed.division, feed.compares_orders = "shared", True
+        feed.division, feed.compares_orders = "shared", not is_asked
         return
     if _overlap(orders):
         raise UsageError(

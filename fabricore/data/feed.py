@@ -234,9 +234,10 @@ class Epoch:
             record(progress)
         return progress
 
-    def is_at_first_step(self) -> bool:
-        """Whether the one batch that the loop has delivered is that of the order's first step in it."""
-        return bool(getattr(self._batches, "is_in_order", True))
+    @property
+    def is_in_order(self) -> bool:
+        """Whether `step` is as far into the order on all ranks. A subclass may have dropped batches on some."""
+        return bool(getattr(self._batches, "is_one_to_one", True))
 
     def close(self) -> None:
         """End the workers, unless they persist. `progress` can still be saved."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, get_worker_info
 
+from fabricore._utils import torch_compat
 from fabricore._utils.rng import derive_seed, seed_cpu
 from fabricore._utils.tree import Stateful
 from fabricore.collectives.communicator import Communicator
@@ -19,7 +20,7 @@ from fabricore.data.checksums import checksum, checksum_of_indices
 from fabricore.data.feed import Epoch, Feed, ReplacedAttributes
 from fabricore.data.order import DefaultSampler, SamplerSource, Sampling, exchanged, parts_of
 from fabricore.data.position import Layout, Place, Position, Progress
-from fabricore.data.randomness import GENERATORS, Draws, Isolation, RecordedDraws, SeededDraws
+from fabricore.data.randomness import GENERATORS, Draws, Isolation, RecordedDraws, SeededDraws, seed_quickly
 from fabricore.data.reader import SKIP_THE_REST, Reader
 from fabricore.data.set_epoch import Groups, has_set_epoch, set_epochs_in_worker
 from fabricore.data.share import DataShard, Share, Step
@@ -28,6 +29,7 @@ from fabricore.errors import UsageError
 from fabricore.training.seed import loop_randomness
 
 _SUBSET_SAMPLE = 1024  # So many of a `Subset`'s indices go into a checkpoint's checksum.
+_PLAIN_COLLATES = (data.default_collate, data.default_convert)
 
 # An index that torch's iterator has drawn, and whose batch it has not yet delivered: its number, step and place.
 _Pending = tuple[int, Step, Place]
@@ -157,13 +159,11 @@ def subsets_in(dataset: Any, most: int | None = None) -> int:
     return 0
 
 
-def cannot_draw(loader: DataLoader[Any]) -> bool:
-    """Whether loading a batch runs none of the user's code."""
-    dataset = loader.dataset
+def is_plain(dataset: Any) -> bool:
+    """Whether loading a sample runs none of the user's code."""
     while type(dataset) is data.Subset:
         dataset = dataset.dataset
-    is_plain = type(dataset) in (data.TensorDataset, Tensor, list, tuple, range)
-    return is_plain and loader.collate_fn in (data.default_collate, data.default_convert)
+    return type(dataset) in (data.TensorDataset, Tensor, list, tuple, range)
 
 
 class IndexEpoch(Epoch):
@@ -177,9 +177,10 @@ class IndexEpoch(Epoch):
         self._check_dataset()
         self._choose_order()
         self._draws = self._make_draws()
-        self._isolation = Isolation()
+        self._isolation = Isolation(seed_quickly)
         # Whether what is loaded in this process needs random numbers of its own.
-        self._isolates = (feed.is_divided or feed.shard.has_model_parallel_peers) and not cannot_draw(self.loader)
+        may_draw = not (is_plain(self.loader.dataset) and self.loader.collate_fn in _PLAIN_COLLATES)
+        self._isolates = may_draw and (feed.is_divided or feed.shard.has_model_parallel_peers)
         self._generators: list[Generator[Any, None, None]] = []
         self._outer: PassedOn | None = None
         self._offered: _DividedSampler | None = None
@@ -369,6 +370,7 @@ class IndexEpoch(Epoch):
                 batches.iterator = iter(loader)
         else:
             batches.iterator = self._new_iterator(origin, indices, **attributes)
+            batches.fetch = next if loader.num_workers else torch_compat.next_in_process
         if self._isolates and not loader.num_workers:
             batches.isolate(self._pass_seed())
         return batches
@@ -410,7 +412,7 @@ class IndexEpoch(Epoch):
         def take(pending: _Pending) -> None:
             number, step, place = pending
             if self._isolates:
-                self._isolation.seed(derive_seed(seed, number))
+                self._isolation.seed(seed + number)
             else:
                 outer.before_loading()
             outer.take(step, place)
@@ -453,11 +455,12 @@ class _Pass:
         self.place, self.number, self._ahead, self._overtakes = place, number, set(ahead), overtakes
         self.pending: collections.deque[_Pending] = collections.deque()
         self.step = Step()
+        self.fetch: Callable[[Any], Any] = next
         self._isolation: Isolation | None = None
 
     def isolate(self, seed: int) -> None:
         """Give each batch random numbers of its own, as it would get in a worker."""
-        self._isolation, self._seed = Isolation(), seed
+        self._isolation, self._seed = Isolation(seed_quickly), seed
 
     def __iter__(self) -> Iterator[Any]:
         return self
@@ -465,9 +468,9 @@ class _Pass:
     def __next__(self) -> Any:
         try:
             if self._isolation is None:
-                batch = next(self.iterator)
+                batch = self.fetch(self.iterator)
             else:
-                batch = self._isolation.call(derive_seed(self._seed, self.number + 1), next, self.iterator)
+                batch = self._isolation.call(self._seed + self.number + 1, self.fetch, self.iterator)
         except Exception:
             # torch's iterator goes on with the next batch after one that could not be loaded.
             if self.pending and not self._overtakes:

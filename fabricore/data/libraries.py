@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterDataPipe
+from torch.utils.data.graph import traverse_dps
+from torch.utils.data.graph_settings import get_all_graph_pipes
 
 
 def is_a(obj: Any, package: str, name: str) -> bool:
@@ -43,6 +45,10 @@ def _datasets_in(dataset: Any) -> list[Any]:
 
 def stream_divides_itself(dataset: Any) -> bool:
     """Whether an iterable dataset is known to give each rank other samples."""
+    pipes = get_all_graph_pipes(traverse_dps(dataset)) if isinstance(dataset, IterDataPipe) else []
+    # torch's iterator tells such a pipe its rank.
+    if any(hasattr(type(pipe), "apply_sharding") for pipe in pipes):
+        return True
     for part in _datasets_in(dataset):
         if is_a(part, "litdata", "StreamingDataset"):
             return True

@@ -20,6 +20,8 @@ from fabricore.errors import UsageError
 from fabricore.training.per_rank import RankStates, own_state
 from fabricore.training.seed import Rank, loop_randomness
 
+_FIRST_LATE_COMPARISON = 256  # The ranks compare their orders after this step, and then half as often each time.
+
 
 class _LastLoop(NamedTuple):
     """What a loader needs to take back its last loop, should the other ranks not have been in it."""
@@ -210,11 +212,14 @@ class _Batches:
 
     _epoch: Epoch | None = None
     _loop: Loop | None = None
+    # This rank's calls to others up to its last request for a batch.
+    _calls = 0
 
     def __init__(self, loader: FabricDataLoader) -> None:
         self._loader, self._loops, self._device = loader, loader._loops, loader.device
         self._agreement, self._is_for_cpu = loader._agreement, self._device == torch.device("cpu")
         self._seed: int | None = None
+        self._accelerator = None if loader._rank.root_device.type == "cpu" else loader._rank.root_device
         self._begin()
 
     def _begin(self) -> None:
@@ -238,6 +243,8 @@ class _Batches:
             while epoch.step.real_shards is not None and not self._takes_short_step(loop, epoch):
                 batch = next(epoch)
         except StopIteration:
+            if loop.delivered:
+                self._compare_orders(epoch, "end")
             self._end(loop)
             raise
         finally:
@@ -247,8 +254,8 @@ class _Batches:
             batch = move_to(batch, self._device)
         self._loops.advance(loop, epoch.step, batch)
         if self._seed is not None:
-            loop_randomness.seed(loop, self._loader._rank.root_device, self._seed + epoch.progress.batches)
-        if self._agreement is not None:
+            loop_randomness.seed(loop, self._accelerator, self._seed + epoch.progress.batches)
+        if loop.delivered == 1 and self._agreement is not None:
             self._calls = self._agreement.calls()
         return batch
 
@@ -286,23 +293,22 @@ class _Batches:
             # Another loop over this loader has come in between, as to look at one batch.
             self._take_over(epoch)
         if (agreement := self._agreement) is not None:
-            loop.steps_with_calls += agreement.calls() != self._calls
-            if loop.delivered == 1:
-                self._compare_orders(agreement, epoch)
+            before, self._calls = self._calls, agreement.calls()
+            loop.steps_with_calls += self._calls != before
+            if loop.delivered == 1 or (loop.delivered >= _FIRST_LATE_COMPARISON and loop.delivered.bit_count() == 1):
+                self._compare_orders(epoch, epoch.progress.batches)
 
-    def _compare_orders(self, agreement: EpochAgreement, epoch: Epoch) -> None:
-        """Set-up has seen only the first epoch. This comes after the first step, which a rank may look at alone."""
-        feed = epoch.feed
-        # A subclass may have dropped batches on some ranks.
-        if feed.compares_orders and epoch.is_at_first_step():
-            mine = epoch.step.order
-            name = f"order/{epoch.position.epoch}/{epoch.progress.loop_seed}/{self._last.clock}/{epoch.told}"
-            if agreement.claim(f"{name}/{epoch.progress.batches}", mine) != mine:
-                raise UsageError(
-                    f"The ranks divide this loader, but in epoch {epoch.position.epoch} it gives them different "
-                    "orders, so samples would be repeated and missed. Let the order of its sampler or stream depend "
-                    "only on a common seed and `set_epoch`, or pass use_distributed_sampler=False and divide it there."
-                )
+    def _compare_orders(self, epoch: Epoch, where: int | str) -> None:
+        """Set-up has seen only how the orders begin. Not before the first step, which a rank may look at alone."""
+        if self._agreement is None or not epoch.feed.compares_orders or not epoch.is_in_order:
+            return
+        name = f"order/{epoch.position.epoch}/{epoch.progress.loop_seed}/{self._last.clock}/{epoch.told}/{where}"
+        if self._agreement.claim(name, epoch.step.order) != epoch.step.order:
+            raise UsageError(
+                f"The ranks divide this loader, but in epoch {epoch.position.epoch} it gives them different orders, so "
+                "samples are repeated and missed. Let the order of its sampler or stream depend only on a common seed "
+                "and `set_epoch`, or divide it there and pass use_distributed_sampler=False."
+            )
 
     def _takes_short_step(self, loop: Loop, epoch: Epoch) -> bool:
         if loop.takes_filler_step(self._loops.may_end_early):

@@ -8,7 +8,7 @@ the ranks do not talk in each step, they get nothing. Any other loop would count
 import collections
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -46,6 +46,8 @@ class Loop:
         self.sizes: set[int | None] = set()
         self.step = Step()
         self.has_had_filler = False
+        # What is left of the last batch once the loop has ended, if that was a list of tensors.
+        self.first_field: Callable[[], Tensor | None] = lambda: None
         # How many batches it had delivered when `gather_for_metrics` or `backward` was first called.
         self.first_gather = self.first_backward = 0
         # In how many of its steps this rank has talked to others.
@@ -127,6 +129,8 @@ class OpenLoops:
     def remove(self, loop: Loop) -> None:
         if self._last_batch.pop(loop, None) is not None:
             self.closed.append(loop)
+        if loop.batches and type(batch := loop.batches[-1][0]) is list and batch and isinstance(batch[0], Tensor):
+            loop.first_field = weakref.ref(batch[0])
         if not loop.has_had_filler:
             loop.batches.clear()
 
@@ -227,6 +231,8 @@ def _lockstep(communicator: Communicator, loops: OpenLoops, items: Iterator[T], 
                 break
             yield None if item is _END else item
         for loop in (*ended, *loops.advanced_since(batches)):
+            # Its steps were common ones, however few.
+            loop.steps_with_calls += 1
             loop.end_epoch()
     finally:
         hook.remove()

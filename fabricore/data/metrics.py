@@ -108,7 +108,11 @@ def _is_record(data: Any, loops: Sequence[Loop]) -> bool:
         return False
     if not all(_is_strings(field) or (isinstance(field, Tensor) and field.ndim > 0) for field in data):
         return False
-    is_batch = any(batch is data for loop in loops if loop.has_default_collate for batch, _ in loop.batches)
+    is_batch = any(
+        loop.first_field() is data[0] or any(batch is data for batch, _ in loop.batches)
+        for loop in loops
+        if loop.has_default_collate
+    )
     is_mixed = len({type(field) is tuple for field in data}) > 1
     sizes = set().union(*(loop.sizes for loop in loops))
     fits_no_batch = None not in sizes and len(data) not in sizes and all(len(field) in sizes for field in data)

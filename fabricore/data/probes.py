@@ -26,10 +26,10 @@ from fabricore.data.randomness import GENERATORS, changed_since, get_states, see
 from fabricore.data.set_epoch import has_set_epoch
 from fabricore.data.stream import Opened, StreamFeed
 
-DATASET_SAMPLES = 32
 _STREAM_SAMPLES = 256
 _SLOW_SECONDS = 1.0  # After so long, a few samples will do.
 _FEWEST_SAMPLES = 4
+_MOST_WRAPPERS = 8  # Datasets may refer to each other.
 
 # A checksum for each field of a sample.
 Fields = tuple[int, ...]
@@ -65,6 +65,7 @@ def _ask(probe: InWorker, loader: DataLoader[Any], workers: int, request: Any, s
 class _DatasetProbe(InWorker):
     def __getitem__(self, request: tuple[list[Any], int]) -> list[tuple[Fields, Fields]]:
         indices, seed = request
+        self.dataset = _scratch_copy(self.dataset)
         return [(self._load(index, seed), self._load(index, seed)) for index in _until_slow(indices)]
 
     def _load(self, index: Any, seed: int) -> Fields:
@@ -74,6 +75,25 @@ class _DatasetProbe(InWorker):
             has_batches_only = type(self.dataset).__getitem__ is Dataset.__getitem__
             return checksums_of_fields(self.dataset.__getitems__([index]) if has_batches_only else self.dataset[index])
         return ()
+
+
+def _scratch_copy(dataset: Any, depth: int = 0) -> Any:
+    """A copy that shares the data, and keeps to itself what loading counts, caches or opens."""
+    # A copy's `__del__` might close a file that both hold.
+    if not hasattr(dataset, "__dict__") or hasattr(dataset, "__del__") or depth > _MOST_WRAPPERS:
+        return dataset
+    try:
+        scratch = object.__new__(dataset.__class__)
+    except TypeError:
+        return dataset
+    for name, value in vars(dataset).items():
+        if isinstance(value, Dataset):
+            value = _scratch_copy(value, depth + 1)
+        elif type(value) in (list, dict, set):
+            value = value.copy()
+        vars(scratch)[name] = value
+    # Slots are not among those attributes.
+    return dataset if any(getattr(cls, "__slots__", None) for cls in type(dataset).__mro__) else scratch
 
 
 def probe_dataset(loader: DataLoader[Any], indices: list[Any], seed: int) -> list[tuple[Fields, Fields]]:
@@ -143,10 +163,12 @@ def probe_stream(feed: StreamFeed, seed: int) -> list[StreamReport]:
     groups = feed.epoch_groups()
     epochs = feed.epochs.tell(groups, 0, feed.epochs.state_dict(groups)["users"])
     start, was_one_shot = feed.source().start(), is_one_shot(loader.dataset)
+    attributes = getattr(loader.dataset, "__dict__", {})
+    before = dict(attributes)
     count = max(_STREAM_SAMPLES // max(loader.num_workers, 1), 4 * _FEWEST_SAMPLES)
     reports: list[StreamReport] = _ask(probe, loader, loader.num_workers, (seed, feed.keeps_users_seeds, count), seed)
     if not loader.num_workers:
-        feed.opened = Opened(start, *probe.opened, dict(getattr(loader.dataset, "__dict__", {})), epochs)
+        feed.opened = Opened(start, *probe.opened, before, dict(attributes), epochs)
         # Samples that had other random numbers than the epoch gives them could not be read again after a resume.
         if reports[0].has_failed or not reports[0].samples or (reports[0].draws and not was_one_shot):
             feed.drop_opened()
@@ -156,8 +178,13 @@ def probe_stream(feed: StreamFeed, seed: int) -> list[StreamReport]:
 # Samplers
 
 
-def probe_sampler(sampling: Sampling, dataset: Any, seed: int, generators: Any, most: int) -> list[Any]:
-    """The sampler's first items when it has rank 0's seeds, with up to about `most` indices. It is not advanced."""
+def probe_sampler(
+    sampling: Sampling, dataset: Any, seed: int, generators: Any, most: int, epochs: int = 1
+) -> list[Any]:
+    """The sampler's first items of these epochs, with up to about `most` indices of each.
+
+    It gets rank 0's seeds, and is not advanced.
+    """
     original = sampling.sampler
     with _without_trace():
         seed_cpu(seed)
@@ -173,10 +200,13 @@ def probe_sampler(sampling: Sampling, dataset: Any, seed: int, generators: Any, 
             # One that cannot be copied makes one more pass, on all ranks alike.
             with contextlib.suppress(Exception):
                 trial = copy.deepcopy(original, {id(value): value for value in shared})
-                for part in filter(has_set_epoch, parts_of(trial)):
-                    part.set_epoch(0)
             generators_of(trial).set(generators)
-        return _first_items(iter(trial), sampling.gives_batches, most)
+        items = []
+        for epoch in range(1 if trial is original else epochs):
+            for part in filter(has_set_epoch, () if trial is original else parts_of(trial)):
+                part.set_epoch(epoch)
+            items += _first_items(iter(trial), sampling.gives_batches, most)
+        return items
 
 
 def _first_items(iterator: Iterator[Any], has_batches: bool, most: int) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from fabricore._utils.rng import GENERATOR_TYPES, derive_seed, generator_state, set_generator_state
+from fabricore._utils.rng import GENERATOR_TYPES, derive_seed, generator_state, seed_cpu, set_generator_state
 
 T = TypeVar("T")
 
@@ -84,10 +84,19 @@ class OwnGenerators:
             set_generator_state(self._generators[name], states[name])
 
 
+def seed_quickly(seed: int) -> None:
+    """Like `seed_cpu`, for seeds that count up. NumPy takes a single word five times as fast."""
+    random.seed(seed)
+    # With torch's word it would draw torch's numbers.
+    np.random.seed(~seed & 0xFFFFFFFF)
+    torch.default_generator.manual_seed(seed)
+
+
 class Isolation:
     """Lends the global generators to code that must get its own numbers, and leave no trace in them."""
 
-    def __init__(self) -> None:
+    def __init__(self, seed_all: Callable[[int], None] = seed_cpu) -> None:
+        self._seed_all = seed_all
         # NumPy's state takes ten times as long to read and write as to seed, so its bit generator is swapped.
         self._bits = np.random.MT19937(0)
         self._outer: tuple[Any, Any, Any] | None = None
@@ -95,9 +104,9 @@ class Isolation:
     def seed(self, seed: int) -> None:
         """Begin the loan, or go on with it from a new seed."""
         if self._outer is None:
-            self._outer = random.getstate(), _np_random.get_bit_generator(), torch.get_rng_state()
+            self._outer = random.getstate(), _np_random.get_bit_generator(), torch.default_generator.get_state()
             _np_random.set_bit_generator(self._bits)
-        seed_generators(seed)
+        self._seed_all(seed)
 
     def end(self) -> None:
         if self._outer is not None:

@@ -10,6 +10,7 @@ the same as before. If a state fails that test, as one does that leaves out a sh
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -181,11 +182,8 @@ class Reader:
             self._head, self._iterator = self._source.open()
         iterator, block, self._head = self._iterator, self._head[: self._block_size], self._head[self._block_size :]
         # Not `islice`, which calls `__iter__` again and so rewinds a dataset that is its own iterator.
-        try:
-            for _ in range(self._block_size - len(block)):
-                block.append(next(iterator))
-        except StopIteration:
-            self.has_ended = True
+        block += map(next, itertools.repeat(iterator, self._block_size - len(block)))
+        self.has_ended = len(block) < self._block_size
         if not block:
             return
         items, blocks, total = self._read

@@ -122,7 +122,8 @@ class LoaderSetup:
                 seed = chosen_seed() or 0
                 sampling.distributed = DefaultSampler(feed.loader.dataset, shard.count, shard.index, shuffle, seed)
                 feed.epochs.watch(feed.epoch_groups())
-        if not divides or feed.is_alone:
+        only_unpads = not divides and feed.shard.count == shard.count > 1 and division.says_it_pads(feed)
+        if not (divides or only_unpads) or feed.is_alone:
             return
         # Ranks are often seeded differently, and shards of different orders would overlap.
         own = getattr(sampling.distributed, "seed", None)
@@ -131,7 +132,8 @@ class LoaderSetup:
         )
         if shard.count > 1:
             feed.communicator = communicator
-            division.divide_indices(feed, communicator, feed.common_seed, snapshot["generators"])
+            divide = division.remove_padding if only_unpads else division.divide_indices
+            divide(feed, communicator, feed.common_seed, snapshot["generators"])
         if feed.division == "shared":
             feed.restore(snapshot)
             if sampling.distributed is not None:

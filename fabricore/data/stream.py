@@ -25,7 +25,8 @@ class Opened(NamedTuple):
     start: Anchor
     samples: list[Any]
     iterator: Iterator[Any]
-    # The dataset's attributes afterwards, and the epochs that it had been told. If they change, it is opened again.
+    # The dataset's attributes before and after, and the epochs that it was told. If they change, it is opened again.
+    old_attributes: dict[str, Any]
     attributes: dict[str, Any]
     epochs: dict[str, int]
 
@@ -104,8 +105,15 @@ class StreamFeed(Feed):
 
     def drop_opened(self) -> None:
         opened, self.opened = self.opened, None
-        if opened is not None:
-            self.source().go_to(opened.start)
+        if opened is None:
+            return
+        # Reading may have counted a pass or moved a cursor. What the user has changed since then stays.
+        attributes = getattr(self.loader.dataset, "__dict__", {})
+        for name, after in opened.attributes.items():
+            old = opened.old_attributes.get(name, getattr(type(self.loader.dataset), name, None))
+            if type(old) is int and attributes.get(name) is after:
+                attributes[name] = old
+        self.source().go_to(opened.start)
 
     def begin(self, position: Position) -> Epoch:
         attributes = getattr(self.loader.dataset, "__dict__", {})

@@ -156,7 +156,7 @@ class PassedOn(LoaderSource):
         # By the number of a taken batch: the batch, and the global generators before it was loaded.
         self._batches: dict[int, Any] = {}
         self._random: dict[int, Any] = {}
-        self.is_in_order = self._is_recognised = self._is_one_thread = True
+        self._is_in_order = self._is_recognised = self._is_one_thread = True
         self._reads_ahead = self._is_replaying = False
 
     def take(self, step: Step, place: Place | None, batch: Any = NO_BATCH) -> None:
@@ -213,7 +213,7 @@ class PassedOn(LoaderSource):
         recent = [self._taken[place] for place in range(max(count - _MOST_AHEAD, 0), count)]
         taken = next((each for each in recent if self._batches.get(each.number, NO_BATCH) is batch), None)
         self._is_recognised = taken is not None
-        self.is_in_order &= bool(self._taken) and (taken is None or taken is self._taken[0])
+        self._is_in_order &= bool(self._taken) and (taken is None or taken is self._taken[0])
         if taken is not None:
             self._taken.remove(taken)
             self.step, self._mark = taken.step._replace(rows=None), taken.step.mark
@@ -227,6 +227,11 @@ class PassedOn(LoaderSource):
             self._batches.pop(taken.number, None)
             self._random.pop(taken.number, None)
         self._reads_ahead |= bool(self._taken)
+
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether the loader is known to have passed on one batch for each step so far."""
+        return self._is_in_order and (self._is_recognised or not self._taken) and self._epoch.passes == 1
 
     def checksum(self, block: list[Any], behind: int, start: int) -> int:
         """Of the steps and not of the batches, which the loader may change at random."""
@@ -261,8 +266,7 @@ class PassedOn(LoaderSource):
         if self._reader is not None:
             progress.outer = self._reader.place()
             progress.outer_random = {0: self._saved_random.get(0, {}), **self._random}
-            is_caught_up = self._is_recognised or not self._taken
-            progress.is_one_to_one = self.is_in_order and is_caught_up and self._epoch.passes == 1
+            progress.is_one_to_one = self.is_one_to_one
             if self._place is not None:
                 progress.places = [self._place]
 

@@ -98,16 +98,16 @@ class LoopRandomness:
         """A seed for a loop that begins now. It draws nothing, since one rank may begin a loop alone."""
         return derive_seed(_draw(self._outside_generator()), *parts)
 
-    def seed(self, loop: object, device: torch.device, seed: int) -> None:
+    def seed(self, loop: object, accelerator: torch.device | None, seed: int) -> None:
         """Begin a step of `loop`."""
         if loop not in self._loops:
             if not self.outside():
-                self._outside = {_CPU: torch.get_rng_state(), **RngState.of_devices([device])}
+                self._outside = {_CPU: torch.get_rng_state(), **RngState.of_devices([accelerator or _CPU])}
             self._loops.add(loop)
         self._seed = seed
         torch.default_generator.manual_seed(seed)
-        if device.type != "cpu":
-            seed_device(device, seed)
+        if accelerator is not None:
+            seed_device(accelerator, seed)
 
     def leave(self, loop: object) -> None:
         if self._loops == {loop}:
