@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils import data
-from torch.utils.data import BatchSampler, DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
 from fabricore._utils import torch_compat
-from fabricore._utils.rng import derive_seed, seed_cpu
+from fabricore._utils.rng import derive_seed
 from fabricore._utils.tree import Stateful
 from fabricore.collectives.communicator import Communicator
 from fabricore.data import libraries
@@ -22,8 +22,16 @@ from fabricore.data.order import DefaultSampler, SamplerSource, Sampling, exchan
 from fabricore.data.position import Layout, Place, Position, Progress
 from fabricore.data.randomness import GENERATORS, Draws, Isolation, RecordedDraws, SeededDraws, seed_quickly
 from fabricore.data.reader import SKIP_THE_REST, Reader
-from fabricore.data.set_epoch import Groups, has_set_epoch, set_epochs_in_worker
+from fabricore.data.set_epoch import Groups, has_set_epoch
 from fabricore.data.share import DataShard, Share, Step
+from fabricore.data.stand_ins import (
+    BatchesOf,
+    BatchRequest,
+    DividedSampler,
+    IndexSampler,
+    Numbering,
+    PlacedIndexSampler,
+)
 from fabricore.data.subclass import LoaderSource, OwnBatches, PassedOn, Watched
 from fabricore.errors import UsageError
 from fabricore.training.seed import loop_randomness
@@ -56,8 +64,8 @@ class IndexFeed(Feed):
         """Samplers that divide by rank do so in turns too."""
         return self.division != "whole" and self.share().batch_size is not None
 
-    def _new_index_sampler(self) -> "_IndexSampler":
-        kind = _PlacedIndexSampler if libraries.is_library_iterator(self.loader) else _IndexSampler
+    def _new_index_sampler(self) -> IndexSampler:
+        kind = PlacedIndexSampler if libraries.is_library_iterator(self.loader) else IndexSampler
         return kind(self.sampling.index_sampler)
 
     def epoch_groups(self) -> Groups:
@@ -117,17 +125,15 @@ class IndexFeed(Feed):
         sampler, batches = self.sampling.distributed, self.loader.batch_sampler
         if not isinstance(sampler, DefaultSampler):
             return {}
-        return {"sampler": sampler} | ({} if batches is None else {"batch_sampler": _BatchesOf(batches, sampler)})
+        return {"sampler": sampler} | ({} if batches is None else {"batch_sampler": BatchesOf(batches, sampler)})
 
     def divided_samplers(self, steps: Callable[[Share], Iterator[Any]]) -> dict[str, Any]:
         """The loader's `sampler` and `batch_sampler` as its own code must see them, given this rank's steps."""
         sampling, share, shown = self.sampling, self.share(), {**vars(self.loader), **self.shown_attributes()}
         name = "batch_sampler" if sampling.is_batched else "sampler"
-        attributes = {
-            name: _DividedSampler(shown[name], lambda: steps(share), lambda: share.count_steps(len(sampling)))
-        }
+        attributes = {name: DividedSampler(shown[name], lambda: steps(share), lambda: share.count_steps(len(sampling)))}
         if sampling.batch_size is not None:
-            attributes["sampler"] = _DividedSampler(
+            attributes["sampler"] = DividedSampler(
                 sampling.sampler if sampling.distributed is None else sampling.distributed,
                 # The loader makes batches of its full size from these, so no step can be shortened.
                 lambda: itertools.chain.from_iterable(steps(dataclasses.replace(share, can_shorten=False))),
@@ -183,7 +189,7 @@ class IndexEpoch(Epoch):
         self._isolates = may_draw and (feed.is_divided or feed.shard.has_model_parallel_peers)
         self._generators: list[Generator[Any, None, None]] = []
         self._outer: PassedOn | None = None
-        self._offered: _DividedSampler | None = None
+        self._offered: DividedSampler | None = None
         if progress.is_opaque:
             if self.earlier_layout is not None:
                 raise self.cannot_resume(f"Only {type(self.loader).__name__}'s own state was saved")
@@ -343,7 +349,7 @@ class IndexEpoch(Epoch):
     def _offer(self, indices: Iterator[Any]) -> None:
         """Make them what the loader's iterator gets when it next starts."""
         share, sampling = self.share, self._sampling
-        self._offered = _DividedSampler(None, lambda: indices, lambda: share.count_steps(len(sampling)))
+        self._offered = DividedSampler(None, lambda: indices, lambda: share.count_steps(len(sampling)))
         self.feed.index_sampler.current = self._offered
 
     def _new_iterator(self, origin: int | Tensor, indices: Iterator[Any], **attributes: Any) -> Any:
@@ -362,7 +368,7 @@ class IndexEpoch(Epoch):
         reader, origin = self._open_order(place)
         batches = _Pass(place, progress.batches - len(progress.ahead), progress.ahead, overtakes)
         indices = self._steps(reader, batches.number, batches.pending.append, loader.num_workers > 0)
-        attributes = {"in_order": False, "collate_fn": _Numbering(loader.collate_fn)} if overtakes else {}
+        attributes = {"in_order": False, "collate_fn": Numbering(loader.collate_fn)} if overtakes else {}
         if self.feed.has_own_iter:
             # torchdata may make several iterators, or reuse one. None of them takes an index before the last.
             self._offer(indices)
@@ -489,108 +495,3 @@ class _Pass:
     def record(self, progress: Progress) -> None:
         progress.places, progress.ahead = [self.place], sorted(each for each in self._ahead if each > self.number)
         progress.batches = self.number + len(progress.ahead)
-
-
-# What torch's iterator and the loader's own code see
-
-
-class BatchRequest:
-    """The indices of one batch, on their way to a worker.
-
-    A worker unpickles a request just before it fetches the batch. That seeds its generators and gives the plain
-    indices, so the dataset needs no wrapper, and a batch does not depend on what its worker did before.
-    """
-
-    __slots__ = ("_arguments",)
-    # In a worker: the number of the batch that it is fetching.
-    current = 0
-
-    def __init__(self, index: Any, number: int, seed: int, epochs: Mapping[str, int] | None) -> None:
-        self._arguments = index, number, seed, epochs
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _open_request, self._arguments
-
-
-def _open_request(index: Any, number: int, seed: int, epochs: Mapping[str, int] | None) -> Any:
-    if epochs and (info := get_worker_info()) is not None:
-        set_epochs_in_worker(info.dataset, epochs)
-    seed_cpu(derive_seed(seed, number))
-    BatchRequest.current = number
-    return index
-
-
-class _Numbering:
-    """A collate function for batches that may overtake each other. It adds the number of each."""
-
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self._collate = collate
-
-    def __call__(self, samples: Any) -> tuple[int, Any]:
-        return BatchRequest.current, self._collate(samples)
-
-
-class _IndexSampler:
-    """The sampler that torch's iterator holds. With persistent workers it outlasts the epoch.
-
-    Between epochs it does not refer to the loader. In a reference cycle, workers would live until the garbage collector
-    runs, which it may do in a new worker.
-    """
-
-    def __init__(self, plain: Any) -> None:
-        # A loader that keeps its own iterator may be used without its set-up.
-        self._plain = plain
-        self.current: _DividedSampler | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._plain if self.current is None else self.current)
-
-    def __len__(self) -> int:
-        return len(self._plain if self.current is None else self.current)
-
-
-class _PlacedIndexSampler(_IndexSampler):
-    """torchdata skips no batches of a sampler that has these methods. Ours starts at the right place."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Any) -> None:
-        pass
-
-
-class _DividedSampler:
-    """What a subclass of `DataLoader` finds in place of its sampler or batch sampler."""
-
-    def __init__(self, original: Any, iterate: Callable[[], Iterator[Any]], length: Callable[[], int]) -> None:
-        vars(self).update(_original=original, _iterate=iterate, _length=length)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Subclasses choose what to do by `isinstance`."""
-        return self._original.__class__  # type: ignore[no-any-return]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._iterate()  # type: ignore[no-any-return]
-
-    def __len__(self) -> int:
-        return self._length()  # type: ignore[no-any-return]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_original"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._original, name, value)
-
-
-class _BatchesOf(BatchSampler):
-    """The user's batch sampler over another sampler. Changes to its size reach the user's."""
-
-    def __init__(self, original: Any, sampler: Any) -> None:
-        vars(self).update(_original=original, sampler=sampler)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_original"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._original, name, value)
