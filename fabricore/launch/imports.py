@@ -96,9 +96,10 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
     def _importing(self, name: str) -> Iterator[None]:
         with self.held():
             self.add_pending([name])
-            for preparation in self._preparations.pop(name, ()):
+            for preparation in self._preparations.get(name, ()):
                 preparation()
             yield
+            self._preparations.pop(name, None)
             for callback in self._callbacks.pop(name, ()):
                 callback()
 

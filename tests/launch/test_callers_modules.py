@@ -9,6 +9,7 @@ import threading
 import time
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -129,9 +130,10 @@ def test_patches_of_libraries_arrive_however_they_were_made():
         from PIL import Image
 
         x = torch.tensor([-1.0])
+        swapped = functional.softplus(torch.ones(1, requires_grad=True)), np.sum([2, 3])
         layers = nn.ReLU(), nn.Tanh(), nn.Softplus(), nn.Linear(1, 1), nn.ELU()
         return repr(
-            [*(layer(x) for layer in layers), torch.sin(x), x.shout(), len(x.sketch()), time.ctime()]
+            [*(layer(x) for layer in layers), swapped, torch.sin(x), x.shout(), len(x.sketch()), time.ctime()]
         ), Image.MAX_IMAGE_PIXELS
 
     patches = [
@@ -142,6 +144,8 @@ def test_patches_of_libraries_arrive_however_they_were_made():
         mock.patch("torch.Tensor.sketch", create=True, return_value=mock.MagicMock(**{"__len__.return_value": 3})),
         mock.patch.object(nn.ELU, "forward", functools.partialmethod(wrapped(nn.ELU.forward))),
         mock.patch.object(torch, "sin", wrapped(torch.sin)),
+        mock.patch.object(functional, "softplus", torch.no_grad()(functional.softplus)),
+        mock.patch.object(np, "sum", np.prod),
         mock.patch.object(torch.Tensor, "shout", lambda self: "hey", create=True),
         mock.patch("time.ctime", side_effect=lambda: "noon"),
         mock.patch("PIL.Image.MAX_IMAGE_PIXELS", None),
@@ -167,6 +171,18 @@ def test_an_import_that_patches_is_not_applied_twice_and_an_optimizer_is_no_patc
     with mock.patch.object(functional, "relu", functional.relu):
         imported("own_fixes", "from torch.nn import functional as F\nold = F.relu\nF.relu = lambda x: 2 * old(x)")
         assert cpu_fabric(1).launch(look) == look() == (2, 1, [1])
+
+
+def test_what_an_import_did_to_another_module_is_not_done_twice(imported):
+    registry = imported("own_registry", "NAMES, COUNT = [], 0")
+    imported("own_entry", "import own_registry\nown_registry.NAMES.append('entry')\nown_registry.COUNT += 1")
+
+    def look(fabric):
+        before = [*registry.NAMES, registry.COUNT]
+        importlib.import_module("own_entry")
+        return before, [*registry.NAMES, registry.COUNT]
+
+    assert cpu_fabric(1).launch(look) == (["entry", 1], ["entry", 1])
 
 
 def test_what_cannot_be_sent_is_an_error_before_the_function_starts(imported, tmp_path):

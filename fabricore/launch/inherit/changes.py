@@ -185,6 +185,20 @@ class _ChangeUnpacker(Unpacker):
         return value.__func__ if type(value) in (staticmethod, classmethod) else value
 
 
+def keeping(paths: Collection[Path]) -> Callable[[], None]:
+    """Returns a function that gives these places the values, and their containers the items, that they have now."""
+    values = {path: value for path in paths if (value := _value_or_none(path)) is not None}
+    items = {path: value.copy() for path, value in values.items() if type(value) in (list, dict, set)}
+
+    def restore() -> None:
+        for path, value in values.items():
+            with contextlib.suppress(LookupError):
+                _assign(path, value, is_filled=False)
+                _assign(path, items.get(path, value), is_filled=path in items)
+
+    return restore
+
+
 def _value_or_none(path: Path) -> Any:
     with contextlib.suppress(LookupError, ValueError):
         return look_up(path)

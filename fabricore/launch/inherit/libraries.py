@@ -5,12 +5,15 @@ functions and classes that sit where they were not defined, and public constants
 own import has put them there. A rank compares each with its own, and only one that differs is a patch.
 """
 
+import functools
 import pickle
 import sys
 from collections import OrderedDict
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from fabricore.launch.inherit.values import (
     SCALARS,
@@ -29,6 +32,8 @@ from fabricore.launch.installed import contents_of, is_standard, is_users
 _NOT_SEARCHED = TOOLS | {"sys", "warnings", "__main__", "__mp_main__"}
 # Importing Lightning wraps `torch.compile`, for Lightning's own use. Every rank would take seconds to do the same.
 _HARMLESS = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
+# Where the wrappers of `lru_cache`, `torch.no_grad` and `torch.autocast` come from.
+_DECORATORS = ("functools", "torch.utils._contextlib", "torch.amp.autocast_mode")
 _SHORTEST_ID = 24  # Characters. A UUID has 32 or 36.
 _LARGEST_TABLE = 1000  # Entries of a dict that is searched, such as a library's table of activation functions.
 
@@ -130,22 +135,31 @@ def _suspect(path: Path, value: Any) -> Suspect | None:
         return None if module == "unittest.mock" else Suspect(path, identity(value), origin, must_replace=False)
     if not isinstance(key, str) or not callable(inner):
         return None
-    is_definition = issubclass(type(inner), FunctionType | BuiltinFunctionType | type)
     if package != module.partition(".")[0] and not is_standard(origin) and not is_standard(module):
         # Libraries tell each other which class of warning or error to raise.
         is_suspect = not (issubclass(type(inner), type) and issubclass(inner, BaseException))
-    elif is_definition and _is_public(key.strip("_") if key.endswith("__") else key):
-        # A library's wrappers of its own functions are its own business, as when an optimizer's first instance wraps
-        # the `step` of its class. What counts is one public function or class in the place of another.
-        is_in_place = inner.__name__ == key if len(path) == 2 else inner.__qualname__ == f"{path[1]}.{key}"
-        is_moved = inner is not value and type(value) not in (staticmethod, classmethod, property)
-        is_foreign = is_moved or not is_in_place or (is_standard(module) and not is_standard(origin))
-        is_suspect = is_foreign and (
-            type(inner) is BuiltinFunctionType or (_is_public(origin) and bool(home_of(inner)))
-        )
     else:
-        is_suspect = False
+        is_suspect = _is_public(key.strip("_") if key.endswith("__") else key) and _is_swap(path, value, origin)
     return Suspect(path, identity(value), origin, must_replace=True) if is_suspect else None
+
+
+def _is_swap(path: Path, value: Any, origin: str) -> bool:
+    """Whether one public thing has the place of another, or has had one of the usual decorators applied to it.
+
+    A library's own wrappers are its own business, as when an optimizer's first instance wraps the `step` of its class.
+    """
+    inner, key = unwrapped(value), str(path[-1])
+    if origin in _DECORATORS or issubclass(type(inner), nn.Module):
+        return True
+    if not issubclass(type(inner), FunctionType | BuiltinFunctionType | type):
+        # NumPy's functions are objects with a name.
+        return identity(inner).rpartition(" ")[2] not in ("", key)
+    is_in_place = inner.__name__ == key if len(path) == 2 else inner.__qualname__ == f"{path[1]}.{key}"
+    is_foreign = type(value) in (functools.partial, functools.partialmethod) or (
+        is_standard(str(path[0])) and not is_standard(origin)
+    )
+    is_public = type(inner) is BuiltinFunctionType or (_is_public(origin) and home_of(inner) is not None)
+    return (is_foreign or not is_in_place) and is_public
 
 
 def _summary(value: Any) -> str:

@@ -24,7 +24,7 @@ from fabricore.launch.console.messages import connect
 from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.imports import ImportWatcher
 from fabricore.launch.inherit import libraries
-from fabricore.launch.inherit.changes import ADVICE, Changes, Original
+from fabricore.launch.inherit.changes import ADVICE, Changes, Original, keeping
 from fabricore.launch.inherit.fresh import FreshImport, record_version, versions
 from fabricore.launch.inherit.libraries import Suspect
 from fabricore.launch.inherit.process import ProcessEnv
@@ -196,6 +196,8 @@ class RanksModules:
         self._suspects: dict[str, bytes] = {}
         self._unfinished = {"__main__"}
         self._imported: dict[str, None] = {}
+        # The places that have got the caller's values.
+        self._given: set[Path] = set()
 
     def add(self, survey: Survey) -> None:
         """Call this inside the watcher's `held` block."""
@@ -203,8 +205,15 @@ class RanksModules:
         self._users |= survey.users
         self._suspects |= survey.suspects
         self._unfinished |= survey.unfinished
+        for name in new - sys.modules.keys():
+            self._keep_given_past_import(name)
         self._watcher.after_outermost({*new, *survey.makers}, self.catch_up)
         self._watcher.add_pending([name for name in (*sorted(new), *survey.suspects) if name in sys.modules])
+
+    def _keep_given_past_import(self, name: str) -> None:
+        """The caller's values hold what its import of this module did to them, such as adding to a registry."""
+        restore: list[Callable[[], None]] = []
+        self._watcher.around_import(name, lambda: restore.append(keeping(self._given)), lambda: restore.pop()())
 
     def unpatched_libraries(self) -> list[str]:
         """Those whose suspects are all here too. Call it before any of the user's code has run in this process."""
@@ -220,6 +229,7 @@ class RanksModules:
             importlib.import_module(name)
         # The rank may have them from the same edit that the caller has reloaded.
         changes.apply(self._device, self._originals, self.job, is_strict=False)
+        self._given.update(changes.assigned)
 
     def catch_up(self, names: list[str]) -> None:
         """Ask about these modules, which have just been imported or run again."""
@@ -248,6 +258,7 @@ class RanksModules:
             if isinstance(answer, FabricoreError):
                 raise answer
             answer.apply(self._device, self._originals, self.job, is_strict=True)
+            self._given.update(answer.assigned)
 
     def _differing(self, name: str) -> list[Suspect]:
         if name not in self._suspects or not contents_of(sys.modules.get(name)):
