@@ -789,9 +789,6 @@ class Fabric:
                 scores = fabric.gather_for_metrics(None if batch is None else model(batch))
             ```
         """
-        if until == "shortest":
-            # A strategy may override `lockstep` without the argument `until`.
-            return self._strategy.lockstep(iterable)
         return self._strategy.lockstep(iterable, until=until)
 
     # A training step

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from fabricore._utils import torch_compat
+from fabricore._utils.poll import running_clock
 from fabricore.control.events import SequenceNumbers
 from fabricore.control.fingerprint import CallReport
 
@@ -20,6 +21,8 @@ _FIRST_CALL_SECONDS = 8.0
 
 # The threads that have made calls. It is per process on purpose: any of them may use any group.
 calling_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+# When a wait first found each of the other threads.
+_first_seen: "weakref.WeakKeyDictionary[threading.Thread, float]" = weakref.WeakKeyDictionary()
 # For threads that run or wait for asynchronous calls: whether it can make no call until one that runs has ended.
 blocked_threads: dict[threading.Thread, Callable[[], bool]] = {}
 
@@ -47,20 +50,18 @@ class WaitForEdge(NamedTuple):
 
 def is_only_caller(caller: threading.Thread | None = None) -> bool:
     """Whether no other thread than this one, or `caller`, makes calls, and so could still end a seeming deadlock."""
-    return not any(thread is threading.main_thread() or thread in calling_threads for thread in _free_threads(caller))
-
-
-def may_yet_call(waited: float, caller: threading.Thread | None = None) -> bool:
-    """Whether some other thread may be about to make its first call, now that this one, or `caller`, has `waited`."""
-    return waited < _FIRST_CALL_SECONDS and bool(_free_threads(caller))
-
-
-def _free_threads(caller: threading.Thread | None) -> list[threading.Thread]:
     me, main = caller or threading.current_thread(), threading.main_thread()
     # Autograd's threads stay for good, but run Python only during a backward pass, for which the main thread waits.
     running = sys._current_frames().keys() - {me.ident, main.ident if torch_compat.is_in_backward() else None}
     others = (each for each in threading.enumerate() if each.ident in running and not isinstance(each, HelperThread))
-    return [thread for thread in others if not blocked_threads.get(thread, bool)()]
+    now = running_clock.monotonic()
+    # This is a list, so that every thread's time begins at the same look.
+    may_call = [
+        thread is main or thread in calling_threads or now - _first_seen.setdefault(thread, now) < _FIRST_CALL_SECONDS
+        for thread in others
+        if not blocked_threads.get(thread, bool)()
+    ]
+    return not any(may_call)
 
 
 def cycle_through(start: int, edges: Mapping[int, WaitForEdge]) -> list[int]:

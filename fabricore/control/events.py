@@ -1,5 +1,6 @@
 """The events that ranks publish in the store, beside their collectives, and the log that holds them."""
 
+import contextlib
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -226,5 +227,8 @@ class EventLog:
     def _decode(self, data: bytes) -> list[Any]:
         """The entry, or none."""
         self.foreign_entries += not self._signer.is_genuine(self._entries_key, data)
-        entry = self._signer.loads(self._entries_key, data)
+        entry = None
+        # An event may hold an exception that cannot be rebuilt here, and those after it must still be read.
+        with contextlib.suppress(Exception):
+            entry = self._signer.loads(self._entries_key, data)
         return [] if entry is None else [entry]

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from fabricore._utils.poll import poll
 from fabricore._utils.text import name_ranks
-from fabricore.control.deadlock import WaitForEdge, cycle_through, is_only_caller, may_yet_call
+from fabricore.control.deadlock import WaitForEdge, cycle_through, is_only_caller
 from fabricore.control.events import COLLECTIVES, AbortEvent, RankExit, SequenceNumbers
 from fabricore.control.fingerprint import Call, CallReport, explain_mismatch
 from fabricore.control.monitor import Monitor, StatusReplies
@@ -184,7 +184,7 @@ class Watchdog:
             # Each check reads one key for every rank, so checks get rarer as the wait and the world grow.
             pause = max(_DEADLOCK_CHECK_SECONDS, (now - self._began) / 4, 100 * monitor.poll_interval)
             self._deadlock_check_at = now + pause
-            if self._edge is None and not op.is_any_source and is_only_caller() and not may_yet_call(now - self._began):
+            if self._edge is None and not op.is_any_source and is_only_caller():
                 self._edge = self._make_edge()
                 monitor.publish_edge(self._edge)
             # With one group and no point-to-point calls there can be no cycle, and most jobs are like that.

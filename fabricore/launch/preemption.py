@@ -15,6 +15,7 @@ from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.world import World
 from fabricore.control.events import SigtermHandled, StopRequested
 from fabricore.control.fingerprint import Call
+from fabricore.control.monitor import Monitor
 from fabricore.errors import UsageError
 from fabricore.launch.signals import replace_handler, restore_handler, set_own_handler
 
@@ -30,7 +31,8 @@ class StopRequests:
     def __init__(self) -> None:
         self._is_requested = False
         self._has_ranks = False
-        self._is_published = False
+        self._pid = os.getpid()
+        self._monitor: Monitor | None = None
         # `None` until the first poll.
         self._previous_handlers: dict[int, Any] | None = None
         self._undo = contextlib.ExitStack()
@@ -40,15 +42,9 @@ class StopRequests:
         is_first = self._previous_handlers is None
         if is_first:
             self._install(communicator, has_ranks)
-        world, is_requested = World.current() if has_ranks else None, self._is_requested
-        if is_requested and world is not None and not self._is_published:
-            # The launcher must know before the other ranks do, since a save that follows may be this rank's end.
-            self._is_published = True
-            world.monitor.post(StopRequested())
-        is_stopping = any(communicator.all_gather_inline(_SHOULD_STOP, b"1" * is_requested))
-        if is_stopping:
-            self._is_requested = self._is_published = True
-        if is_first and world is not None and communicator.group_rank == 0:
+        if is_stopping := any(communicator.all_gather_inline(_SHOULD_STOP, b"1" * self._is_requested)):
+            self._is_requested = True
+        if is_first and has_ranks and communicator.group_rank == 0 and (world := World.current()) is not None:
             # Only now is it certain that no rank would die of the signal.
             world.monitor.post(SigtermHandled())
         return is_stopping
@@ -58,6 +54,7 @@ class StopRequests:
             problem = "only the main thread can catch signals. Call it there once, and then in any thread."
             communicator.fail(_SHOULD_STOP, UsageError(problem))
         self._has_ranks, self._is_requested = has_ranks, has_ranks and bool(os.environ.pop(STOP_REQUESTED, ""))
+        self._pid, self._monitor = os.getpid(), world.monitor if has_ranks and (world := World.current()) else None
         self._previous_handlers = {
             signal.SIGTERM: set_own_handler(signal.SIGTERM, self._handle),
             # Children keep this one. Schedulers send it to the whole job, and a pool that lost a worker would hang.
@@ -67,7 +64,10 @@ class StopRequests:
             self._undo.enter_context(torch_compat.after_worker_signal_handlers(_shield_loader_worker))
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self._is_requested = True
+        was_requested, self._is_requested = self._is_requested, True
+        if not was_requested and self._monitor is not None and os.getpid() == self._pid:
+            # The launcher learns of it now, in case this rank dies before its next step.
+            self._monitor.post(StopRequested())
 
     def close(self) -> None:
         """Put the earlier handlers back.
@@ -76,7 +76,7 @@ class StopRequests:
         arrive after the rank has finished.
         """
         handlers, self._previous_handlers = self._previous_handlers or {}, None
-        is_stopping, self._is_requested, self._is_published = self._is_requested and self._has_ranks, False, False
+        is_stopping, self._is_requested, self._monitor = self._is_requested and self._has_ranks, False, None
         self._undo.close()
         if not is_stopping and threading.current_thread() is threading.main_thread():
             for number, handler in handlers.items():

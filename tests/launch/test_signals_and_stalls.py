@@ -52,8 +52,8 @@ def test_a_request_to_stop_outlives_a_restart(whom):
         assert not fabric.should_stop()
         if fabric.global_rank == 1:
             os.kill(caller if whom == "the caller" else os.getpid(), signal.SIGUSR1)
-        wait_until(fabric.should_stop)
-        os._exit(1)
+            os._exit(1)
+        time.sleep(60)
 
     assert cpu_fabric(max_restarts=1).launch_all(work, os.getpid()) == [True, True]
 

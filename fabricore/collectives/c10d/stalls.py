@@ -20,7 +20,7 @@ from fabricore._utils import torch_compat
 from fabricore._utils.python_compat import raise_in_main_thread
 from fabricore._utils.stack import call_site
 from fabricore._utils.text import name_ranks
-from fabricore.control.deadlock import WaitForEdge, cycle_through, is_only_caller, may_yet_call
+from fabricore.control.deadlock import WaitForEdge, cycle_through, is_only_caller
 from fabricore.control.events import COLLECTIVES, AbortEvent, PlainCalls, SequenceNumbers
 from fabricore.control.fingerprint import Call, CallReport, explain_mismatch
 from fabricore.control.monitor import Monitor
@@ -76,7 +76,7 @@ class PlainStallCheck:
     def __init__(self, monitor: Monitor, host: str) -> None:
         self._monitor, self._host = monitor, host
         self._position: object = None
-        self._next_look = self._stalled_at = 0.0
+        self._next_look = 0.0
         self._written: int | None = None
         self._count = 0
         # Once a deadlock is found: the id of the main thread's group, and when to close its connections.
@@ -98,7 +98,6 @@ class PlainStallCheck:
         position = (frame, frame.f_lasti) if frame is not None and is_plain else edge
         if position != self._position:
             self._position, self._next_look, self._written = position, now + _STALL_SECONDS / 4, None
-            self._stalled_at = now
             self._withdraw(store)
         if position is None:
             return
@@ -128,9 +127,7 @@ class PlainStallCheck:
     def _publish(self, store: dist.Store, frame: FrameType | None, edge: WaitForEdge | None) -> None:
         groups, recorded = _gloo_groups(), torch_compat.recorded_collectives()
         if frame is not None:
-            main, waited = threading.main_thread(), self._monitor.clock.monotonic() - self._stalled_at
-            is_alone = is_only_caller(main) and not may_yet_call(waited, main)
-            edge = self._plain_edge(frame, groups, recorded) if is_alone else None
+            edge = self._plain_edge(frame, groups, recorded) if is_only_caller(threading.main_thread()) else None
         if edge is None or not groups:
             return
         # The recorder keeps only the latest calls. The group's own count includes sends, so it is an upper bound.

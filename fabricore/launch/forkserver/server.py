@@ -32,12 +32,13 @@ def main(caller: str, descriptor: str) -> None:
 
     def import_ahead(names: Iterable[str]) -> dict[str, str]:
         if _IS_SECOND_START in os.environ:
-            return dict.fromkeys(names, "an import ahead has started a thread or CUDA, which no fork could use")
-        problems = preload.import_all(names)
-        if threading.active_count() > 1 or sys.modules["torch"].cuda.is_initialized():
-            # A launch that has connected meanwhile waits in the listener's queue, which the new program takes over.
-            listener.set_inheritable(True)
-            os.execve(sys.executable, sys.orig_argv, {**environment, _IS_SECOND_START: "1"})
+            problems = dict.fromkeys(names, "an import ahead has started a thread or CUDA, which no fork could use")
+        else:
+            problems = preload.import_all(names)
+            if threading.active_count() > 1 or sys.modules["torch"].cuda.is_initialized():
+                # A launch that has connected meanwhile waits in the listener's queue, which the new program takes over.
+                listener.set_inheritable(True)
+                os.execve(sys.executable, sys.orig_argv, {**environment, _IS_SECOND_START: "1"})
         warm_up()
         # A garbage collection in a fork would touch, and so copy, every page that holds an object.
         gc.freeze()
