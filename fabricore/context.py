@@ -28,6 +28,7 @@ from fabricore.launch.config import ClusterEnvironment, Settings
 from fabricore.launch.preemption import StopRequests
 from fabricore.launch.script import session
 from fabricore.launch.store import LOOPBACK, RANK_PROCESS
+from fabricore.training.run_gradients import RunGradients
 from fabricore.training.seed import Rank
 
 _ALONE = ClusterEnvironment("none", 0, 1, 0, 1, 0, 1)
@@ -60,6 +61,7 @@ class RankContext:
         loaders: Sets up loaders, and knows which are being iterated.
         has_set_up: Whether a module has been set up, so that a result may hold wrappers or shards.
         optimizers: Those that have been set up.
+        gradients: Clears those that a failed run has changed.
         replaced_parameters: What setting up has made of each parameter that it replaced, for optimizers that still
             hold the old ones.
         num_nodes: How many there turned out to be, if no launcher told.
@@ -71,6 +73,7 @@ class RankContext:
         self.loaders = LoaderSetup(owner)
         self.has_set_up = False
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.gradients = RunGradients(self.optimizers)
         self.replaced_parameters = WeakIdKeyDictionary()
         self.num_nodes: int | None = None
         self.nodes_are_equal_blocks = True
@@ -180,8 +183,9 @@ class RankContext:
     def recover(self) -> None:
         """Get back in step with the other ranks after a run has failed."""
         self.saver.background.close()
-        if (world := World.current()) is not None:
+        if (world := World.current()) is not None and not self._owner.runs_in_one_process:
             world.recover()
+        self.gradients.clear_if_changed(self.communicator())
         self.loaders.realign(self.communicator())
 
     def leave(self) -> None:

@@ -53,6 +53,7 @@ from fabricore.strategies.setup import prepare_module, prepare_optimizer
 from fabricore.training.module import FabricModule, LocalCopy, runner_of
 from fabricore.training.optimizer import FabricOptimizer
 from fabricore.training.precision import Precision
+from fabricore.training.replica_group import settle_gradients, share_new_parameters
 from fabricore.training.replicas import check_replicas
 from fabricore.training.seed import RandomState, chosen_seed, remember_seed, seed_everything
 
@@ -286,8 +287,15 @@ class Fabric:
         return Job(self._strategy, function, (self, *args), kwargs, all_results, self._call_in_run, self._stop_lasting)
 
     def _call_in_run(self, function: Callable[[], Any]) -> Any:
-        # The seed is the rank's own, which an earlier run may have changed. Loggers stay open for the next run.
-        return self._call_on_rank(chosen_seed(), None, function, logger_event="save")
+        self._strategy.context.gradients.begin_run()
+        try:
+            # The seed is the rank's own, which an earlier run may have changed. Loggers stay open for the next run.
+            return self._call_on_rank(chosen_seed(), None, function, logger_event="save")
+        except BaseException:
+            # Where there are ranks, their launcher has all of them recover together.
+            if self._strategy.runs_in_one_process:
+                self._strategy.recover()
+            raise
 
     def _stop_lasting(self) -> None:
         vars(self).pop("local", None)
@@ -651,7 +659,8 @@ class Fabric:
         return ready if len(ready) > 1 else ready[0]
 
     def _setup_optimizer(self, optimizer: Optimizer) -> FabricOptimizer:
-        return FabricOptimizer(prepare_optimizer(self._strategy, optimizer), self._step, self._strategy.precision)
+        prepared = prepare_optimizer(self._strategy, optimizer)
+        return FabricOptimizer(prepared, self._step, self._strategy.precision, share_new_parameters)
 
     @contextlib.contextmanager
     def _init_context(self, placement: AbstractContextManager[Any]) -> Iterator[None]:
@@ -887,6 +896,7 @@ class Fabric:
         if isinstance(torch_compat.uncompiled(module), FabricModule):
             module = _runner_of(module, "clip_gradients")
         precision = self._strategy.precision
+        settle_gradients(optimizer)
         precision.unscale(optimizer, self._strategy.collective)
         # The gradient scaler finds its scale by overflowing and skipping that step, so there it is no error.
         strict = error_if_nonfinite and not precision.scales_gradients

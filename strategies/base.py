@@ -26,9 +26,9 @@ from fabricore.launch.config import Settings
 from fabricore.ops import nested, uneven
 from fabricore.strategies.config import resolve_settings
 from fabricore.training.clipping import clip_by_norm, clip_by_value
-from fabricore.training.init import SkipInitialization
 from fabricore.training.module import FabricModule, Gather
 from fabricore.training.precision import Precision
+from fabricore.training.unfilled import SkipInitialization
 
 T = TypeVar("T")
 StartMethod = Literal["spawn", "fork", "popen"]

@@ -46,7 +46,3 @@ class _WithReplicas(FabricModule):
     def _call_as_forward(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Each replica must run the method on itself."""
         return self.forward(Method(method.__func__), *args, **kwargs)  # type: ignore[attr-defined]
-
-    def _call_unmarked(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """On the first device alone, which gives the right gradients too."""
-        return method(*args, **kwargs)

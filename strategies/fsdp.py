@@ -9,10 +9,11 @@ from torch import nn
 from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
 from fabricore._utils.torch_compat import torch_is_at_least
+from fabricore.collectives import Collective
 from fabricore.strategies.base import StartMethod
 from fabricore.strategies.mesh import MeshStrategy
 from fabricore.training.fsdp import policies
-from fabricore.training.fsdp.checks import check_units, require_fsdp, scalar_parameters
+from fabricore.training.fsdp.checks import require_fsdp, scalar_parameters
 from fabricore.training.fsdp.policies import Policy
 from fabricore.training.init import copy_from_first_rank, materialize, scatter_rows_from_first_rank, without_initializer
 
@@ -30,12 +31,6 @@ _INSTEAD = {
 }
 
 
-def _can_find_unused() -> bool:
-    from torch.distributed.fsdp import FSDPModule
-
-    return hasattr(FSDPModule, "set_reduce_scatter_unused_params")
-
-
 class FSDPStrategy(MeshStrategy):
     """torch's `fully_shard` on chosen layers and on the whole. Each such unit is gathered only while it runs.
 
@@ -51,7 +46,8 @@ class FSDPStrategy(MeshStrategy):
         state_dict_type: Whether `save` writes a `"sharded"` folder or one `"full"` file.
         cpu_offload: Keep the shards on the CPU while they are not in use.
         mixed_precision: torch's `MixedPrecisionPolicy`, in place of the one that a mixed `precision` brings.
-        find_unused_parameters: Let ranks use different parameters of a unit. Unused ones get gradients of zero.
+        find_unused_parameters: Leave a gradient of zero, and not `None`, to a parameter that no rank has used.
+        check_replicas: As for `DDPStrategy`.
         start_method: As for `DDPStrategy`.
         **unsupported: Of the arguments of the older `FullyShardedDataParallel`, those that are needless here have no
             effect: `limit_all_gathers`, `use_orig_params`, `sync_module_states`, `device_id` and the two prefetches.
@@ -79,10 +75,11 @@ class FSDPStrategy(MeshStrategy):
         cpu_offload: Any = False,
         mixed_precision: Any = None,
         find_unused_parameters: bool = False,
+        check_replicas: bool | None = None,
         start_method: StartMethod = "spawn",
         **unsupported: Any,
     ) -> None:
-        super().__init__(process_group_backend, timeout, start_method=start_method)
+        super().__init__(process_group_backend, timeout, start_method=start_method, check_replicas=check_replicas)
         for name, value in unsupported.items():
             if name in _NEEDLESS or (value is None and name in (*_UNSET, *_INSTEAD)):
                 continue
@@ -103,11 +100,6 @@ class FSDPStrategy(MeshStrategy):
             raise ValueError(f"device_mesh must be two sizes, (replicas, shards), not {device_mesh!r}.")
         if mixed_precision is not None and not hasattr(mixed_precision, "param_dtype"):
             raise TypeError("mixed_precision must be a MixedPrecisionPolicy. Pass a name to `Fabric(precision=...)`.")
-        if find_unused_parameters and not _can_find_unused():
-            raise ValueError(
-                f"find_unused_parameters needs a newer `fully_shard` than that of torch {torch.__version__}. Upgrade "
-                "to torch 2.13, or use DDPStrategy(find_unused_parameters=True)."
-            )
         self._wrap_policy, self._recompute_policy = auto_wrap_policy, activation_checkpointing_policy
         self._layout, self._mixed_precision = device_mesh, mixed_precision
         self.saves_shards = state_dict_type == "sharded"
@@ -137,6 +129,9 @@ class FSDPStrategy(MeshStrategy):
             raise ValueError(f"device_mesh={layout} needs {math.prod(layout)} ranks, but there are {world_size}.")
         return {"shard": world_size} if layout[0] == 1 else {"replicate": layout[0], "shard": layout[1]}
 
+    def _collectives(self) -> tuple[Collective, Collective | None]:
+        return self.context.collective(), self.collective
+
     def _copy_from_first_rank(self, module: nn.Module) -> None:
         if self.world_size > 1:
             scatter_rows_from_first_rank((p for p in module.parameters() if p.dim()), self.device_mesh, self.collective)
@@ -145,6 +140,7 @@ class FSDPStrategy(MeshStrategy):
     def setup_module(self, module: nn.Module) -> nn.Module:
         from torch.distributed.fsdp import fully_shard
 
+        require_fsdp()
         if lacking := without_initializer(module):
             raise TypeError(
                 f"With empty_init=True, each layer that has parameters or buffers of its own needs a "
@@ -158,12 +154,9 @@ class FSDPStrategy(MeshStrategy):
             scalar.data = scalar.data if scalar.is_meta else scalar.data.to(self.root_device)
         for unit in (*policies.can_stand_alone(module, policies.select(module, self._wrap_policy)), module):
             fully_shard(unit, **options)
-        if self._finds_unused:
-            module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         materialize(
             module, self.collective, self.root_device, torch.device("cpu") if self._offloads else self.root_device
         )
-        check_units(module, self._passes, watch_usage=not self._finds_unused)
         return module
 
     def _options(self) -> dict[str, Any]:

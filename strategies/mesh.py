@@ -1,45 +1,50 @@
 """What the strategies have in common that split a model over a mesh of devices."""
 
 import contextlib
+import functools
 import math
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim import Optimizer
 
 from fabricore._utils import torch_compat
 from fabricore._utils.timeouts import torch_timeout
 from fabricore.collectives import TorchCollective
 from fabricore.collectives.c10d import backend
+from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.groups import resolve_communicator
-from fabricore.strategies.base import Strategy
-from fabricore.training.ddp import share_statistics
-from fabricore.training.fsdp.checks import PassChecks, fsdp_units
+from fabricore.control.fingerprint import UNEVEN_DATA, Call
+from fabricore.strategies.replicas import ReplicaStrategy
+from fabricore.training.averaging.buckets import BucketOptions
+from fabricore.training.fsdp.checks import PassChecks, check_units, fsdp_units
 from fabricore.training.fsdp.precision import gather_in
 from fabricore.training.fsdp.skeleton import MetaSkeleton
-from fabricore.training.init import copy_from_first_rank
+from fabricore.training.fsdp.uses import ParameterUses
+from fabricore.training.init import broadcast_together, copy_from_first_rank, note_constructed
 from fabricore.training.module import FabricModule, Gather
+from fabricore.training.sync_norm import enable_on_cpu
+from fabricore.training.unfilled import RecordWrites
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class MeshStrategy(Strategy):
+class MeshStrategy(ReplicaStrategy):
     """The base of FSDP and tensor parallelism. A subclass gives `_mesh_shape`, and shards in `setup_module`."""
 
     _mesh: "DeviceMesh | None" = None
     _shared_groups: tuple[Any, ...] = ()
     _passes: PassChecks
     _finds_unused = False
-    # The layers that keep running statistics, in an order that is the same on every rank. Not weak, since ranks
-    # collect garbage at different times.
-    _norms: tuple[nn.Module, ...] = ()
+    # The hooks of each sharded module keep its entry alive.
+    _uses: tuple[weakref.ref[ParameterUses], ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_mesh": None, "_shared_groups": (), "_passes": None, "_norms": ()}
+        return {**super().__getstate__(), "_mesh": None, "_shared_groups": (), "_passes": None, "_uses": ()}
 
     def _mesh_shape(self, world_size: int) -> dict[str, int]:
         """The size of each dimension, by name, outermost first."""
@@ -98,19 +103,25 @@ class MeshStrategy(Strategy):
         return self._shared_groups[-1]
 
     def teardown(self) -> None:
-        groups, self._mesh, self._norms, self._shared_groups = self._shared_groups, None, (), ()
+        groups, self._mesh, self._uses, self._shared_groups = self._shared_groups, None, (), ()
         for group in groups:
             TorchCollective.destroy_group(group)
         super().teardown()
 
     def recover(self) -> None:
-        super().recover()
+        # First, so that the modules hold their sharded parameters again.
+        for uses in filter(None, (ref() for ref in self._uses)):
+            uses.abandon_pass()
         self._passes.abandon_pass()
+        super().recover()
 
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         # Not on `root_device`, where the whole model may not fit.
-        with torch.device("meta") if empty_init else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if empty_init:
+                stack.enter_context(torch.device("meta"))
+                stack.enter_context(RecordWrites())
             yield
 
     def module_to_device(self, module: nn.Module) -> None:
@@ -118,14 +129,14 @@ class MeshStrategy(Strategy):
 
     def build_wrapper(self, module: nn.Module, gather: Gather | None = None) -> FabricModule:
         plain = torch_compat.uncompiled(module)
+        note_constructed(plain)
         self._copy_from_first_rank(plain)
         skeleton = MetaSkeleton(plain)
         runner = self.setup_module(plain)
         sharded = torch_compat.uncompiled(runner)
-        self._passes.install(sharded, zero_if_unused=self._finds_unused)
+        self._watch(sharded)
         if self.precision.is_mixed and self.precision.dtype is not None:
             gather_in(self.precision.dtype, sharded, self.root_device.type)
-        self._norms += tuple(m for m in sharded.modules() if getattr(m, "track_running_stats", False))
         if module is not plain and runner is sharded:
             runner = torch_compat.compile_like(module, sharded)
 
@@ -137,21 +148,33 @@ class MeshStrategy(Strategy):
 
         return FabricModule(sharded, runner, self.precision, gather or fill_skeleton)
 
+    def _watch(self, module: nn.Module) -> None:
+        """Add the checks of its passes and steps."""
+        group = self._group()
+        owner, averager = group.add_module(module, BucketOptions(), is_sharded=True), group.averager
+        if averager is not None:
+            # It has only what FSDP leaves whole, and must make no call between those of FSDP.
+            averager.overlaps = False
+        enable_on_cpu(module)
+        check_units(module, owner.label, self._passes)
+        self._passes.install(module, owner.label)
+        expect = functools.partial(averager.expect, weakref.ref(owner)) if averager else lambda: None
+        uses = weakref.ref(ParameterUses(module, fsdp_units(module), expect, marks_fillers=not self._finds_unused))
+        self._uses = (*(ref for ref in self._uses if ref() is not None), uses)
+        norms = [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
+        owner.before_step = functools.partial(_before_step, uses, norms, group.communicator, owner.label)
+
     def _copy_from_first_rank(self, module: nn.Module) -> None:
         copy_from_first_rank((*module.parameters(), *module.buffers()), self.collective)
 
-    def optimizer_step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        # As under DDP, so that all ranks evaluate with the statistics that a checkpoint holds.
-        share_statistics(self._norms, self.collective)
-        return super().optimizer_step(optimizer, *args, **kwargs)
 
-    @contextlib.contextmanager
-    def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> Iterator[None]:
-        units = fsdp_units(module) if enabled else []
-        for unit in units:
-            unit.set_requires_gradient_sync(False, recurse=False)
-        try:
-            yield
-        finally:
-            for unit in units:
-                unit.set_requires_gradient_sync(True, recurse=False)
+def _before_step(
+    ref: weakref.ref[ParameterUses], norms: list[nn.Module], communicator: Communicator, name: str
+) -> None:
+    if (uses := ref()) is not None:
+        uses.before_step()
+    # As under DDP, so that all ranks evaluate with the statistics that a checkpoint holds.
+    statistics = (buffer for layer in norms for buffer in layer.buffers(recurse=False))
+    broadcast_together(
+        communicator, Call("optimizer.step", f"the running statistics of {name}", UNEVEN_DATA, UNEVEN_DATA), statistics
+    )

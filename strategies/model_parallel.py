@@ -6,13 +6,14 @@ from typing import Any, Literal
 from torch import nn
 
 from fabricore._utils import torch_compat
-from fabricore._utils.stack import warn_once_for_job
 from fabricore._utils.timeouts import Timeout
+from fabricore.collectives import Collective
 from fabricore.strategies.base import StartMethod
 from fabricore.strategies.mesh import MeshStrategy
 from fabricore.training.dtensor import is_sharded
-from fabricore.training.fsdp.checks import check_units, require_fsdp, scalar_parameters
-from fabricore.training.init import materialize, without_initializer
+from fabricore.training.fsdp.checks import require_fsdp, scalar_parameters
+from fabricore.training.init import materialize
+from fabricore.training.replica_group import ReplicaGroup
 
 Size = int | Literal["auto"]
 
@@ -28,6 +29,7 @@ class ModelParallelStrategy(MeshStrategy):
         save_distributed_checkpoint: Whether `save` writes a sharded folder, or else one file.
         process_group_backend: By default NCCL on CUDA and gloo elsewhere.
         timeout: Overrides that of the `Fabric`.
+        check_replicas: As for `DDPStrategy`.
         start_method: As for `DDPStrategy`.
 
     Raises:
@@ -53,9 +55,10 @@ class ModelParallelStrategy(MeshStrategy):
         process_group_backend: str | None = None,
         timeout: Timeout | None = None,
         *,
+        check_replicas: bool | None = None,
         start_method: StartMethod = "spawn",
     ) -> None:
-        super().__init__(process_group_backend, timeout, start_method=start_method)
+        super().__init__(process_group_backend, timeout, start_method=start_method, check_replicas=check_replicas)
         if not callable(parallelize_fn):
             raise TypeError(f"parallelize_fn must be a function of a module and a mesh, not {parallelize_fn!r}.")
         for name, size in (("data_parallel_size", data_parallel_size), ("tensor_parallel_size", tensor_parallel_size)):
@@ -87,6 +90,14 @@ class ModelParallelStrategy(MeshStrategy):
         replicas, width = self._mesh_shape(self.world_size).values()
         return {"num_replicas": replicas, "rank": self.global_rank // width}
 
+    def _collectives(self) -> tuple[Collective, Collective | None]:
+        return self.context.collective(), self.context.collective(self.device_mesh.get_group("data_parallel"))
+
+    def _group(self) -> ReplicaGroup:
+        group = super()._group()
+        group.compares_gradients = self.device_mesh["tensor_parallel"].size() > 1
+        return group
+
     def setup_module(self, module: nn.Module) -> nn.Module:
         from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
 
@@ -102,15 +113,8 @@ class ModelParallelStrategy(MeshStrategy):
             fully_shard(
                 module, mesh=replicas, reshard_after_forward=True, ignored_params=set(scalar_parameters(module))
             )
-        if lacking := without_initializer(module):
-            warn_once_for_job(
-                self.global_rank,
-                f"These layers have no `reset_parameters` method, so their weights are NaN until you initialize or "
-                f"load them: {', '.join(lacking)}.",
-            )
         materialize(module, self.collective, self.root_device, self.root_device)
         for tensor in (*module.parameters(), *module.buffers()):
             if not is_sharded(tensor) and tensor.device != self.root_device:
                 tensor.data = tensor.data.to(self.root_device)
-        check_units(module, self._passes, watch_usage=False)
         return result

@@ -20,6 +20,7 @@ def prepare_module(strategy: Strategy, module: nn.Module, move_to_device: bool) 
         strategy.module_to_device(plain)
     prepared = strategy.build_wrapper(module)
     record_replacements(strategy.context.replaced_parameters, before, prepared.module)
+    strategy.context.gradients.add_module(prepared.module)
     return prepared
 
 

@@ -113,7 +113,12 @@ class SpatialStrategy(DDPStrategy):
             if not is_lazy(tensor):
                 self.collective.broadcast(tensor)
         self._share_random_state()
-        return module if self.data_parallel_size == 1 else super().setup_module(module)
+        if any(map(is_lazy, module.parameters())) and self.data_parallel_size == 1:
+            return module
+        return super().setup_module(module)
+
+    def _collectives(self) -> tuple[Collective, Collective | None]:
+        return self.context.collective(), self.ddp_kwargs.get("process_group")
 
     def build_wrapper(self, module: nn.Module, gather: Gather | None = None) -> FabricModule:
         plain = torch_compat.uncompiled(module)

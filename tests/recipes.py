@@ -1,5 +1,7 @@
 """A small model, its data, and the plain single-process loop that every strategy must follow."""
 
+import contextlib
+
 import torch
 from torch import nn
 
@@ -113,3 +115,27 @@ def follow_the_reference(fabric):
     losses, expected = reference(4, sgd)
     torch.testing.assert_close(train(fabric, model, optimizer, range(4)), losses, rtol=1e-4, atol=0)
     torch.testing.assert_close(weights(model), weights(expected))
+
+
+class Plain:
+    """One process of plain torch, behind the verbs that a training loop uses."""
+
+    global_rank, world_size = 0, 1
+
+    def setup(self, module, *optimizers):
+        return (module, *optimizers) if optimizers else module
+
+    def setup_optimizers(self, optimizer):
+        return optimizer
+
+    def backward(self, loss):
+        loss.backward()
+
+    def no_backward_sync(self, module, enabled=True):
+        return contextlib.nullcontext()
+
+    def init_module(self, empty_init=None):
+        return contextlib.nullcontext()
+
+    def clip_gradients(self, module, optimizer, max_norm):
+        return nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], max_norm)

@@ -67,7 +67,7 @@ def apply_diff(text, diff):
     return text
 
 
-@pytest.mark.filterwarnings("ignore:The (loader|random state) was saved with a world size of 2")
+@pytest.mark.filterwarnings("ignore:The random state was saved with a world size of 2")
 def test_the_tutorial_step_by_step(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"^```(python|diff)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.M | re.S)

@@ -166,10 +166,7 @@ def test_private_torch_names_are_in_one_module():
                 is_torchs = name in torchs and (name not in own or owner == "super()")
                 if through_torch.match(f"{owner}.{name}") or is_torchs or name.startswith(("_ddp_p", "_fsdp_p")):
                     wrong.append(f"{module}: {owner}.{name}")
-    # The wrapper of DDP is a subclass of torch's.
-    assert [
-        entry for entry in wrong if not entry.startswith(("fabricore.training.ddp:", "fabricore.training.drift:"))
-    ] == []
+    assert wrong == []
 
 
 def test_public_names_and_their_parameters():

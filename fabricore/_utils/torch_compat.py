@@ -7,7 +7,7 @@ import inspect
 import operator
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -313,28 +313,112 @@ def compile_like(compiled: Any, module: torch.nn.Module) -> torch.nn.Module:
     return compiled.dynamo_ctx(module)  # type: ignore[no-any-return]
 
 
-def broadcast_buffers(ddp: Any) -> None:
-    """DDP has no public way to do this at another moment than the start of a forward pass."""
-    ddp._sync_buffers()
+class DDPWithoutReducer(torch.nn.parallel.DistributedDataParallel):
+    """All of DDP but the reducer, for which there is no option."""
+
+    def _ddp_init_helper(self, *_: Any, **__: Any) -> None:
+        """This is where torch makes it."""
+
+    def run_module(self, *args: Any, **kwargs: Any) -> Any:
+        """So that `torch.compile` cuts the graph where buckets end, and their sums can overlap the backward pass."""
+        return self._run_ddp_forward(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
-def rebuild_buckets(ddp: Any) -> bool:
-    """Regroup by the order of the first backward pass, which DDP itself does only in the next forward pass."""
-    if was_rebuilt := bool(ddp.reducer._rebuild_buckets()):
-        ddp._has_rebuilt_buckets = True
-    return was_rebuilt
+def shares_buffers(ddp: Any) -> bool:
+    """torch 2.13 has renamed this option."""
+    return bool(getattr(ddp, "forward_sync_buffers", ddp.broadcast_buffers))
 
 
-def renew_reducer(ddp: Any) -> None:
-    """A reducer that was left in the middle of a pass refuses the next one, and nothing public resets it."""
-    ddp.reducer._remove_autograd_hooks()
-    parameters, are_sparse = ddp._build_params_for_reducer()
-    ddp._ddp_init_helper(parameters, are_sparse, ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph)
-    ddp._has_rebuilt_buckets = ddp._static_graph_delay_allreduce_enqueued = False
-    if ddp.static_graph:
-        ddp.reducer._set_static_graph()
-    for hook, state in ddp._comm_hooks:
-        dist._register_comm_hook(ddp.reducer, state, hook)
+def ignored_by_ddp(module: torch.nn.Module) -> Sequence[str]:
+    """The names that a module tells DDP to leave alone. Libraries set them, though nothing public does."""
+    return getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+
+
+def copy_from_last_joiner(ddp: Any, is_last_joiner: bool) -> None:
+    """What DDP's own hook does at the end of a `Join`."""
+    ddp._sync_final_model(is_last_joiner)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one call, and on an accelerator in a few kernels. The functions for lists have no public names."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def views_of_contents(layer: torch.nn.Module) -> tuple[Iterable[Any], Iterable[Any]]:
+    """Its own parameters and its children, as views that follow later changes."""
+    return layer._parameters.values(), layer._modules.values()
+
+
+def scaler_has_seen(scaler: Any, optimizer: Any) -> bool:
+    """Whether `GradScaler` has unscaled the optimizer's gradients since its last update."""
+    return id(optimizer) in scaler._per_optimizer_states
+
+
+def _fsdp_groups(unit: Any) -> list[Any]:
+    """torch 2.13 has given a unit several."""
+    state = unit._get_fsdp_state()
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))
+
+
+def _fsdp_records(unit: Any) -> list[Any]:
+    return [record for group in _fsdp_groups(unit) for record in group.fsdp_params]
+
+
+def fsdp_layers(unit: Any) -> list[torch.nn.Module]:
+    """The layers that hold the unit's parameters."""
+    infos = [record._module_info for record in _fsdp_records(unit)]
+    return list(dict.fromkeys(layer for info in infos for layer in (info.module, *info.shared_modules)))
+
+
+def fsdp_shards(unit: Any) -> list[torch.Tensor]:
+    """The unit's sharded parameters, also while its layers hold the whole ones."""
+    return [record.sharded_param for record in _fsdp_records(unit)]
+
+
+def fsdp_parameters(unit: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each sharded parameter with its whole one, once the unit has been gathered."""
+    return [(record.sharded_param, record.unsharded_param) for record in _fsdp_records(unit)]
+
+
+def init_fsdp_root(root: Any) -> None:
+    """FSDP takes the first unit that runs for the root, and fails later if that was an inner one."""
+    if hasattr(root, "_get_fsdp_state"):
+        root._get_fsdp_state()._lazy_init()
+
+
+def renew_fsdp_dtypes(unit: Any) -> None:
+    """FSDP looks only once at which parameters are trained, and has no dtype for gradients if none was."""
+    for group in _fsdp_groups(unit):
+        group._init_mp_dtypes()
+
+
+def is_fsdp_running(unit: Any) -> bool:
+    """Whether the unit is in its forward or backward pass, where FSDP keeps it gathered."""
+    return unit._get_fsdp_state()._training_state.name != "IDLE" and all(g.is_unsharded for g in _fsdp_groups(unit))
+
+
+def enter_fsdp_unit(unit: Any, args: Any, kwargs: Any) -> Any:
+    """What FSDP does before the unit's `forward`. The public way to get that takes the name of a method."""
+    return unit._get_fsdp_state()._pre_forward(unit, args, kwargs)
+
+
+def leave_fsdp_unit(unit: Any, args: Any, output: Any) -> Any:
+    return unit._get_fsdp_state()._post_forward(unit, args, output)
+
+
+def gather_for_backward(unit: Any) -> None:
+    """What FSDP does when a gradient reaches the unit's output."""
+    if any(group._training_state.name != "PRE_BACKWARD" for group in _fsdp_groups(unit)):
+        unit._get_fsdp_state()._pre_backward(None)
+
+
+def keep_gathered(unit: Any, is_kept: bool) -> None:
+    """The public setters miss the resharding after a forward pass of a unit that has begun its backward pass."""
+    for group in _fsdp_groups(unit):
+        vars(group).pop("reshard", None)
+        if is_kept:
+            group.reshard = lambda: None
 
 
 def abandon_fsdp_pass(unit: Any) -> None:
@@ -345,19 +429,19 @@ def abandon_fsdp_pass(unit: Any) -> None:
 
 def has_unreduced_gradients(unit: Any) -> bool:
     """Whether an FSDP unit has gradients from a pass without synchronization. They are in no parameter's `grad`."""
-    state = unit._get_fsdp_state()
-    groups = filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group])
     return any(
-        parameter.unsharded_accumulated_grad is not None
-        or getattr(getattr(parameter, "_unsharded_param", None), "grad", None) is not None
-        for group in groups
-        for parameter in group.fsdp_params
+        record.unsharded_accumulated_grad is not None
+        or getattr(getattr(record, "_unsharded_param", None), "grad", None) is not None
+        for record in _fsdp_records(unit)
     )
 
 
-def empty_buckets(ddp: Any) -> list[dist.GradBucket]:
-    """New buckets with the reducer's present layout, which nothing public tells."""
-    return ddp.reducer._get_zeros_like_grad_buckets()  # type: ignore[no-any-return]
+def drop_unreduced_gradients(unit: Any) -> None:
+    """`zero_grad` does not reach them."""
+    for record in _fsdp_records(unit):
+        record.unsharded_accumulated_grad = None
+        if hasattr(record, "_unsharded_param"):
+            record._unsharded_param.grad = None
 
 
 def is_in_join(ddp: Any) -> bool:
@@ -376,6 +460,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def running_node() -> Any:
+    """The node that autograd is running. In a callback, that of an outer backward pass or `None`."""
+    return torch._C._current_autograd_node()
+
+
 def backward_keeps_graph() -> bool:
     """From a hook: whether this backward pass has `retain_graph` set."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
@@ -387,7 +476,7 @@ def default_mixed_precision(unit: Any, policy: Any) -> bool:
     if state._mp_policy != type(policy)():
         return False
     state._mp_policy = policy
-    for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+    for group in _fsdp_groups(unit):
         for owner in (group, *group.fsdp_params):
             owner.mp_policy = policy
     return True
@@ -493,6 +582,11 @@ def detached_subclass(cls: type[torch.Tensor], tensor: torch.Tensor, requires_gr
 def is_view(tensor: torch.Tensor) -> bool:
     """Whether autograd ties the tensor to a base, which nothing public tells."""
     return tensor._is_view()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def is_in_backward() -> bool:

@@ -52,6 +52,8 @@ class LoadPlan:
         self._reader, self._strict, self._source = reader, strict, f"the checkpoint {reader.location}"
         self._rank, self._world_size, self._in_parts = rank, world_size, has_shards(state)
         self._loads: list[Callable[[], object]] = []
+        # As methods, these would make a cycle, which keeps the user's state until the next garbage collection.
+        self._refuse, self._warn = functools.partial(_refuse, strict), functools.partial(warn_once_for_job, rank)
         self._refills = Refills(reader, state, self._refuse, self._warn)
         # By the place of each optimizer in the state.
         self._gradients: Any = {}
@@ -75,13 +77,6 @@ class LoadPlan:
             return self._own_part(parts, "") if is_own else dict(parts)
 
         return self._reader.read(map_leaves(saved, SavedPerRank, part))
-
-    def _refuse(self, problem: str, cure: str) -> None:
-        if self._strict:
-            raise ValueError(f"{problem} {cure}, pass strict=False.")
-
-    def _warn(self, message: str) -> None:
-        warn_once_for_job(self._rank, message)
 
     def _warn_unless_any_key_matches(self, keys: Any, there: Any, path: str) -> None:
         if not self._strict and keys and not any(key in there for key in keys):
@@ -190,7 +185,7 @@ class LoadPlan:
         if isinstance(obj, nn.Module):
             module = plain_module(obj)
             entries = self._module_state(module, saved, path)
-            self._loads.append(lambda: module.load_state_dict(entries, strict=self._strict))
+            self._loads.append(functools.partial(module.load_state_dict, entries, strict=self._strict))
         elif isinstance(obj, Optimizer):
             self._loads.append(functools.partial(obj.load_state_dict, self._optimizer_state(obj, saved, path)))
             self._add_gradients(obj, path)
@@ -265,6 +260,11 @@ class LoadPlan:
         for number, parameter in enumerate(parameters_of(optimizer)):
             gradient = self._reader.read(saved.get(number), parameter)
             self._loads.append(functools.partial(_set_gradient, parameter, gradient))
+
+
+def _refuse(strict: bool, problem: str, cure: str) -> None:
+    if strict:
+        raise ValueError(f"{problem} {cure}, pass strict=False.")
 
 
 def _set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:

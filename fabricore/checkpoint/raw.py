@@ -25,6 +25,7 @@ from fabricore.control.fingerprint import Call, fingerprint_of
 from fabricore.errors import UsageError
 from fabricore.training.dtensor import gather_whole, is_sharded, shard_like
 from fabricore.training.module import plain_module
+from fabricore.training.unfilled import require_filled
 
 _SAME_MODULE = "Every rank must call `save_raw` with the same path and the same module."
 
@@ -170,6 +171,7 @@ def _prepare(path: Any, module: nn.Module) -> tuple[StoragePath, dict[str, Any]]
         raise TypeError(f"save_raw needs a module, not {type(module).__name__}. For other state use `save`.")
     location, module = storage_path(path), plain_module(module)
     entries = _live_entries(module)
+    require_filled(module)
     content = with_items(entries, {portable_name(name): value for name, value in entries.items()})
     if not location.path.endswith(weight_files.SAFETENSORS):
         return location, content

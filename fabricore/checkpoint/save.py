@@ -18,8 +18,8 @@ from fabricore.checkpoint.state import Capture, Filter, map_in_key_order
 from fabricore.checkpoint.storage import StrPath, storage_path
 from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.sync import run_or_raise_on_all
-from fabricore.training.drift import compare_at_save
 from fabricore.training.dtensor import Sharded, gather_whole
+from fabricore.training.replica_group import compare_at_save
 
 
 class Save:
@@ -58,7 +58,7 @@ class Save:
         capture = run_or_raise_on_all(communicator, self._call, prepare)
         content, checksums = capture.content, Checksums(alike=capture.consolidated)
         self._own_parts = OwnParts(communicator, content, checksums)
-        self._drift_warnings = compare_at_save(communicator, capture.modules, checksums.of)
+        compare_at_save(communicator, capture.modules, checksums.of)
 
         def whole(tensor: Tensor) -> Tensor | None:
             # One at a time, and only the writer keeps them.
@@ -108,4 +108,3 @@ class Save:
                 f"The checkpoint {self._location} is saved, but holds {', '.join(self._unsafe)}, so loading it needs "
                 "weights_only=False. Give such objects a `state_dict`, or make them dataclasses.",
             )
-        self._drift_warnings()

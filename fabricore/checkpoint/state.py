@@ -28,8 +28,9 @@ from fabricore.checkpoint.plain_data import attributes_of
 from fabricore.errors import UsageError
 from fabricore.training.dtensor import Sharded, is_fsdp_unit
 from fabricore.training.module import plain_module
-from fabricore.training.optimizer import pending_gradients
+from fabricore.training.optimizer import FabricOptimizer, pending_gradients
 from fabricore.training.per_rank import PerRank, own_state
+from fabricore.training.unfilled import require_filled
 
 Filter = Mapping[str, Callable[[str, Any], bool]]
 
@@ -92,8 +93,8 @@ class Capture:
         units = (layer for module in self.modules for layer in module.modules() if is_fsdp_unit(layer))
         if self._gradients and any(map(torch_compat.has_unreduced_gradients, units)):
             raise UsageError(
-                "The save would lose the gradients of an accumulation, which FSDP keeps to itself after a pass under "
-                "`no_backward_sync`. Save after `optimizer.step()`."
+                "The save would lose the gradients of an accumulation, which FSDP keeps to itself after a pass with "
+                "`set_requires_gradient_sync(False)`. Save after `optimizer.step()`."
             )
 
     def _plain(self, value: Any, name: str, keeps: Callable[[str, Any], bool] | None = None) -> Any:
@@ -124,9 +125,11 @@ class Capture:
     def _state_of(self, obj: Any, name: str, is_consolidated: bool) -> Any:
         if isinstance(obj, nn.Module):
             self.modules.append(obj)
+            require_filled(plain_module(obj))
             entries = plain_module(obj).state_dict()
             return with_items(entries, {portable_name(key): value for key, value in entries.items()})
-        if isinstance(obj, Optimizer):
+        # Of another optimizer, nothing tells whether a step has used the gradients.
+        if type(obj) is FabricOptimizer:
             self._gradients[name] = pending_gradients(obj)
         if is_consolidated:
             # ZeroRedundancyOptimizer.

@@ -26,6 +26,7 @@ from fabricore._utils.rng import RngState
 from fabricore.collectives import Collective
 from fabricore.compat import install
 from fabricore.launch.processes.inheritance import rank_preparation
+from fabricore.training import step_watch
 from fabricore.training.precision import Precision
 
 T = TypeVar("T")
@@ -188,7 +189,7 @@ class DDPStrategy(OnRanks, lightning.DDPStrategy):
         strategy: Any = self._core.strategy
         # Scripts change `_ddp_kwargs` between models, to find unused parameters in only one of them.
         strategy.ddp_kwargs = {**self._ddp_kwargs, **options}
-        # The warnings of drift name this argument, which Lightning takes for one of torch's.
+        # The errors of drift name this argument, which Lightning takes for one of torch's.
         strategy.check_replicas = strategy.ddp_kwargs.pop("check_replicas", True)
         replicated: nn.Module = strategy.setup_module(module)
         if replicated is not module:
@@ -208,7 +209,7 @@ class _StepsThrough(Precision):
         self._plugin = plugin
 
     def step(self, optimizer: Optimizer, collective: Collective, /, *args: Any, **kwargs: Any) -> Any:
-        return self._plugin.optimizer_step(optimizer, **kwargs)
+        return step_watch.unwatched(self._plugin.optimizer_step, optimizer, **kwargs)
 
 
 class _SyncControl(_BackwardSyncControl):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fabricore.collectives import Collective
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
-from fabricore.training.dtensor import is_sharded, local_part
+from fabricore.training.dtensor import count_pieces, is_sharded, local_part
 
 
 @torch.no_grad()
@@ -57,16 +57,8 @@ def _sharded_norm(collective: Collective, gradients: Sequence[Tensor], order: fl
         if (part := local_part(gradient)).numel():
             wide = torch.promote_types(part.dtype, torch.float32)
             norm = torch.linalg.vector_norm(part, order, dtype=wide).to(terms[0])
-            terms.append(norm if order == math.inf else norm**order * _pieces(gradient) / communicator.size)
+            terms.append(norm if order == math.inf else norm**order * count_pieces(gradient) / communicator.size)
     total, op = (torch.stack(terms).max(), "max") if order == math.inf else (torch.stack(terms).sum(), "sum")
     call = Call("clip_gradients", f"norm_type={order}", order_hint=UNEVEN_DATA)
     communicator.all_reduce(call, total, op)
     return total if order == math.inf else total ** (1 / order)
-
-
-def _pieces(tensor: Tensor) -> int:
-    """Into how many different parts the tensor is cut. The other ranks hold copies, which must count once."""
-    if not is_sharded(tensor):
-        return 1
-    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
-    return math.prod(size for size, placement in sizes if not placement.is_replicate())

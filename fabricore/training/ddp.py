@@ -1,272 +1,130 @@
-"""Keeping the ranks' copies of a module alike."""
+"""The wrapper of a replicated module."""
 
 import functools
-import re
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.join import Join, JoinHook
 from torch.nn.parallel import DistributedDataParallel
 
 from fabricore._utils import torch_compat
-from fabricore._utils.text import spec_of
-from fabricore._utils.tree import find_leaves
-from fabricore.collectives import Collective
-from fabricore.collectives.c10d.ddp_group import CheckedProcessGroup, SumMode
-from fabricore.collectives.groups import resolve_communicator
+from fabricore._utils.tree import find_leaves, map_leaves
+from fabricore.collectives.c10d.ddp_group import CheckedProcessGroup
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
-from fabricore.errors import FabricoreError, UsageError
-from fabricore.training.drift import DriftCheck
-from fabricore.training.dtensor import is_sharded
+from fabricore.training.averaging.averager import Averager
+from fabricore.training.averaging.buckets import BucketOptions
+from fabricore.training.averaging.registry import Owner
+from fabricore.training.module import plain_module
+from fabricore.training.replica_group import ReplicaGroup
 
-_MOST_NAMED = 8  # Parameters in an error. The first few show which layers are meant.
+_JOIN = Call("DDP forward", "under Join", UNEVEN_DATA, UNEVEN_DATA)
 
 
-class Replicated(DistributedDataParallel):
-    """torch's DDP, with its work between two steps moved to the end of the backward pass.
+class Replicated(torch_compat.DDPWithoutReducer):
+    """torch's DDP in its arguments, its start from rank 0's weights, comm hooks, `Join` and `torch.compile`.
 
-    torch regroups the buckets and broadcasts rank 0's buffers at the start of the next forward pass. If that is an
-    evaluation on one rank, it waits for ever. Under `Join`, the ranks that have run out of data repeat torch's own
-    sequence of collectives, so there nothing is moved.
-
-    Attributes:
-        expects_reduction: Whether the next backward pass through this module will average its gradients.
-        has_local_gradients: Whether the gradients have changed since they were last averaged. The strategy sets it.
-        drift: Compares the replicas, if the strategy has set it.
+    Its reducer is left out, since the group's `Averager` does that work. So a forward pass never communicates, and one
+    rank can evaluate alone.
     """
 
-    def __init__(self, module: nn.Module, **options: Any) -> None:
+    def __init__(self, module: nn.Module, group: ReplicaGroup, **options: Any) -> None:
+        # These only tune the reducer.
+        is_static = options.pop("static_graph", False)
+        for name in ("delay_all_reduce_named_params", "param_to_hook_all_reduce"):
+            options.pop(name, None)
         super().__init__(module, **options)
-        if options.get("init_sync", True):
-            self.require_forward_param_sync = False
-        self.expects_reduction = False
-        self.has_local_gradients = True
-        self.drift: DriftCheck | None = None
-        self._has_sync_norm = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
-        self._has_comm_hook = getattr(self, "_has_comm_hook", False)
-        self._may_regroup = hasattr(self, "reducer") and not self.find_unused_parameters
-        # By the reducer's index.
-        self._trained_names = [
-            name for name, p in module.named_parameters() if p.requires_grad and name not in self.parameters_to_ignore
-        ]
-        # The training passes whose graphs may still read this module's buffers. They are counted, and not watched for
-        # garbage collection, so that every rank comes to the same answer.
-        self._open_passes: set[object] = set()
-        # How many buckets this backward pass has started, or `None` outside one.
-        self._buckets: int | None = None
-        self._group = self.process_group if isinstance(self.process_group, CheckedProcessGroup) else None
-        if self._group is not None:
-            # The group outlives this module, and must not keep it alive.
-            self._group.sum_mode = functools.partial(_sum_mode_of, weakref.ref(self))
+        self.static_graph = is_static
+        limits = options.get("bucket_cap_mb_list") or [options.get("bucket_cap_mb")]
+        buckets = BucketOptions(is_static=self.find_unused_parameters, as_views=self.gradient_as_bucket_view)
+        if limits != [None]:
+            buckets.limits = [int(megabytes * 2**20) for megabytes in limits]
+        self._owner: Owner = group.add_module(plain_module(module), buckets, self.parameters_to_ignore)
+        self._owner.shares_buffers = torch_compat.shares_buffers(self) and bool(self.modules_buffers)
+        self._averager: Averager | None = group.averager
+        self._has_sync_norm = self.device_type != "cpu" and any(
+            isinstance(m, nn.SyncBatchNorm) for m in module.modules()
+        )
 
-    def abandon_pass(self) -> None:
-        """Forget a forward or backward pass that was left half-way. Every rank calls this, wherever it has stopped."""
-        if hasattr(self, "reducer"):
-            torch_compat.renew_reducer(self)
-            self._may_regroup = not self.find_unused_parameters
-        if self._group is not None:
-            self._group.forget_sums()
-        if self.drift is not None:
-            self.drift.restart()
-        self.expects_reduction, self._buckets = False, None
-        self.require_forward_param_sync = True
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """torch's `no_sync` sets this, and other libraries do too."""
+        return not self._owner.is_paused
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, is_required: bool) -> None:
+        if "_owner" in vars(self):
+            self._owner.is_paused = not is_required
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """As in torch. The hook gets an object with the methods of a `GradBucket`."""
+        if not callable(hook):
+            raise TypeError(f"A comm hook must be a function of a state and a bucket, not {hook!r}.")
+        self._owner.options.hook = hook, state
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_sync_norm or torch_compat.is_in_join(self):
+            self._meet()
+        if self.device_ids:
+            args, kwargs = map_leaves((args, kwargs), Tensor, lambda tensor: tensor.to(self.device))
+        output = self.run_module(*args, **kwargs)
+        if self._owner.shares_buffers and torch.is_grad_enabled():
+            self._watch_backward(output)
+        return output
+
+    @torch_compat.no_compile
+    def _meet(self) -> None:
+        if self._averager is None:
+            return
+        if torch_compat.is_in_join(self):
+            self._averager.is_joined = True
+            if (work := Join.notify_join_context(self)) is not None:
+                work.wait()
+            will_average = torch.is_grad_enabled() and not self._owner.is_paused
+            self._averager.communicator.all_gather_inline(_JOIN, b"1" * will_average)
+        elif self.module.training:
+            # SyncBatchNorm talks over torch's own group, where nothing would notice a rank that has stopped.
+            self.process_group.barrier()
+
+    @torch_compat.no_compile
+    def _watch_backward(self, output: Any) -> None:
+        """The buffers must stay as they are until a backward pass has been through this output."""
+        nodes = [tensor.grad_fn for tensor in find_leaves(output, Tensor) if tensor.grad_fn is not None]
+        if nodes and any(layer.training for layer in self.module.modules()):
+            self._owner.open_passes.add(token := object())
+            for node in nodes:
+                node.register_prehook(functools.partial(_close_pass, weakref.ref(self._owner), token))
 
     @property
     def join_process_group(self) -> Any:
         """`Join` wants one group for all its members, and each model has a `CheckedProcessGroup` of its own."""
-        return self.process_group if self._group is None else self._group.torch_group
+        return cast(CheckedProcessGroup, self.process_group).torch_group
 
-    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        # A hook may start more sums from the backend's own threads, in an order that differs between ranks.
-        self._has_comm_hook = True
-        super().register_comm_hook(state, hook)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch_compat.is_in_join(self):
-            self.expects_reduction, self.has_local_gradients = True, False
-            return super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
-        if self._has_sync_norm and self.module.training:
-            # It talks over torch's own group, where nothing would notice a rank that has stopped.
-            self.process_group.barrier()
-        has_grad = torch.is_grad_enabled()
-        is_training = has_grad and (self.module.training or any(layer.training for layer in self.module.modules()))
-        if is_training:
-            output = super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
-        else:
-            is_due, self.require_forward_param_sync = self.require_forward_param_sync, False
-            try:
-                output = super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
-            finally:
-                self.require_forward_param_sync = is_due
-        if has_grad:
-            self._watch_backward(output, is_training)
-        return output
-
-    @torch_compat.no_compile
-    def _pre_forward(self, *args: Any, **kwargs: Any) -> Any:
-        """torch's advice for unused parameters names an argument of a class that the user has never seen."""
-        try:
-            return super()._pre_forward(*args, **kwargs)  # type: ignore[no-untyped-call]
-        except RuntimeError as error:
-            if self.find_unused_parameters or "Expected to have finished reduction" not in str(error):
-                raise
-            listed = re.search(r"did not receive grad for rank \d+: ([\d ]+)", str(error))
-            indices = set(map(int, listed[1].split())) if listed else set()
-            names = [name for index, name in enumerate(self._trained_names) if index in indices]
-            raise UsageError(
-                f"The last backward pass gave no gradient to {', '.join(names[:_MOST_NAMED]) or 'some parameters'}"
-                f"{' and others' * (len(names) > _MOST_NAMED)} on this rank, so DDP could not average the gradients. "
-                'If the model has branches or unused layers, use strategy="ddp_find_unused_parameters_true", or '
-                "DDPStrategy(find_unused_parameters=True)."
-            ) from None
-
-    @torch_compat.no_compile
-    def _watch_backward(self, output: Any, is_training: bool) -> None:
-        if not torch_compat.is_in_backward():
-            # A backward pass that raised has not run its callbacks.
-            self._buckets = None
-            if self.drift is not None:
-                self.drift.on_forward()
-        if self.require_backward_grad_sync:
-            self.expects_reduction, self.has_local_gradients = True, False
-        token = object()
-        if is_training and self.modules_buffers:
-            self._open_passes.add(token)
-        # The graph must not keep this module alive: a parameter's hook could then hold both in a cycle.
-        hook = functools.partial(_on_output_gradient, weakref.ref(self), token)
-        for tensor in find_leaves(output, Tensor):
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(hook)
-
-    def _begin_backward(self) -> None:
-        """Called from the first hook of a backward pass, so that our callback is queued before the reducer's."""
-        if self._buckets is None:
-            self._buckets = 0
-            torch_compat.after_backward(self._before_reducer_waits)
-
-    def _sum_mode(self) -> SumMode:
-        if self._has_comm_hook or torch_compat.is_in_join(self) or not torch_compat.is_in_backward():
-            return SumMode.CHECKED
-        self._begin_backward()
-        assert self._buckets is not None
-        self._buckets += 1
-        if self._sums_after_regrouping:
-            return SumMode.SKIPPED
-        # The first bucket is checked at once. gloo ends the process if it is given different sizes, as it would be by
-        # ranks that are in different models.
-        return SumMode.FIRST if self._buckets == 1 else SumMode.DEFERRED
-
-    @functools.cached_property
-    def _has_sparse_gradients(self) -> bool:
-        return any(
-            isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse for layer in self.module.modules()
-        )
-
-    @property
-    def _sums_after_regrouping(self) -> bool:
-        """With three ranks or more, rounding depends on where a gradient lies in its bucket.
-
-        The first step of a resumed run would then differ from that of an unbroken one. So the first backward pass only
-        observes the order, and its gradients are summed afterwards, in the buckets that all later steps use.
-        """
-        is_affected = self._may_regroup and self.process_group.size() > 2
-        return is_affected and not self.static_graph and not self._has_sparse_gradients
-
-    def _before_reducer_waits(self) -> None:
-        """The reducer waits for its buckets without a watchdog, so first check that every rank has started them all."""
-        buckets, self._buckets = self._buckets, None
-        if buckets and self._group is not None:
-            self._group.wait_for_sums()
-            is_deferred = self._group.sums_in_background(next(self.module.parameters()))
-            if self.drift is not None and self.drift.count_step():
-                self.drift.compare_sample(self._group.call_for("backward", f"{buckets} buckets"))
-            elif is_deferred or self._sums_after_regrouping:
-                self._group.check("backward", f"{buckets} buckets")
-        # A pass without buckets is one under `no_sync`, or one of `torch.autograd.grad`, which a rank may make alone.
-        # If the buckets do not come through our group, the next best sign is that the parameters' hooks have run.
-        if buckets or (
-            self.expects_reduction and (self._has_comm_hook or self._group is None) and self.module.training
-        ):
-            torch_compat.after_backward(functools.partial(self._after_reducer_waits, bool(buckets)))
-
-    def _after_reducer_waits(self, has_seen_buckets: bool) -> None:
-        if has_seen_buckets:
-            self.expects_reduction = self.has_local_gradients = False
-        if self._may_regroup:
-            self._regroup(was_skipped=has_seen_buckets and self._sums_after_regrouping)
-        if not self._open_passes:
-            self.share_buffers()
-
-    def _regroup(self, was_skipped: bool) -> None:
-        try:
-            was_rebuilt = torch_compat.rebuild_buckets(self)
-        except FabricoreError:
-            raise
-        except RuntimeError:
-            # Some parameter got no gradient. torch raises the same error in the next forward pass.
-            return
-        self._may_regroup = not was_rebuilt and self.static_graph
-        if was_skipped:
-            self._sum_gradients()
-
-    @torch.no_grad()
-    def _sum_gradients(self) -> None:
-        """Do what the reducer does in later steps. It has already divided the gradients by the number of ranks."""
-        for bucket in torch_compat.empty_buckets(self):
-            flat, parameters = bucket.buffer(), bucket.parameters()
-            chunks = flat.split([parameter.numel() for parameter in parameters])
-            # As in the reducer, a gradient lies in its bucket with the strides of its parameter.
-            views = [
-                chunk.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-                for chunk, parameter in zip(chunks, parameters, strict=True)
-            ]
-            gradients: list[Any] = [parameter.grad for parameter in parameters]
-            for view, gradient in zip(views, gradients, strict=True):
-                view.copy_(gradient)
-            self.process_group.allreduce([flat], dist.AllreduceOptions()).wait()
-            for view, gradient in zip(views, gradients, strict=True):
-                gradient.copy_(view)
-
-    @property
-    def buffers_are_due(self) -> bool:
-        """Whether a training pass has changed the buffers since they were last broadcast."""
-        return bool(self.modules_buffers and self.will_sync_module_buffers() and not torch_compat.is_in_join(self))  # type: ignore[no-untyped-call]
-
-    def share_buffers(self) -> None:
-        """Broadcast rank 0's buffers, in place. No backward pass that needs the old values may follow."""
-        self._open_passes.clear()
-        if self.buffers_are_due:
-            torch_compat.broadcast_buffers(self)
-            self.require_forward_param_sync = False
+    def join_hook(self, **options: Any) -> JoinHook:
+        if self._averager is None:
+            return JoinHook()
+        self._averager.divides_by_all = options.get("divide_by_initial_world_size", True)
+        return _StandIn(self, self._averager)
 
 
-def _sum_mode_of(module: weakref.ref[Replicated]) -> SumMode:
-    replicated = module()
-    return SumMode.CHECKED if replicated is None else replicated._sum_mode()
+class _StandIn(JoinHook):
+    """What a rank does under `Join` once it has run out of data."""
+
+    def __init__(self, module: DistributedDataParallel, averager: Averager) -> None:
+        self._module, self._averager = module, averager
+
+    def main_hook(self) -> None:
+        self._averager.is_joined = True
+        if any(self._averager.communicator.all_gather_inline(_JOIN, b"")):
+            self._averager.stand_in()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        torch_compat.copy_from_last_joiner(self._module, is_last_joiner)
 
 
-def _on_output_gradient(module: weakref.ref[Replicated], token: object, _: Any) -> None:
-    if (replicated := module()) is not None and not torch_compat.is_in_join(replicated):
-        if not torch_compat.backward_keeps_graph():
-            replicated._open_passes.discard(token)
-        replicated._begin_backward()
-
-
-def gradient_versions(module: nn.Module) -> list[tuple[int, int] | None]:
-    """A value that changes whenever a gradient is set or added to. It reads no data, so it never waits for a device."""
-    gradients = (parameter.grad for parameter in module.parameters())
-    return [None if grad is None else (id(grad), torch_compat.version_of(grad)) for grad in gradients]
-
-
-def share_statistics(norms: Iterable[nn.Module], collective: Collective) -> None:
-    """Give every rank the running statistics of rank 0, in one collective."""
-    buffers = [buffer.data for norm in norms for buffer in norm.buffers(recurse=False) if buffer.is_floating_point()]
-    if buffers := [buffer for buffer in buffers if not is_sharded(buffer)]:
-        flat = torch.cat([buffer.flatten() for buffer in buffers])
-        call = Call("optimizer.step", spec_of(flat), order_hint=UNEVEN_DATA)
-        resolve_communicator(collective).broadcast(call, flat, root=0)
-        for buffer, values in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
-            buffer.copy_(values.view_as(buffer))
+@torch_compat.no_compile
+def _close_pass(ref: weakref.ref[Owner], token: object, _: Any) -> None:
+    if (owner := ref()) is not None and not torch_compat.backward_keeps_graph():
+        owner.open_passes.discard(token)

@@ -1,6 +1,7 @@
 """Tensors that may be split over ranks, handled without importing DTensor where there is none."""
 
 import inspect
+import math
 import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -26,8 +27,29 @@ def is_fsdp_unit(module: nn.Module) -> bool:
     return kind is not None and isinstance(module, kind)
 
 
+def class_name(module: nn.Module) -> str:
+    """As the user knows it. `fully_shard` gives a module another class."""
+    return type(module).__name__.removeprefix("FSDP" if is_fsdp_unit(module) else "")
+
+
 def local_part(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def count_pieces(tensor: Tensor) -> int:
+    """Into how many different parts the tensor is cut. Any other ranks hold copies of those."""
+    if not is_sharded(tensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def shard_of(tensor: Tensor) -> tuple[int, ...]:
+    """Equal on ranks that hold the same part of the tensor."""
+    if not is_sharded(tensor):
+        return ()
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
+    return tuple(index for placement, index in places if not placement.is_replicate())
 
 
 def shard_like(whole: Tensor, like: Tensor, device: torch.device | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from fabricore.collectives.groups import resolve_communicator
 from fabricore.collectives.sync import run_or_raise_on_all
 from fabricore.control.fingerprint import Call
 from fabricore.training.dtensor import Sharded, gather_whole, is_fsdp_unit, is_sharded, whole_copy
+from fabricore.training.unfilled import require_filled
 
 _Steps = tuple[Callable[[], object], ...]
 _EVERY_RANK = "`save_pretrained` gathers a sharded model, so every rank must call it."
@@ -73,6 +74,7 @@ def save_pretrained(model: nn.Module, method: Callable[..., Any], /, *args: Any,
         return method(*args, **kwargs)
     communicator, wholes = resolve_communicator(None), dict[int, Any]()
     communicator.barrier(_SAVE_PRETRAINED)
+    require_filled(model)
     is_writer = communicator.group_rank == 0
 
     def whole(tensor: Tensor) -> Tensor | None:

@@ -1,7 +1,7 @@
 """Making modules without paying for their initial values, and giving them those later."""
 
 import ctypes
-import math
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,33 +10,57 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fabricore._utils.stack import warn_once_for_job
+from fabricore._utils import torch_compat
 from fabricore._utils.text import spec_of
 from fabricore._utils.tree import map_leaves
 from fabricore.collectives import Collective
+from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import Call
-from fabricore.serialization.buffers import buffer_of, readable
+from fabricore.serialization.buffers import buffer_of, readable, tensor_error
 from fabricore.training.dtensor import Sharded, gather_whole, is_sharded, shard_like
 from fabricore.training.hugging_face import model_initializers
+from fabricore.training.unfilled import (
+    MADE,
+    RecordWrites,
+    Write,
+    blank_out,
+    is_blank,
+    note_unfilled,
+    own_tensors,
+    target_of,
+    writes_to,
+)
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _SAME_MODEL = "Every rank must set up the same model."
 _TRIM_BYTES = 2**20  # Smaller tensors leave gaps that are not worth a system call.
+# By layer and name, the last write to each tensor on the meta device, if there was one.
+_constructed: weakref.WeakKeyDictionary[nn.Module, dict[str, list[Write]]] = weakref.WeakKeyDictionary()
 
 
-class SkipInitialization(TorchFunctionMode):
-    """Leaves out the random fills of `torch.nn.init`. Constant ones are cheap, and buffers rely on them."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in (nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_):
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **kwargs)
+def broadcast_together(communicator: Communicator, call: Call, tensors: Iterable[Tensor], root: int = 0) -> None:
+    """Give every member the values of `root`, in one call for each device."""
+    by_device: dict[torch.device, dict[torch.dtype, list[Tensor]]] = {}
+    for tensor in tensors:
+        if tensor_error(tensor) is None and tensor.numel():
+            by_device.setdefault(tensor.device, {}).setdefault(tensor.dtype, []).append(tensor.data)
+    for by_dtype in by_device.values():
+        # The widest first, so that each dtype is aligned.
+        groups = sorted(by_dtype.values(), key=lambda group: -group[0].element_size())
+        flats = [torch.cat([tensor.reshape(-1) for tensor in group]).view(torch.uint8) for group in groups]
+        whole = flats[0] if len(flats) == 1 else torch.cat(flats)
+        count = sum(map(len, groups))
+        described = Call(
+            call.op, f"{call.arguments}, {count} tensors, {len(whole)} bytes", call.argument_hint, call.order_hint
+        )
+        communicator.broadcast(described, whole, root)
+        for group, flat in zip(groups, whole.split([len(flat) for flat in flats]), strict=True):
+            if communicator.group_rank != root:
+                parts = flat.view(group[0].dtype).split([tensor.numel() for tensor in group])
+                torch_compat.copy_all(group, [part.view_as(tensor) for part, tensor in zip(parts, group, strict=True)])
 
 
 def copy_from_first_rank(tensors: Iterable[Tensor], collective: Collective) -> None:
@@ -98,14 +122,7 @@ def _part_of_first_rank(whole: Tensor, like: Tensor, collective: Collective, hom
 
 
 def _meta_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in _own_tensors(module).items() if tensor.is_meta}
-
-
-def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {
-        **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
-        **dict(module.named_buffers(recurse=False, remove_duplicate=False)),
-    }
+    return {name: tensor for name, tensor in own_tensors(module).items() if tensor.is_meta}
 
 
 def _initializer(module: nn.Module) -> Callable[[], object] | None:
@@ -121,21 +138,67 @@ def without_initializer(module: nn.Module) -> list[str]:
     return sorted({type(layer).__name__ for layer in lacking})
 
 
+def note_constructed(module: nn.Module) -> None:
+    """Call this before sharding, which replaces the tensors that know how their constructors filled them."""
+    for layer in module.modules():
+        if tensors := _meta_tensors(layer):
+            _constructed[layer] = {name: writes_to(tensor)[-1:] for name, tensor in tensors.items()}
+
+
 def materialize(module: nn.Module, collective: Collective, device: torch.device, home: torch.device) -> None:
     """Give the tensors that are on the meta device their values, one layer at a time, and keep this rank's part.
 
     Layers come in the order in which constructors finish, so a seed usually gives the weights that it gives without
-    sharding. They are computed on `device`, and sharded parameters stay on `home`.
+    sharding. They are computed on `device`, and sharded parameters stay on `home`. A tensor that this does not fill as
+    its constructor did is left blank.
     """
     _materialize_pretrained(module, collective, device, home)
-    for layer in [layer for layer in children_first(module) if _meta_tensors(layer)]:
-        own = _own_tensors(layer)
+    layers = {layer: own_tensors(layer) for layer in children_first(module) if _meta_tensors(layer)}
+    # By the id of each tensor that is to be filled: the last thing that a constructor did to it, if that is known.
+    wanted = {
+        id(tensor): _wanted_write(layer, name)
+        for layer, own in reversed(layers.items())
+        for name, tensor in own.items()
+        if tensor.is_meta
+    }
+
+    def is_lacking(tensor: Tensor) -> bool:
+        return (write := wanted.get(id(tensor))) is not None and write not in writes_to(tensor)
+
+    for layer in children_first(module):
+        own = layers.get(layer, {})
+        # A layer with no tensors of its own may initialize those inside it, unless any of them had values already.
+        inner = [] if own or _initializer(layer) is None else list(layer.parameters())
+        if not own and not (any(map(is_lacking, inner)) and all(id(parameter) in wanted for parameter in inner)):
+            continue
         _assign(layer, {name: _stand_in(tensor, device) for name, tensor in own.items()})
         if (initialize := _initializer(layer)) is not None:
-            with torch.no_grad(), _AsIfWhole(collective):
+            with torch.no_grad(), _AsIfWhole(collective), RecordWrites():
                 initialize()
-        _keep_parts(layer, own, collective, device, home)
+        # A tied weight is filled for its first owner, unless only a later one does what the constructors did.
+        chosen = {
+            name: tensor
+            for name, tensor in own.items()
+            if tensor.is_meta or (is_lacking(tensor) and wanted[id(tensor)] in writes_to(getattr(layer, name)))
+        }
+        _keep_parts(layer, chosen, collective, device, home)
         _assign(layer, own)
+    for layer, own in layers.items():
+        for name, tensor in own.items():
+            if is_lacking(tensor):
+                blank_out(tensor)
+                note_unfilled(layer, name)
+
+
+def _wanted_write(layer: nn.Module, name: str) -> Write | None:
+    last = next(iter(_constructed.get(layer, {}).get(name, ())), None)
+    # A method that was assigned to the layer is meant to replace what its constructor did.
+    if "reset_parameters" in vars(layer):
+        return None
+    # A layer may make a tensor with its values, and have a method that gives it the same ones. torch's layers call
+    # their method instead, so there such a tensor has been put in the place of theirs.
+    is_torchs = getattr(_initializer(layer), "__module__", "").startswith("torch.")
+    return None if last == MADE and not is_torchs else last
 
 
 @torch.no_grad()
@@ -147,42 +210,32 @@ def _materialize_pretrained(
     So the code of every layer around a layer runs for it, while all other tensors are replaced by meta ones.
     """
     calls = model_initializers(module)
-    originals = {layer: _own_tensors(layer) for layer in children_first(module) if layer in calls}
+    originals = {layer: own_tensors(layer) for layer in children_first(module) if layer in calls}
     if not any(map(_meta_tensors, originals)):
         return
     blanks = {layer: {name: _stand_in(t, "meta") for name, t in own.items()} for layer, own in originals.items()}
-    unfilled = set()
     for layer in originals:
         _assign(layer, blanks[layer])
     try:
         for layer, own in originals.items():
-            if not any(tensor.is_meta for tensor in own.values()):
+            if not (unfilled := {name: tensor for name, tensor in own.items() if tensor.is_meta}):
                 continue
             _assign(layer, {name: _stand_in(tensor, device) for name, tensor in own.items()})
             calls[layer]()
             # The model leaves some layers as their constructors filled them.
-            if _has_nan(layer) and (reset := _initializer(layer)) is not None:
+            if any(map(is_blank, own_tensors(layer).values())) and (reset := _initializer(layer)) is not None:
                 reset()
                 calls[layer]()
-            if _has_nan(layer):
-                unfilled.add(type(layer).__name__)
-            _keep_parts(layer, own, collective, device, home)
+            _keep_parts(layer, unfilled, collective, device, home)
             _assign(layer, blanks[layer])
     finally:
         for layer, own in originals.items():
             _assign(layer, own)
-    if unfilled:
-        warn_once_for_job(
-            collective.rank,
-            f"The model's `_init_weights` does not fill these layers: {', '.join(sorted(unfilled))}. Their parameters "
-            "are NaN until you load them, and buffers that checkpoints leave out until you assign them.",
-        )
 
 
 def _stand_in(tensor: Tensor, device: torch.device | str) -> Tensor:
     """A layer's own code works on whole tensors, also in place of those that have values already."""
-    filling = math.nan if tensor.is_floating_point() else 0
-    whole = torch.full(tensor.shape, filling, dtype=tensor.dtype, device=device)
+    whole = blank_out(torch.empty(tensor.shape, dtype=tensor.dtype, device=device))
     return nn.Parameter(whole, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else whole
 
 
@@ -191,25 +244,25 @@ def _assign(layer: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         setattr(layer, name, tensor)
 
 
-def _has_nan(layer: nn.Module) -> bool:
-    return any(tensor.isnan().any() for tensor in _own_tensors(layer).values())
-
-
 def _keep_parts(
-    layer: nn.Module, own: Mapping[str, Tensor], collective: Collective, device: torch.device, home: torch.device
+    layer: nn.Module, tensors: Mapping[str, Tensor], collective: Collective, device: torch.device, home: torch.device
 ) -> None:
-    """Fill those of `own` that are on the meta device from the layer's stand-ins, as rank 0 has them."""
-    for name, tensor in own.items():
-        # A tied weight has been filled for its first owner.
-        if tensor.is_meta:
-            whole = getattr(layer, name).detach().to(device, tensor.dtype)
-            value = _part_of_first_rank(whole, tensor, collective, home)
-            value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
-            vars(value).update(vars(tensor))
-            # In place, since ties and FSDP hold on to the object.
-            torch.utils.swap_tensors(tensor, value)
-            if whole.is_cpu and whole.nbytes >= _TRIM_BYTES:
-                _return_free_memory()
+    """Fill these tensors of the layer from its stand-ins, as rank 0 has them."""
+    for name, tensor in tensors.items():
+        stand_in = getattr(layer, name)
+        if stand_in.is_meta:
+            stand_in = _stand_in(stand_in, device)
+        if is_blank(stand_in):
+            note_unfilled(layer, name)
+        whole, writes = stand_in.detach().to(device, tensor.dtype), list(writes_to(stand_in))
+        value = _part_of_first_rank(whole, tensor, collective, home)
+        value = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+        vars(value).update(vars(tensor))
+        # In place, since ties and FSDP hold on to the object.
+        torch.utils.swap_tensors(tensor, value)
+        writes_to(tensor)[:] = writes
+        if whole.is_cpu and whole.nbytes >= _TRIM_BYTES:
+            _return_free_memory()
 
 
 def _return_free_memory() -> None:
@@ -234,10 +287,8 @@ class _AsIfWhole(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        target = args[0] if args else kwargs.get("tensor")
-        is_in_place = name == "__setitem__" or (name.endswith("_") and not name.startswith(("_", "requires_grad")))
-        if not is_in_place or not is_sharded(target):
+        kwargs = kwargs or {}
+        if not is_sharded(target := target_of(func, args, kwargs)) or "out" in kwargs:
             return func(*args, **kwargs)
         args, kwargs = map_leaves((args, kwargs), Sharded, gather_whole)
         func(*args, **kwargs)

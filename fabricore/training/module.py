@@ -5,21 +5,20 @@ import functools
 import inspect
 import operator
 import types
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fabricore._utils import torch_compat
-from fabricore._utils.stack import warn_once_for_job
-from fabricore._utils.tree import cast_floats, find_leaves
+from fabricore._utils.tree import cast_floats
 from fabricore.errors import UsageError
 from fabricore.training.dtensor import is_fsdp_unit, is_sharded
 from fabricore.training.fsdp.whole import accept_shards
 from fabricore.training.hugging_face import save_pretrained
 from fabricore.training.precision import Precision
+from fabricore.training.unfilled import check_when_first_used, require_filled
 
 # Takes a memo as for `deepcopy`.
 Gather = Callable[[dict[int, Any]], nn.Module]
@@ -61,10 +60,11 @@ class FabricModule(nn.Module):
         own.update(vars(nn.Module()), _plain=module, _runner=runner, _precision=precision, _gather=gather)
         own.update(torch_compat.module_contents(module), _forward_methods=set(_STEP_METHODS), _unpatched={})
         del own["training"]
+        check_when_first_used(module)
 
     @property
     def module(self) -> nn.Module:
-        """The plain module. Calling it involves neither the precision nor, under DDP, the other ranks."""
+        """The plain module. It runs outside the precision. Its gradients are averaged all the same."""
         return self._plain
 
     # Scripts written for Lightning reach for these two.
@@ -80,10 +80,9 @@ class FabricModule(nn.Module):
         return self._run(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        dtype = self._precision.dtype
-        if dtype is None:
+        if self._precision.dtype is None:
             return self._runner(*args, **kwargs)
-        args, kwargs = cast_floats((args, kwargs), dtype)
+        args, kwargs = self._precision.convert_inputs((args, kwargs))
         with self._precision.forward_context():
             output = self._runner(*args, **kwargs)
         return cast_floats(output, torch.get_default_dtype())
@@ -110,7 +109,7 @@ class FabricModule(nn.Module):
         vars(self)[name] = method
 
     def mark_forward_method(self, method: Callable[..., Any] | str) -> None:
-        """Send calls of another method, such as `generate`, through the strategy and the precision as well."""
+        """Run another method as `forward` runs. FSDP then gathers once for it, and `"dp"` divides its batch."""
         name = method if isinstance(method, str) else getattr(method, "__name__", None)
         if name is None:
             raise TypeError(f"mark_forward_method needs a method of the module or its name, not {method!r}.")
@@ -140,23 +139,18 @@ class FabricModule(nn.Module):
         finally:
             step_aside()
 
-    def _call_unmarked(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A method that runs layers behind the wrapper's back would give gradients that are never averaged."""
-        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return method(*args, **kwargs)
-        with _LayerWatch(self._plain) as watch:
-            result = method(*args, **kwargs)
-        problem = (
-            f"`{method.__name__}` runs layers without going through the strategy, so the ranks' gradients would "
-            f"differ. Call `model.mark_forward_method({method.__name__!r})` after `fabric.setup`, or call the "
-            "method under `torch.no_grad()`."
-        )
-        if watch.has_run and any(tensor.requires_grad for tensor in find_leaves(result, Tensor)):
-            raise UsageError(problem)
-        if watch.may_give_gradients:
-            # The graph is in another object, such as a distribution. That may only be sampled, so this is no error.
-            warn_once_for_job(0, problem)
-        return result
+    def _call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if self._precision.dtype is None:
+                return method(*args, **kwargs)
+            return self._precision.call_method(method, *args, **kwargs)
+        except RuntimeError as error:
+            if "DTensor" not in str(error) or not is_fsdp_unit(self._plain):
+                raise
+            raise UsageError(
+                f"`{method.__name__}` uses parameters outside a call of their layer, where FSDP has not gathered them. "
+                f"Call `model.mark_forward_method({method.__name__!r})` after `fabric.setup`. ({error})"
+            ) from error
 
     def __getattr__(self, name: str) -> Any:
         plain = self.__dict__["_plain"]
@@ -164,15 +158,14 @@ class FabricModule(nn.Module):
             tensors = (*plain.parameters(), *plain.buffers(), torch.empty(0))
             return getattr(next(t for t in tensors if name == "device" or t.is_floating_point()), name)
         value = getattr(plain, name)
-        if inspect.ismethod(value) and value.__self__ is plain:
+        if inspect.ismethod(value) and value.__self__ is self._plain:
             if name in self._forward_methods:
                 return functools.wraps(value)(functools.partial(self._call_as_forward, value))
-            if torch_compat.uncompiled(self._runner) is not plain:
-                return functools.wraps(value)(functools.partial(self._call_unmarked, value))
             if name == "save_pretrained" and any(map(is_sharded, plain.parameters())):
                 return functools.wraps(value)(functools.partial(save_pretrained, plain, value))
-            if is_fsdp_unit(plain):
-                return functools.wraps(value)(functools.partial(_call_unmarked_on_shards, value))
+            is_changed = self._precision.dtype is not None or is_fsdp_unit(plain)
+            if is_changed and not hasattr(nn.Module, name):
+                return functools.wraps(value)(functools.partial(self._call_method, value))
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -207,6 +200,7 @@ class FabricModule(nn.Module):
         return self._plain[key]  # type: ignore[index]
 
     def _whole(self, copies: dict[int, Any]) -> nn.Module:
+        require_filled(self._plain)
         return self._plain if self._gather is None else self._gather(copies)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -215,63 +209,14 @@ class FabricModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """A copy talks to no other rank. It is wrapped only where it needs that to take the same inputs."""
+        if self._gather is not None:
+            require_filled(self._plain)
         twin = copy.deepcopy(self._plain, memo) if self._gather is None else accept_shards(self._gather(memo))
         return twin if self._precision.dtype is None else LocalCopy(twin, twin, self._precision)
 
 
-def _call_unmarked_on_shards(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """FSDP gathers a module's own parameters only when the module itself is called."""
-    name = method.__name__
-    advice = f"Call `model.mark_forward_method({name!r})` after `fabric.setup`."
-    try:
-        result = method(*args, **kwargs)
-    except RuntimeError as error:
-        if "DTensor" not in str(error):
-            raise
-        raise UsageError(f"`{name}` uses parameters that FSDP has not gathered. {advice} ({error})") from error
-    if name == "generate":
-        warn_once_for_job(
-            0, f"`generate` ran outside the strategy and the precision, which not every model can. {advice}"
-        )
-    return result
-
-
 class LocalCopy(FabricModule):
     """A deep copy of a set-up module. Unlike that, it may be set up again."""
-
-
-class _LayerWatch:
-    """A block that notes whether a module's layers run, and what becomes of the graph that they record."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.has_run = False
-        self._has_run_backward = False
-        self._layers = [layer for layer in module.modules() if not isinstance(layer, torch.jit.ScriptModule)]
-        # Only the graph holds these hooks, so they live exactly as long as it does.
-        self._graph_hooks: weakref.WeakSet[Callable[[Any], None]] = weakref.WeakSet()
-
-    def __enter__(self) -> "_LayerWatch":
-        self._handles = [layer.register_forward_hook(self._after_layer) for layer in self._layers]
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    @property
-    def may_give_gradients(self) -> bool:
-        return self._has_run_backward or len(self._graph_hooks) > 0
-
-    def _after_layer(self, layer: nn.Module, args: Any, output: Any) -> None:
-        def note_backward(_: Any) -> None:
-            self._has_run_backward = True
-
-        self.has_run = True
-        if any(parameter.requires_grad for parameter in layer.parameters()):
-            for tensor in find_leaves(output, Tensor):
-                if tensor.grad_fn is not None:
-                    tensor.grad_fn.register_prehook(note_backward)
-                    self._graph_hooks.add(note_backward)
 
 
 def _delegate(name: str) -> Callable[..., Any]:

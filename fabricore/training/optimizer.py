@@ -1,5 +1,7 @@
 """The optimizer that `fabric.setup` returns."""
 
+import functools
+import inspect
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,9 +24,16 @@ class FabricOptimizer:
     optimizer: Optimizer
     _step: Callable[..., Any]
     _precision: Precision
+    _on_new_parameters: Callable[[Optimizer], None]
 
-    def __init__(self, optimizer: Optimizer, step: Callable[..., Any], precision: Precision) -> None:
-        vars(self).update(optimizer=optimizer, _step=step, _precision=precision)
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        step: Callable[..., Any],
+        precision: Precision,
+        on_new_parameters: Callable[[Optimizer], None],
+    ) -> None:
+        vars(self).update(optimizer=optimizer, _step=step, _precision=precision, _on_new_parameters=on_new_parameters)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -44,6 +53,10 @@ class FabricOptimizer:
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.optimizer.zero_grad(*args, **kwargs)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+        self._on_new_parameters(self.optimizer)
+
     def state_dict(self) -> dict[str, Any]:
         state = self.optimizer.state_dict()
         scaler = self._precision.scaler
@@ -57,7 +70,15 @@ class FabricOptimizer:
             scaler.load_state_dict(scale)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.optimizer, name)
+        value = getattr(self.optimizer, name)
+        if self._precision.scales_gradients and inspect.ismethod(value) and not hasattr(Optimizer, name):
+            return functools.wraps(value)(functools.partial(self._call_on_true_gradients, value))
+        return value
+
+    def _call_on_true_gradients(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """An optimizer's own methods may move weights too, as the two halves of a sharpness-aware step do."""
+        self._precision.unscale_for_own_step(self.optimizer)
+        return method(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A patch, such as a scheduler's of `step`, calls the wrapper's method. In the optimizer it would call itself.
@@ -86,7 +107,7 @@ def _mark_gradients(optimizer: Optimizer) -> None:
                 gradient.fabricore_stepped_at = version_of(gradient)
 
 
-def pending_gradients(optimizer: Optimizer) -> dict[int, Tensor]:
+def pending_gradients(optimizer: Any) -> dict[int, Tensor]:
     """By the number of their parameter, the gradients that no step of a set-up optimizer is known to have used."""
     pending = {}
     for number, parameter in enumerate(parameters_of(optimizer)):

@@ -19,12 +19,12 @@ from fabricore.collectives.sync import run_or_raise_on_all
 from fabricore.control.fingerprint import Call
 from fabricore.errors import DivergenceError
 from fabricore.serialization.buffers import buffer_of, readable, tensor_error
-from fabricore.training.dtensor import is_sharded, local_part
+from fabricore.training.dtensor import is_sharded, local_part, shard_of
 from fabricore.training.module import plain_module
 
 LIKELY_CAUSES = (
-    "Likely causes: a learning rate that differs by rank, as when a scheduler is given the local loss; a step on some "
-    "ranks only; a parameter that DDP does not average; or a change of weights that uses a rank's own data."
+    "Likely causes: a change of weights that uses a rank's own data or random numbers, or an optimizer that does; or "
+    "a layer that a tensor-parallel plan leaves whole although its input is split."
 )
 _CALL = Call("check_replicas")
 
@@ -131,12 +131,9 @@ def _checksum(value: Any, rank: int) -> _Checksum:
         return _Checksum((), repr(value))
     if is_lazy(value) or value.is_meta:
         return _Checksum((), "no data")
-    shard: Hashable = ()
-    if is_sharded(value):
-        places = zip(value.placements, value.device_mesh.get_coordinate() or (), strict=False)
-        shard = tuple(index for placement, index in places if not placement.is_replicate())
-        if any(placement.is_partial() for placement in value.placements) or not value.device_mesh.get_coordinate():
-            shard = ("no replica", rank)
+    shard: Hashable = shard_of(value)
+    if is_sharded(value) and (any(p.is_partial() for p in value.placements) or not value.device_mesh.get_coordinate()):
+        shard = ("no replica", rank)
     local = local_part(value.detach())
     return _Checksum(shard, (str(local.dtype), tuple(local.shape), crc_of(local)))
 

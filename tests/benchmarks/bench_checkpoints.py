@@ -1,6 +1,5 @@
 """What the checks of a long run cost, and how long a background save blocks the loop."""
 
-import functools
 import os
 import tempfile
 import time
@@ -11,8 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fabricore import Fabric
-from fabricore.strategies import DDPStrategy
-from harness import Row, interleave, rows_against
+from harness import interleave, rows_against
 
 
 def blocked(start, finish):
@@ -77,26 +75,8 @@ def against_torch(fabric, folder, model=None):
     return rows + rows_against(f"`load` with CRCs, 256 MiB, {fabric.world_size} rank(s)", samples, {peer: 1.5})
 
 
-def replica_check(fabric):
-    def stepper(is_checked):
-        fabric.strategy.check_replicas = is_checked
-        model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
-        model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 1e-3))
-        return functools.partial(step, model, optimizer, fabric.strategy._averaged if is_checked else None)
-
-    def step(model, optimizer, averaged):
-        fabric.strategy._averaged = averaged
-        optimizer.zero_grad()
-        fabric.backward(model(batch).square().mean())
-        optimizer.step()
-
-    batch = torch.randn(32, 64)
-    samples = interleave({"fabricore": stepper(True), "the same without it": stepper(False)}, 101, 0.04)
-    return [Row("A small DDP step with the replica check", "the same without it", *samples.values(), 1.02, True)]
-
-
 def measure():
-    rows = Fabric(accelerator="cpu", devices=2, strategy=DDPStrategy()).launch(replica_check)
+    rows = []
     for strategy, kind in (("ddp", "plain"), ("fsdp", "sharded")):
         with tempfile.TemporaryDirectory() as folder:
             rows += Fabric(accelerator="cpu", devices=2, strategy=strategy).launch(save_and_load, Path(folder), kind)

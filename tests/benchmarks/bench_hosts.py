@@ -52,7 +52,7 @@ def ddp_steps(fabric):
     }
     samples = interleave(contenders, rounds=21, seconds=0.2)
     assert len(theirs.reducer._get_zeros_like_grad_buckets()) == BUCKETS
-    return rows_against(f"DDP step, {BUCKETS} small buckets, 2 hosts", samples, {"torch's DDP": 1.1}, at_most=True)
+    return rows_against(f"DDP step, {BUCKETS} small buckets, 2 hosts", samples, {"torch's DDP": 0.95})
 
 
 def on_each_host(output):

@@ -58,6 +58,31 @@ def ddp_steps(fabric):
     return rows
 
 
+def transformer():
+    layers = (nn.TransformerEncoderLayer(64, 4, 256, dropout=0, batch_first=True) for _ in range(12))
+    return nn.Sequential(nn.Unflatten(1, (-1, 64)), *layers, nn.Flatten())
+
+
+def against_torchs_ddp(fabric):
+    """torch's DDP is given its fastest ordinary form: gradients that live in the buckets, and a static graph."""
+    rows, large = [], MODELS["four layers of 1024"][0]
+    for name, make_model, width, target in [
+        ("four layers of 1024", large, 1024, 1.5),
+        ("12 transformer layers of width 64", transformer, 8 * 64, 1.25),
+    ]:
+        loops = checked_loops({"fabricore": fabric, "torch's DDP": TorchsDDP()}, make_model, width, fabric.global_rank)
+        samples = interleave({who: stepper(*loop) for who, loop in loops.items()}, rounds=15, seconds=0.2)
+        rows += rows_against(f"DDP step, {name}, 2 ranks", samples, {"torch's DDP": target})
+    return rows
+
+
+class TorchsDDP:
+    backward = staticmethod(Tensor.backward)
+
+    def setup(self, model, optimizer):
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True), optimizer
+
+
 def single_device_steps(_):
     # On a rank's one thread, where the library's share of a step is at its largest and the noise at its smallest.
     torch.set_num_threads(1)
@@ -99,6 +124,7 @@ def sharded_memory():
 def measure() -> list[Row]:
     return [
         *Fabric(accelerator="cpu", strategy="ddp", devices=2).launch(ddp_steps),
+        *Fabric(accelerator="cpu", strategy="ddp", devices=2).launch(against_torchs_ddp),
         *Fabric(accelerator="cpu", strategy="ddp", devices=1).launch(single_device_steps),
         sharded_memory(),
     ]

@@ -5,7 +5,6 @@ import io
 import os
 import resource
 import signal
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -206,8 +205,6 @@ def test_a_model_is_loaded_trained_and_exported_in_shards(tmp_path, family):
     spreads = {name: parameter.std().item() for name, parameter in whole.named_parameters()}
 
     def run(fabric):
-        # T5's blocks return their position bias, which nothing changes in place.
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         with fabric.init_module(empty_init=True):
             model = auto_class(family).from_config(transformers.AutoConfig.from_pretrained(tmp_path / "in"))
         model = fabric.setup(model)
@@ -282,9 +279,6 @@ def test_adapters_start_as_no_change_and_train(tmp_path):
         loaded = logits(model)
         step(model, TOKENS.chunk(2)[fabric.global_rank], fabric.backward)
         fabric.save_raw(tmp_path / "tuned.safetensors", model)
-        with pytest.raises(UsageError, match=r"mark_forward_method\('generate'\)"):
-            continued(model)
-        model.mark_forward_method("generate")
         return loaded, continued(model)
 
     loaded, generated = forked(auto_wrap_policy=is_block).launch(run)
@@ -305,7 +299,7 @@ def test_the_checkpoint_of_a_base_model_with_obsolete_buffers(tmp_path):
     assert_close(logits(other), logits(whole))
 
 
-def test_an_empty_head_leaves_a_real_backbone_alone_and_an_unmarked_generate_is_named():
+def test_an_empty_head_leaves_a_real_backbone_alone():
     def run(fabric):
         model = pretrained("gpt_neox")
         before = weights(model.gpt_neox)
@@ -313,11 +307,6 @@ def test_an_empty_head_leaves_a_real_backbone_alone_and_an_unmarked_generate_is_
             model.set_output_embeddings(nn.Linear(32, 51, bias=False))
         model = fabric.setup(model)
         assert_same_bits(weights(model.gpt_neox), before)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            continued(model)
-        assert (
-            any("mark_forward_method('generate')" in str(warning.message) for warning in caught) or fabric.global_rank
-        )
+        assert continued(model).shape[1] > TOKENS.shape[1]
 
     forked().launch(run)

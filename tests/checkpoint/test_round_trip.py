@@ -336,6 +336,8 @@ def test_another_world_size_drops_no_part_in_silence(path, size):
 )
 def test_a_save_in_the_middle_of_an_accumulation(path, strategy, defers):
     def passes(fabric, model, number, is_deferred=False):
+        if strategy == "fsdp":
+            model.set_requires_gradient_sync(not is_deferred)
         with fabric.no_backward_sync(model, is_deferred):
             x, y = my_batch(fabric, number)
             fabric.backward(nn.functional.mse_loss(model(x), y))

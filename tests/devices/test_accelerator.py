@@ -111,14 +111,14 @@ def test_training_follows_one_process(devices, strategy):
 
 
 @on_two(strategy=DDPStrategy(bucket_cap_mb=1e-4))
-def test_a_step_never_waits_for_the_device_and_checks_twice(fabric):
+def test_a_step_never_waits_for_the_device_and_checks_three_times(fabric):
     model, optimizer = set_up(fabric, sgd)
     train(fabric, model, optimizer, range(2))
     x, _ = my_batch(fabric, 0)
     with counting_waits() as waits, blocking_checks() as calls:
         fabric.backward(model(x).sum())
         optimizer.step()
-    assert (waits, calls) == ([], ["DDP all_reduce", "DDP backward"])
+    assert (waits, calls) == ([], ["DDP backward", "DDP backward", "optimizer.step"])
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def step(fabric, number, fails_in=None):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "ddp over gloo", "fsdp"])
-def test_training_goes_on_after_a_failure_in_any_part_of_a_step(kind, monkeypatch, capsys):
+def test_training_goes_on_after_a_failure_in_any_part_of_a_step(kind, monkeypatch):
     if kind == "fsdp" and torch.__version__ < (2, 13):
         pytest.skip("this torch cannot abandon a pass of FSDP")
     monkeypatch.setenv("FABRICORE_TRANSPORT", "torch" if "gloo" in kind else "shm")
@@ -134,19 +134,16 @@ def test_training_goes_on_after_a_failure_in_any_part_of_a_step(kind, monkeypatc
     optimizer = torch.optim.Adam(reference.parameters(), lr=0.1)
     with cpu_fabric(strategy=strategy, timeout=30).start() as ranks:
         ranks.run(set_up)
-        for number, part in enumerate(["backward", "forward", "backward", None if kind == "fsdp" else "step", None]):
+        for number, part in enumerate(["backward", "forward", "backward", "step", None]):
             if part is not None:
                 with pytest.raises(KeyError):
                     ranks.run(step, number, part)
-            # After a failure just before its step, rank 1 takes that of rank 0.
-            if part != "step":
-                ranks.run(step, number)
+            ranks.run(step, number)
             optimizer.zero_grad()
             reference(torch.cat([batch(number, 0), batch(number, 1)])).square().mean().backward()
             optimizer.step()
         for model in ranks.run_all(lambda fabric: fabric.local.model):
             torch.testing.assert_close(model.state_dict(), reference.state_dict())
-    assert capsys.readouterr().err.count("only some ranks had stepped Sequential") == (kind != "fsdp")
 
 
 def test_loaders_stay_in_one_epoch_and_loggers_in_one_file(tmp_path):

@@ -82,7 +82,6 @@ class Branches(nn.Module):
         (BY_BLOCK, [0, 2, 1, 3], True),
         (BY_BLOCK, [0, 1, 2], True),
         (BY_BLOCK, [0, 2, 1, 3], False),
-        (SMALL_BUCKETS, [0, 1, 3], True),
     ],
 )
 def test_ranks_that_run_other_layers_are_named_before_they_step(tmp_path, strategy, other_order, has_grad):

@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 import torch
 from torch import nn
@@ -12,7 +10,6 @@ from recipes import (
     follow_the_reference,
     make_net,
     my_batch,
-    set_up,
     train,
     weights,
 )
@@ -75,20 +72,6 @@ class Branches(nn.Module):
 
     def forward(self, x):
         return self.used(x)
-
-
-@pytest.mark.parametrize("first_rank_uses_all", [False, True])
-def test_a_branch_that_differs_by_rank_names_the_strategy(first_rank_uses_all):
-    def run(fabric):
-        layers = Branches()
-        chosen = [layers.used] if fabric.global_rank else [layers.unused, *[layers.used] * first_rank_uses_all]
-        layers.forward = lambda x: sum(layer(x) for layer in chosen)
-        model = fabric.setup(layers)
-        for step in range(2):
-            fabric.backward(model(batch(step)[0]).sum())
-
-    with pytest.raises(RuntimeError, match=r'used\.weight, (un)?used\.bias .*"ddp_find_unused_parameters_true"'):
-        cpu_fabric().launch(run)
 
 
 def normalized():
@@ -169,29 +152,6 @@ def test_the_first_step_rounds_like_later_ones(fabric, transport):
 def test_a_frozen_module_can_be_set_up(fabric):
     teacher = fabric.setup(make_net(fabric.global_rank).requires_grad_(False))
     assert_same_bits(teacher(batch(0)[0]), make_net()(batch(0)[0]))
-
-
-@pytest.mark.distributed(world_size=2)
-def test_other_methods_train_only_when_marked(fabric):
-    model, expected = fabric.setup(make_net()), make_net()
-    with pytest.raises(RuntimeError, match=r"mark_forward_method\('loss'\)"):
-        model.loss(*my_batch(fabric, 0))
-    with torch.no_grad():
-        assert model.loss(*batch(0)) == expected.loss(*batch(0))
-    model.mark_forward_method(model.loss)
-    fabric.backward(model.loss(*my_batch(fabric, 0)))
-    expected.loss(*batch(0)).backward()
-    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in expected.parameters()])
-    assert model(batch(0)[0]).shape == (12, 1)
-
-
-@pytest.mark.distributed(world_size=2)
-def test_going_around_the_wrapper_is_reported(fabric):
-    model, optimizer = set_up(fabric)
-    fabric.backward(model.blocks(my_batch(fabric, 0)[0]).sum())
-    with pytest.warns(UserWarning, match="Net .* not averaged") if fabric.is_global_zero else contextlib.nullcontext():
-        optimizer.step()
-    fabric.barrier()
 
 
 @pytest.mark.distributed(world_size=2)

@@ -252,17 +252,12 @@ def use_own_expert(fabric):
 
 @pytest.mark.parametrize("policy", [None, {nn.Linear}])
 def test_ranks_that_take_different_branches_do_not_mix_gradients(policy):
-    with pytest.raises(DesyncError, match="same layers"):
-        cpu_fabric(2, FSDPStrategy(auto_wrap_policy=policy)).launch(use_own_expert)
-
-
-def test_find_unused_parameters():
-    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
-        with pytest.raises(ValueError, match="Upgrade"):
-            FSDPStrategy(find_unused_parameters=True)
-        return
-    gradients = cpu_fabric(2, FSDPStrategy(find_unused_parameters=True)).launch(use_own_expert)
-    assert [gradient.unique().tolist() for gradient in gradients] == [[0.5]] * 4
+    fabric = cpu_fabric(2, FSDPStrategy(auto_wrap_policy=policy))
+    if policy is None and hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        assert [gradient.unique().tolist() for gradient in fabric.launch(use_own_expert)] == [[0.5]] * 4
+    else:
+        with pytest.raises(DesyncError, match="same units"):
+            fabric.launch(use_own_expert)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import copy
 import functools
 
 import pytest
@@ -6,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from fabricore import Fabric
-from fabricore.errors import DesyncError
+from fabricore.errors import DesyncError, FabricoreError
 from fabricore.strategies import ModelParallelStrategy
 from recipes import (
     Net,
@@ -114,8 +115,8 @@ def test_uneven_steps_are_named(skipped):
 def test_weights_that_nothing_initializes_are_reported(fabric):
     with fabric.init_module(empty_init=True):
         model = nn.ParameterList([torch.ones(2)])
-    with pytest.warns(UserWarning, match="ParameterList"):
-        assert fabric.setup(model)[0].isnan().all()
+    with pytest.raises(FabricoreError, match="0 of ParameterList never got values"):
+        copy.deepcopy(fabric.setup(model))
 
 
 def test_bad_arguments_name_the_fix():

@@ -1,7 +1,6 @@
 """Models as users write and handle them. The reference is the same code on the plain model, in one process."""
 
 import copy
-import dataclasses
 import pickle
 from unittest import mock
 
@@ -14,7 +13,7 @@ from torch.testing import assert_close
 
 from fabricore.strategies import FSDPStrategy, ModelParallelStrategy
 from recipes import Block, Net, batch, make_net, my_batch, set_up, sgd, split_blocks, train, weights
-from support import caught_warnings, cpu_fabric
+from support import cpu_fabric
 
 
 def on_one_and_two(job, strategy, **options):
@@ -52,53 +51,6 @@ def test_one_models_pass_leaves_anothers_buffers_alone(fabric, steps_between):
         model(batch(0, rank, 2)[0]).square().mean().backward()
     assert_close(critic[0].weight.grad, (copies[0][0].weight.grad + copies[1][0].weight.grad) / 2)
     assert_close(critic[1].std, copies[0][1].std)
-
-
-@dataclasses.dataclass
-class Holder:
-    value: object
-
-
-class Policy(nn.Linear):
-    def distribution(self, x):
-        return torch.distributions.Normal(self(x), 1.0)
-
-    def nested(self, x):
-        return Holder(self.distribution(x))
-
-    def remember(self, x):
-        self.last = self(x)
-
-    def learn(self, x):
-        self(x).sum().backward()
-
-    def number(self, x):
-        return self(x).sum().item()
-
-    def sample(self, x):
-        return self.distribution(x).sample()
-
-
-@pytest.mark.distributed(world_size=2)
-def test_an_unmarked_method_is_reported_whatever_it_returns(fabric):
-    model, x = fabric.setup(Policy(6, 1)), my_batch(fabric, 0)[0]
-    for name in ("distribution", "nested", "remember", "learn", "number", "sample"):
-        with caught_warnings() as caught:
-            getattr(model, name)(x)
-        is_reported = any(f"mark_forward_method({name!r})" in text for text in caught)
-        assert fabric.all_reduce(is_reported, reduce_op="max") == (name not in ("number", "sample")), name
-
-
-@pytest.mark.distributed(world_size=2)
-def test_a_later_step_with_local_gradients_is_reported(fabric):
-    model, optimizer = set_up(fabric)
-    with caught_warnings() as caught:
-        train(fabric, model, optimizer, range(2))
-        optimizer.step()
-        assert not caught
-        fabric.backward(model.head(my_batch(fabric, 0)[0]).sum())
-        optimizer.step()
-    assert ["not averaged" in text for text in caught] == [True] * fabric.is_global_zero
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

@@ -1,12 +1,14 @@
 """Replicas that have diverged are named, and right loops are left in peace."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 
 from fabricore.errors import DivergenceError
 from fabricore.strategies import DDPStrategy, FSDPStrategy, SpatialStrategy
-from support import caught_warnings, cpu_fabric
+from support import cpu_fabric
 
 
 def network(layers=2):
@@ -79,57 +81,37 @@ def test_check_replicas_follows_the_replica_groups(strategy):
     assert cpu_fabric(6, strategy).launch_all(job) == [[3]] * 6
 
 
-@pytest.mark.distributed(world_size=2)
-@pytest.mark.parametrize("fault", ["rate", "plateau", "one rank", "one bit"])
-def test_drift_gives_one_warning_within_100_steps(fabric, fault):
-    model = network(30 if fault == "one bit" else 2)
-    rate = {"rate": 0.01 * (1 + fabric.global_rank), "one bit": 0.0}.get(fault, 0.01)
-    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), rate))
-    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
-    with caught_warnings() as texts:
+@pytest.mark.parametrize("fault", ["plateau", "one bit"])
+@pytest.mark.parametrize("strategy", ["ddp", FSDPStrategy(device_mesh=(2, 1))], ids=["ddp", "hybrid"])
+def test_drift_raises_within_100_steps(strategy, fault):
+    def job(fabric):
+        model = network(30 if fault == "one bit" else 2)
+        model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.01 * (fault == "plateau")))
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
         for number in range(105):
             step(fabric, model, optimizer)
             if fault == "plateau":
                 scheduler.step(-number if fabric.is_global_zero else 1.0)
-            if number == 4 and fabric.is_global_zero and fault.startswith("one"):
-                optimizer.step() if fault == "one rank" else flip_a_bit(model[29].bias)
-    (text,) = warnings_of_job(fabric, texts)
-    assert "have diverged: the parameter " in text and "after step " in text and "learning rate" in text
-    assert fault != "one bit" or "29.bias" in text
+            elif number == 4 and fabric.is_global_zero:
+                flip_a_bit(getattr(bias := model[29].bias.detach(), "to_local", bias.detach)())
 
-
-@pytest.mark.distributed(world_size=2)
-def test_a_parameter_that_is_not_averaged_warns_at_its_first_step(fabric):
-    model, temperature = network(), nn.Parameter(torch.ones(()))
-    model[0].requires_grad_(False)
-    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
-    second = fabric.setup_optimizers(torch.optim.SGD([temperature], 0.1))
-    step(fabric, model, optimizer)
-    model[0].requires_grad_(True)
-    with caught_warnings() as texts:
-        step(fabric, model, optimizer)
-        step(fabric, model, second, extra=temperature)
-    unfrozen, outside = warnings_of_job(fabric, texts)
-    assert "0.weight of Sequential" in unfrozen and "frozen" in unfrozen
-    assert "of shape ()" in outside and "in no module" in outside
+    with pytest.raises(DivergenceError, match="`lr`.*all_reduce" if fault == "plateau" else r"29\.bias.*before step"):
+        cpu_fabric(2, strategy).launch(job)
 
 
 @pytest.mark.parametrize("is_on", [True, False])
 @pytest.mark.parametrize("blocking", [True, False])
-def test_save_compares_all_weights(tmp_path, is_on, blocking):
+def test_save_compares_all_weights_before_it_writes(tmp_path, is_on, blocking):
     def job(fabric):
         model = fabric.setup(nn.Sequential(network(), nn.Embedding(3000, 1000)))
         if fabric.global_rank == 2:
             flip_a_bit(model[1].weight)
-        with caught_warnings() as texts:
-            for _ in range(2):
-                fabric.save(tmp_path / "last.pt", {"model": model}, blocking=blocking)
-            fabric.load(tmp_path / "last.pt")
-        return warnings_of_job(fabric, texts)
+        with contextlib.nullcontext() if not is_on else pytest.raises(DivergenceError, match=r"1.weight.* on rank 2"):
+            saving = fabric.save(tmp_path / "last.pt", {"model": model}, blocking=blocking)
+            blocking or saving.result()
 
-    texts = cpu_fabric(3, DDPStrategy(check_replicas=is_on)).launch(job)
-    assert ["1.weight differs on rank 2" in text for text in texts] == [True] * is_on
-    assert (tmp_path / "last.pt").exists()
+    cpu_fabric(3, DDPStrategy(check_replicas=is_on)).launch(job)
+    assert [path.name for path in tmp_path.iterdir()] == ["last.pt"] * (not is_on)
 
 
 def test_right_loops_give_no_warning(transport, tmp_path):

@@ -191,7 +191,7 @@ def follow_torch_amp(fabric):
         model.zero_grad(), expected.zero_grad()
         fabric.backward(nn.functional.mse_loss(model(x), y) * 8)
         with torch.autocast(device.type, torch.float16):
-            output = expected(x.half())
+            output = expected(x)
         scaler.scale(nn.functional.mse_loss(output.float(), y) * 8).backward()
         for optimizer, plain in zip(ours, theirs, strict=True):
             fabric.clip_gradients(model, optimizer, max_norm=1)

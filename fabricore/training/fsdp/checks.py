@@ -1,6 +1,5 @@
 """Comm hooks for FSDP, and checks for DTensor. Without them, a rank that takes another branch hangs the others."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +19,8 @@ from fabricore.training.dtensor import is_sharded
 from fabricore.transport.reduce import resolve_op
 
 _SAME_LAYERS = (
-    "Every rank must run the same layers and use the same parameters in each pass. Where only parameters inside a "
-    f"unit differ, pass find_unused_parameters=True to FSDPStrategy. If the model has no branches: {UNEVEN_DATA}"
+    "Every rank must run the same units in each pass. Branches that differ by rank must lie inside one unit, which "
+    f"`auto_wrap_policy` decides, and need torch 2.13. If the model has no branches: {UNEVEN_DATA}"
 )
 _END_OF_PASS = Call("FSDP end of pass", "", _SAME_LAYERS, _SAME_LAYERS)
 
@@ -39,19 +38,13 @@ class PassChecks:
         self._is_in_backward = False
         # The communicators that have deferred calls, in the order of their first one.
         self._unconfirmed: dict[Communicator, None] = {}
-        self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def abandon_pass(self) -> None:
         """Forget a forward or backward pass that was left half-way."""
         self._forward_depth, self._is_in_backward, self._unconfirmed = 0, False, {}
-        for root in self._roots:
-            for unit in fsdp_units(root):
-                torch_compat.abandon_fsdp_pass(unit)
 
-    def install(self, module: nn.Module, zero_if_unused: bool) -> None:
-        """Add the checks to a root module. Each of its backward passes also averages its scalars' gradients."""
-        name, scalars = type(module).__name__, scalar_parameters(module) if fsdp_units(module) else []
-        self._roots.add(module)
+    def install(self, module: nn.Module, name: str) -> None:
+        """Add the checks to a root module."""
         forward, backward = (Call(op, name, UNEVEN_DATA, UNEVEN_DATA) for op in ("forward", "backward"))
 
         def before_forward(module: nn.Module, args: Any) -> None:
@@ -78,7 +71,6 @@ class PassChecks:
 
         def after_backward() -> None:
             self._is_in_backward = False
-            _average_gradients(scalars, resolve_communicator(self._collective), zero_if_unused)
             self._confirm()
 
         module.register_forward_pre_hook(torch.compiler.disable(before_forward), prepend=True)
@@ -113,17 +105,6 @@ def scalar_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.dim() == 0 and not is_sharded(parameter)]
 
 
-def _average_gradients(parameters: Sequence[nn.Parameter], communicator: Communicator, zero_if_unused: bool) -> None:
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trained:
-        if zero_if_unused and parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-    if trained:
-        gradients = {index: p.grad for index, p in enumerate(trained) if p.grad is not None}
-        call = Call("FSDP all_reduce", f"scalar parameters {list(gradients)}", _SAME_LAYERS, _SAME_LAYERS)
-        communicator.all_reduce_coalesced(call, [(gradient, gradient, "mean") for gradient in gradients.values()])
-
-
 def require_fsdp() -> None:
     from torch.distributed.fsdp import FSDPModule
 
@@ -134,17 +115,19 @@ def require_fsdp() -> None:
         )
 
 
-def check_units(root: nn.Module, passes: PassChecks, watch_usage: bool) -> None:
+def check_units(root: nn.Module, model: str, passes: PassChecks) -> None:
     """Route each FSDP unit's collectives through a communicator, which checks them and on one host is faster."""
     from torch.distributed.fsdp import FSDPModule
 
     for name, unit in root.named_modules():
         if isinstance(unit, FSDPModule):
             require_fsdp()
-            label, used = name or type(unit).__name__, set[str]()
+            label, used = f"{name} of {model}" if name else model, set[str]()
             unit.set_custom_all_gather(_AllGather(label, passes))  # type: ignore[arg-type]
             unit.set_custom_reduce_scatter(_ReduceScatter(label, passes, used))  # type: ignore[arg-type]
-            if watch_usage:
+            if hasattr(unit, "set_reduce_scatter_unused_params"):
+                unit.set_reduce_scatter_unused_params(True, recurse=False)
+            else:
                 _note_usage(unit, used)
 
 
