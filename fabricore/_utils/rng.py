@@ -121,8 +121,10 @@ def seed_cpu(seed: int) -> None:
 
 def seed_device(device: torch.device, seed: int) -> None:
     """Seed torch's global generator of one device, and no other."""
-    state = torch.Generator(device).manual_seed(seed).get_state()
     if device.type == "cpu":
-        torch.set_rng_state(state)
+        torch.default_generator.manual_seed(seed)
+    elif device.type == "cuda":
+        # `manual_seed` would seed the current GPU, which may be another.
+        torch.cuda.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
     else:
-        torch.get_device_module(device).set_rng_state(state, device)
+        torch.get_device_module(device).manual_seed(seed)
