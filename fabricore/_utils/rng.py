@@ -127,4 +127,6 @@ def seed_device(device: torch.device, seed: int) -> None:
         # `manual_seed` would seed the current GPU, which may be another.
         torch.cuda.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
     else:
-        torch.get_device_module(device).manual_seed(seed)
+        # Devices from outside torch need to have only the second.
+        module = torch.get_device_module(device)
+        (getattr(module, "manual_seed", None) or module.manual_seed_all)(seed)

@@ -7,7 +7,7 @@ would, and at all other times it is as the user made it.
 import copy
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,6 +24,9 @@ from fabricore.data.set_epoch import EpochTeller, Groups, dataset_groups
 from fabricore.data.share import DataShard, Share, Step
 from fabricore.errors import UsageError
 from fabricore.training.seed import loop_randomness
+
+# Given the steps of a map-style loader, yields those to load. It is not called where all must be read.
+Select = Callable[[Iterator[Any]], Iterator[Any]]
 
 _ABSENT = object()
 _open_epochs: "weakref.WeakSet[Epoch]" = weakref.WeakSet()
@@ -50,11 +53,16 @@ class ReplacedAttributes:
 class Feed(ABC):
     """A user's loader on one rank: how it is divided, and what lasts from one epoch to the next."""
 
+    # Whether this is the view of a feed through which `windows` reads.
+    is_for_windows = False
+
     def __init__(self, loader: DataLoader[Any], shard: DataShard, is_alone: bool, replay: bool) -> None:
         self.loader, self.shard, self.is_alone = loader, shard, is_alone
         self.division: Division = "whole"
         # The same on every rank, or `None` if this loader does not concern the others.
         self.common_seed: int | None = None
+        # Like that, but a loader on one device has it too, and the same one.
+        self.job_seed = 0
         # Whether the ranks' orders are expected to be equal, though nothing makes them so.
         self.compares_orders = False
         self.has_own_iter = type(loader).__iter__ is not DataLoader.__iter__
@@ -150,7 +158,7 @@ class Feed(ABC):
     def layout(self) -> Layout: ...
 
     @abstractmethod
-    def begin(self, position: Position) -> "Epoch":
+    def begin(self, position: Position, select: Select | None = None) -> "Epoch":
         """The rest of the epoch, which starts here unless `position.progress` is a saved one."""
 
     def steps_done(self, progress: Progress) -> int:

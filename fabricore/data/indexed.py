@@ -5,19 +5,19 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils import data
 from torch.utils.data import DataLoader
 
 from fabricore._utils import torch_compat
-from fabricore._utils.rng import derive_seed
+from fabricore._utils.rng import derive_seed, seed_cpu
 from fabricore._utils.tree import Stateful
 from fabricore.collectives.communicator import Communicator
 from fabricore.data import libraries
 from fabricore.data.checksums import checksum, checksum_of_indices
-from fabricore.data.feed import Epoch, Feed, ReplacedAttributes
+from fabricore.data.feed import Epoch, Feed, ReplacedAttributes, Select
 from fabricore.data.order import DefaultSampler, SamplerSource, Sampling, exchanged, parts_of
 from fabricore.data.position import Layout, Place, Position, Progress
 from fabricore.data.randomness import GENERATORS, Draws, Isolation, RecordedDraws, SeededDraws, seed_quickly
@@ -39,9 +39,19 @@ from fabricore.training.seed import loop_randomness
 _SUBSET_SAMPLE = 1024  # So many of a `Subset`'s indices go into a checkpoint's checksum.
 _PLAIN_COLLATES = (data.default_collate, data.default_convert)
 
-# An index that torch's iterator has drawn, and whose batch it has not yet delivered: its number, step and place.
-_Pending = tuple[int, Step, Place]
-_Report = Callable[[_Pending], None]
+
+class Cut(NamedTuple):
+    """One step of this rank, before its batch is loaded."""
+
+    number: int
+    # A list, or one index if the loader does no batching.
+    indices: Any
+    step: Step
+    # In the order, after this step.
+    place: Place
+
+
+_Report = Callable[[Cut], None]
 
 
 class IndexFeed(Feed):
@@ -52,6 +62,7 @@ class IndexFeed(Feed):
         self.draws_in_common = True
         # For a sampler with an `exchange`. The last order is kept, for a rank that begins its epoch again.
         self.communicator: Communicator | None = None
+        self.exchanging_shard = shard.index
         self._last_order: tuple[int, list[Any]] | None = None
         self.index_sampler = self._new_index_sampler()
 
@@ -146,12 +157,12 @@ class IndexFeed(Feed):
             return iter(self._last_order[1])
         if self.communicator is None:
             raise UsageError("A copy of this loader cannot reach the other ranks. Set up the plain loader again.")
-        order = exchanged(self.sampling, self.communicator, self.shard.index, epoch)
+        order = exchanged(self.sampling, self.communicator, self.exchanging_shard, epoch)
         self._last_order = (epoch, order) if isinstance(order, list) else None
         return iter(order)
 
-    def begin(self, position: Position) -> Epoch:
-        return IndexEpoch(self, position)
+    def begin(self, position: Position, select: Select | None = None) -> Epoch:
+        return IndexEpoch(self, position, select)
 
 
 def subsets_in(dataset: Any, most: int | None = None) -> int:
@@ -177,7 +188,7 @@ class IndexEpoch(Epoch):
 
     feed: IndexFeed
 
-    def __init__(self, feed: IndexFeed, position: Position) -> None:
+    def __init__(self, feed: IndexFeed, position: Position, select: Select | None) -> None:
         super().__init__(feed, position)
         self._sampling, progress = feed.sampling, self.progress
         self._check_dataset()
@@ -200,7 +211,7 @@ class IndexEpoch(Epoch):
         else:
             if progress.ahead and self._is_cut_differently():
                 raise self.cannot_resume("With in_order=False some batches had overtaken others")
-            self._batches = self._plain_pass()
+            self._batches = self._plain_pass(select)
 
     def _is_cut_differently(self) -> bool:
         saved, now = self.earlier_layout, self.progress.layout
@@ -217,11 +228,14 @@ class IndexEpoch(Epoch):
     def _choose_order(self) -> None:
         feed, progress, sampling = self.feed, self.progress, self._sampling
         if progress.is_permuted is None:
-            progress.is_permuted = sampling.distributed is not None
+            progress.is_permuted = sampling.distributed is not None or (feed.is_for_windows and sampling.is_default)
         # With a sampler of another kind than the saved one, the checksum decides.
         progress.is_permuted &= sampling.distributed is not None or sampling.is_default
         if progress.is_permuted and progress.permutation is None:
-            progress.permutation = sampling.distributed.seed + sampling.distributed.epoch
+            sampler = sampling.distributed
+            progress.permutation = (
+                sampling.shuffle_seed + self.position.epoch if sampler is None else sampler.seed + sampler.epoch
+            )
         if progress.eager_calls is None:
             # torch's iterator calls `iter` a second time when it has started its workers.
             starts_workers = self.loader.num_workers > 0 and not (feed.keeps_workers and self.position.seed is not None)
@@ -316,32 +330,45 @@ class IndexEpoch(Epoch):
             return self.feed.exchanged_order(self.position.epoch)
         return self._sampling.iterate()
 
-    def _steps(self, reader: Reader, number: int, report: _Report, as_requests: bool) -> Iterator[Any]:
-        """This rank's indices after step `number`: for each step a list, or one index if there is no batching."""
-        self._generators.append(steps := self._generate_steps(reader, number, report, as_requests))
-        return steps
-
-    def _generate_steps(
-        self, reader: Reader, number: int, report: _Report, as_requests: bool
-    ) -> Generator[Any, None, None]:
-        share, is_batched, seed = self.share, self._sampling.is_batched, self._pass_seed()
-        delivered = set(self.progress.ahead)
-        # Each persistent worker needs the epoch once, and the first requests go to each in turn.
-        untold = self.loader.num_workers if self.feed.keeps_workers else 0
+    def _cuts(self, reader: Reader, number: int) -> Iterator[Cut]:
+        """This rank's steps after step `number`."""
+        share, is_batched, delivered = self.share, self._sampling.is_batched, set(self.progress.ahead)
         while size := share.next_step_size(reader.peek):
             items, real_shards = share.deal(reader.take(size))
             number += 1
-            if number in delivered:
-                continue
-            index = items[0] if share.batch_size is None else items
-            mark = 0 if self._outer is None else checksum_of_indices(items)
-            report(
-                (number, Step(len(index) if is_batched else None, real_shards, mark, reader.checksum), reader.place())
-            )
-            if as_requests:
-                untold -= 1
-                index = BatchRequest(index, number, seed, self.told if untold >= 0 else None)
-            yield index
+            if number not in delivered:
+                index = items[0] if share.batch_size is None else items
+                mark = 0 if self._outer is None else checksum_of_indices(items)
+                step = Step(len(index) if is_batched else None, real_shards, mark, reader.checksum)
+                yield Cut(number, index, step, reader.place())
+
+    def _indices(self, cuts: Iterator[Cut], report: _Report, as_requests: bool) -> Iterator[Any]:
+        """What torch's iterator or the loader's own code gets for those steps."""
+
+        def indices(seed: int) -> Generator[Any, None, None]:
+            # Each persistent worker needs the epoch once, and the first requests go to each in turn.
+            untold = self.loader.num_workers if self.feed.keeps_workers else 0
+            for count, cut in enumerate(cuts):
+                report(cut)
+                epochs = self.told if count < untold else None
+                yield BatchRequest(cut.indices, cut.number, seed, epochs) if as_requests else cut.indices
+
+        self._generators.append(generator := indices(self._pass_seed()))
+        return generator
+
+    def pass_over(self, cut: Cut) -> None:
+        """Count a step that `select` has left out as taken."""
+        assert isinstance(self._batches, _Pass)
+        self._batches.number, self._batches.place = cut.number, cut.place
+        self.progress.batches, self.step = cut.number, cut.step
+
+    def _make_isolation(self) -> Isolation:
+        """It takes the number of a batch for a seed."""
+        seed = self._pass_seed()
+        if self.feed.is_for_windows:
+            # As in a worker, so that not even their number matters.
+            return Isolation(lambda number: seed_cpu(derive_seed(seed, number)))
+        return Isolation(lambda number: seed_quickly(seed + number))
 
     def _pass_seed(self) -> int:
         return self.own_seed() if self.passes < 2 else derive_seed(self.own_seed(), self.passes)
@@ -359,7 +386,7 @@ class IndexEpoch(Epoch):
             attributes.setdefault("in_order", True)
         return self.torch_iterator(origin, attributes)
 
-    def _plain_pass(self) -> "_Pass":
+    def _plain_pass(self, select: Select | None) -> "_Pass":
         progress, loader = self.progress, self.loader
         # Ranks that divide an order must have come equally far in it.
         overtakes = not getattr(loader, "in_order", True) and loader.num_workers > 0 and not self.feed.has_own_iter
@@ -367,7 +394,8 @@ class IndexEpoch(Epoch):
         place = progress.places[0] if progress.places else Place()
         reader, origin = self._open_order(place)
         batches = _Pass(place, progress.batches - len(progress.ahead), progress.ahead, overtakes)
-        indices = self._steps(reader, batches.number, batches.pending.append, loader.num_workers > 0)
+        cuts = self._cuts(reader, batches.number)
+        indices = self._indices(select(cuts) if select else cuts, batches.pending.append, loader.num_workers > 0)
         attributes = {"in_order": False, "collate_fn": Numbering(loader.collate_fn)} if overtakes else {}
         if self.feed.has_own_iter:
             # torchdata may make several iterators, or reuse one. None of them takes an index before the last.
@@ -378,7 +406,7 @@ class IndexEpoch(Epoch):
             batches.iterator = self._new_iterator(origin, indices, **attributes)
             batches.fetch = next if loader.num_workers else torch_compat.next_in_process
         if self._isolates and not loader.num_workers:
-            batches.isolate(self._pass_seed())
+            batches.isolation = self._make_isolation()
         return batches
 
     # A loader with its own `__iter__`
@@ -409,19 +437,18 @@ class IndexEpoch(Epoch):
         """For a loader that fetches by itself."""
         reader, _, number = self._inner_pass(for_iterator=False)
         self.share = share
-        return self._steps(reader, number, self._taking(), as_requests=False)
+        return self._indices(self._cuts(reader, number), self._taking(), as_requests=False)
 
     def _taking(self) -> _Report:
         outer, seed = self._outer, self._pass_seed()
         assert outer is not None
 
-        def take(pending: _Pending) -> None:
-            number, step, place = pending
+        def take(cut: Cut) -> None:
             if self._isolates:
-                self._isolation.seed(seed + number)
+                self._isolation.seed(seed + cut.number)
             else:
                 outer.before_loading()
-            outer.take(step, place)
+            outer.take(cut.step, cut.place)
 
         return take
 
@@ -433,11 +460,12 @@ class IndexEpoch(Epoch):
         if self.feed.has_own_iterator:
             # An unknown iterator may fetch in threads, where nothing would unpickle a request.
             as_requests = workers > 0 and libraries.is_torchdata_loader(self.loader)
-            return self._new_iterator(origin, self._steps(reader, number, self._taking(), as_requests))
+            return self._new_iterator(origin, self._indices(self._cuts(reader, number), self._taking(), as_requests))
         batches = _Pass(Place(), number, [], False)
-        batches.iterator = self._new_iterator(origin, self._steps(reader, number, batches.pending.append, workers > 0))
+        indices = self._indices(self._cuts(reader, number), batches.pending.append, workers > 0)
+        batches.iterator = self._new_iterator(origin, indices)
         if self._isolates and not workers:
-            batches.isolate(self._pass_seed())
+            batches.isolation = self._make_isolation()
 
         def fetch() -> Any:
             if not (workers or self._isolates):
@@ -459,37 +487,34 @@ class _Pass:
 
     def __init__(self, place: Place, number: int, ahead: list[int], overtakes: bool) -> None:
         self.place, self.number, self._ahead, self._overtakes = place, number, set(ahead), overtakes
-        self.pending: collections.deque[_Pending] = collections.deque()
+        self.pending: collections.deque[Cut] = collections.deque()
         self.step = Step()
         self.fetch: Callable[[Any], Any] = next
-        self._isolation: Isolation | None = None
-
-    def isolate(self, seed: int) -> None:
-        """Give each batch random numbers of its own, as it would get in a worker."""
-        self._isolation, self._seed = Isolation(seed_quickly), seed
+        # Gives each batch random numbers of its own, as it would get in a worker.
+        self.isolation: Isolation | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:
         try:
-            if self._isolation is None:
+            if self.isolation is None:
                 batch = self.fetch(self.iterator)
             else:
-                batch = self._isolation.call(self._seed + self.number + 1, self.fetch, self.iterator)
+                batch = self.isolation.call(self.number + 1, self.fetch, self.iterator)
         except Exception:
             # torch's iterator goes on with the next batch after one that could not be loaded.
             if self.pending and not self._overtakes:
-                self.number, _, self.place = self.pending.popleft()
+                self.number, _, _, self.place = self.pending.popleft()
             raise
         if not self._overtakes:
-            self.number, self.step, self.place = self.pending.popleft()
+            self.number, _, self.step, self.place = self.pending.popleft()
             return batch
         number, batch = batch
-        self.step = next(step for each, step, _ in self.pending if each == number)
+        self.step = next(cut.step for cut in self.pending if cut.number == number)
         self._ahead.add(number)
-        while self.pending and self.pending[0][0] in self._ahead:
-            self.number, _, self.place = self.pending.popleft()
+        while self.pending and self.pending[0].number in self._ahead:
+            self.number, _, _, self.place = self.pending.popleft()
         return batch
 
     def record(self, progress: Progress) -> None:

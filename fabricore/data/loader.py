@@ -13,9 +13,10 @@ from fabricore._utils.rng import derive_seed
 from fabricore._utils.tree import Stateful, move_to
 from fabricore.data import libraries, saved
 from fabricore.data.agreement import EpochAgreement
-from fabricore.data.feed import Epoch, Feed
+from fabricore.data.feed import Epoch, Feed, Select
 from fabricore.data.loops import Loop, OpenLoops
 from fabricore.data.position import Frozen, LoaderState, Position, Progress
+from fabricore.data.share import Step
 from fabricore.errors import UsageError
 from fabricore.training.per_rank import RankStates, own_state
 from fabricore.training.seed import Rank, loop_randomness
@@ -99,9 +100,9 @@ class FabricDataLoader:
     # Loops
 
     def __iter__(self) -> Iterator[Any]:
-        return _Batches(self)
+        return Batches(self, self._feed)
 
-    def _begin(self) -> Epoch | None:
+    def _begin(self, feed: Feed, select: Select | None) -> Epoch | None:
         """`None` for the empty rest of a loaded epoch."""
         self._take_back_lone_loop()
         last = self._position
@@ -111,8 +112,8 @@ class FabricDataLoader:
             position = dataclasses.replace(last, progress=copy.copy(last.progress))
         else:
             position = last.before(last.epoch + (last.progress is not None))
-            position.progress = Progress(self._feed.layout())
-        return self._feed.begin(position)
+            position.progress = Progress(feed.layout())
+        return feed.begin(position, select)
 
     def _take_back_lone_loop(self) -> None:
         """A loop that only some ranks have made is no epoch."""
@@ -135,7 +136,7 @@ class FabricDataLoader:
         loop_randomness.leave(loop)
         if self._position is loop.position:
             last = self._last
-            if self._feed.is_divided:
+            if self._feed.is_divided and not loop.is_for_windows:
                 loop_randomness.advance()
             self._move_to(dataclasses.replace(loop.position, is_over=True).before(loop.position.epoch + 1))
             self._last = last
@@ -152,6 +153,7 @@ class FabricDataLoader:
         epochs = progress and progress.epochs
         layout = feed.layout() if progress is None else progress.layout
         state = LoaderState(position, layout, feed.common_seed, epochs or feed.epochs.state_dict(feed.epoch_groups()))
+        state.job_seed = feed.job_seed
         if progress is None:
             feed.save_between_epochs(state)
         elif self._last is not None:
@@ -180,6 +182,8 @@ class FabricDataLoader:
             state = saved.read(state_dict, feed, self._rank.global_rank, self._rank.world_size)
         if feed.common_seed is not None and state.common_seed is not None:
             feed.common_seed = state.common_seed
+        if state.job_seed is not None:
+            feed.job_seed = state.job_seed
         feed.load(state)
         feed.epochs.load_state_dict(feed.epoch_groups(), state.epochs)
         self._move_to(state.position, is_resuming=True)
@@ -204,7 +208,7 @@ def plain_loader(loader: FabricDataLoader) -> DataLoader[Any]:
     return loader._feed.loader
 
 
-class _Batches:
+class Batches:
     """One loop over a set-up loader. Like torch's iterator, it can go on after a batch that raised an error.
 
     The loader takes no notice of the loop until the first batch is asked for.
@@ -215,18 +219,20 @@ class _Batches:
     # This rank's calls to others up to its last request for a batch.
     _calls = 0
 
-    def __init__(self, loader: FabricDataLoader) -> None:
-        self._loader, self._loops, self._device = loader, loader._loops, loader.device
+    def __init__(self, loader: FabricDataLoader, feed: Feed, select: Select | None = None) -> None:
+        self._loader, self._loops, self._feed, self._select = loader, loader._loops, feed, select
+        # Of a window's batches only some are this rank's.
+        self._device = None if feed.is_for_windows else loader.device
         self._agreement, self._is_for_cpu = loader._agreement, self._device == torch.device("cpu")
         self._seed: int | None = None
         self._accelerator = None if loader._rank.root_device.type == "cpu" else loader._rank.root_device
         self._begin()
 
     def _begin(self) -> None:
-        self._epoch = self._loader._begin()
+        self._epoch = self._loader._begin(self._feed, self._select)
         self._origin = self._loader._position
 
-    def __iter__(self) -> "_Batches":
+    def __iter__(self) -> "Batches":
         return self
 
     def __len__(self) -> int:
@@ -259,8 +265,18 @@ class _Batches:
             self._calls = self._agreement.calls()
         return batch
 
+    @property
+    def step(self) -> Step:
+        """That of the last batch."""
+        return Step() if self._loop is None else self._loop.step
+
+    def enter(self) -> Epoch | None:
+        """Begin the loop before its first batch. Returns `None` for the empty rest of a loaded epoch."""
+        self._enter()
+        return self._epoch
+
     def _enter(self) -> Loop:
-        loader, feed = self._loader, self._loader._feed
+        loader, feed = self._loader, self._feed
         if loader._position is not self._origin:
             # Since `iter`, a state was loaded, an epoch was assigned or another loop has begun.
             if self._epoch is not None:

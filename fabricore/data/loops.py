@@ -39,6 +39,7 @@ class Loop:
     def __init__(self, loader: Any, position: Position, feed: Feed) -> None:
         self.loader, self.position = weakref.ref(loader), position
         self.shard, self.interleaves = feed.shard, feed.interleaves
+        self.is_for_windows = feed.is_for_windows
         self.has_default_collate = feed.loader.collate_fn is default_collate
         self.delivered = 0
         # The last batches, each with its step, and the sizes of all.

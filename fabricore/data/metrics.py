@@ -79,7 +79,11 @@ def _origin(loops: OpenLoops, loader: Any, data: Any, columns: Mapping[str, Any]
             "Call `gather_for_metrics` inside a loop over a loader from `fabric.setup_dataloaders`, which knows how "
             "the samples are divided. For other data use `gather_all_tensors` or `all_gather_object`."
         )
-    loop = candidates[-1]
+    if (loop := candidates[-1]).is_for_windows:
+        raise UsageError(
+            "The ranks may have different numbers of micro-batches in a step, so `gather_for_metrics` cannot gather "
+            "their rows. Collect them in a list and call `all_gather_object` after the step, or use `step.loss`."
+        )
     if not any(each.has_had_filler for each in candidates):
         return loop, False
     given = {id(data), *map(id, columns.values())}

@@ -17,6 +17,7 @@ from fabricore.data import libraries
 from fabricore.data.checksums import checksum_of_indices
 from fabricore.data.randomness import OwnGenerators
 from fabricore.data.reader import Source
+from fabricore.training.seed import chosen_seed
 
 # How ranks whose samplers give different orders come to one, at the start of each epoch.
 # - "follow": all take that of rank 0.
@@ -89,6 +90,8 @@ class Sampling:
         self.substitute: Any = None
         # The sampler whose `seed`, `epoch` and `shuffle` decide the order, if that is torch's `DistributedSampler`.
         self.distributed: Any = None
+        # The seed that such a sampler gets in place of the default one.
+        self.shuffle_seed = chosen_seed() or 0
         self.exchange: Exchange | None = None
         # The length of the order, if set-up has found it to be other than that of the sampler.
         self.merged_length: int | None = None
@@ -137,7 +140,9 @@ class Sampling:
         return {
             "generators": generators_of(self.sampler, loader=self._loader.generator).get(),
             "samplers": {depth: copy.deepcopy(part.state_dict()) for depth, part in stateful.items()},
-            "shuffle_seed": self.distributed.seed if isinstance(self.distributed, DefaultSampler) else None,
+            "shuffle_seed": self.distributed.seed
+            if isinstance(self.distributed, DefaultSampler)
+            else self.shuffle_seed,
         }
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
@@ -145,8 +150,10 @@ class Sampling:
         for depth, part in enumerate(parts_of(self.sampler)):
             if depth in snapshot["samplers"] and isinstance(part, Stateful):
                 part.load_state_dict(copy.deepcopy(snapshot["samplers"][depth]))
-        if isinstance(self.distributed, DefaultSampler) and snapshot["shuffle_seed"] is not None:
-            self.distributed.seed = snapshot["shuffle_seed"]
+        if snapshot["shuffle_seed"] is not None:
+            self.shuffle_seed = snapshot["shuffle_seed"]
+            if isinstance(self.distributed, DefaultSampler):
+                self.distributed.seed = self.shuffle_seed
 
     def iterate(self) -> Iterator[Any]:
         return iter(self.sampler if self.substitute is None else self.substitute)  # type: ignore[no-any-return]

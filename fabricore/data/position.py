@@ -161,6 +161,7 @@ class LoaderState:
     starts: list[Anchor] = field(default_factory=list)
     # The loader's own `state_dict`.
     own: Frozen | None = None
+    job_seed: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **_to_plain(self)}

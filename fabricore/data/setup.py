@@ -94,6 +94,9 @@ class LoaderSetup:
             feed = IndexFeed(loader, shard, self._rank.world_size == 1, replay)
             divides = use_distributed_sampler and (sampler_kwargs is not None or shard.has_model_parallel_peers)
             self._divide_indices(feed, communicator, divides)
+        # A loader that is not to be divided may be set up on some ranks only, so it does not count.
+        self._divided += feed.is_alone and (use_distributed_sampler or shard_iterable)
+        feed.job_seed = self._seed() if feed.common_seed is None else feed.common_seed
         # A count alone would differ from now on if some rank had set up a loader of its own.
         place = f"loader/{communicator.id}/{communicator.sequence_numbers[COLLECTIVES]}/"
         key = place + str(sum(key.startswith(place) for key in self._keys.values()))
@@ -119,7 +122,7 @@ class LoaderSetup:
             feed.division = "shared"
             if sampling.is_default:
                 shuffle = isinstance(sampling.sampler, data.RandomSampler)
-                seed = chosen_seed() or 0
+                seed = sampling.shuffle_seed
                 sampling.distributed = DefaultSampler(feed.loader.dataset, shard.count, shard.index, shuffle, seed)
                 feed.epochs.watch(feed.epoch_groups())
         only_unpads = not divides and feed.shard.count == shard.count > 1 and division.says_it_pads(feed)
@@ -131,7 +134,7 @@ class LoaderSetup:
             communicator, (feed.snapshot() | {"samplers": {}}, own)
         )
         if shard.count > 1:
-            feed.communicator = communicator
+            feed.communicator, feed.exchanging_shard = communicator, shard.index
             divide = division.remove_padding if only_unpads else division.divide_indices
             divide(feed, communicator, feed.common_seed, snapshot["generators"])
         if feed.division == "shared":
@@ -142,6 +145,8 @@ class LoaderSetup:
     def _from_rank_zero(self, communicator: Communicator, payload: Any) -> tuple[int, Any]:
         """A seed for one loader, and `payload`, both as rank 0 has them."""
         self._divided += 1
-        seed = derive_seed(chosen_seed(), loop_randomness.initial_seed(), self._divided)
-        seed, payload = communicator.broadcast_object(division.SETUP, (seed, payload), root=0)
+        seed, payload = communicator.broadcast_object(division.SETUP, (self._seed(), payload), root=0)
         return seed, payload
+
+    def _seed(self) -> int:
+        return derive_seed(chosen_seed(), loop_randomness.initial_seed(), self._divided)

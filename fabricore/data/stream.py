@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterDataPipe
 from fabricore._utils import torch_compat
 from fabricore._utils.rng import derive_seed
 from fabricore.data import libraries
-from fabricore.data.feed import Epoch, Feed, generator_from
+from fabricore.data.feed import Epoch, Feed, Select, generator_from
 from fabricore.data.lanes import Lane, LaneResult, LaneStart, StreamSource, WorkerLane
 from fabricore.data.position import Anchor, Frozen, Layout, LoaderState, Place, Position, Progress
 from fabricore.data.randomness import GENERATORS, Draws, RecordedDraws, SeededDraws
@@ -115,7 +115,7 @@ class StreamFeed(Feed):
                 attributes[name] = old
         self.source().go_to(opened.start)
 
-    def begin(self, position: Position) -> Epoch:
+    def begin(self, position: Position, select: Select | None = None) -> Epoch:
         attributes = getattr(self.loader.dataset, "__dict__", {})
         if self.opened is not None and any(
             attributes.get(name) is not was for name, was in self.opened.attributes.items()

@@ -169,14 +169,15 @@ class RandomState:
         self.check_state_dict(state_dict)
         by_rank = states_by_rank(state_dict, "fabric.rng")
         rank, device = self._rank.global_rank, self._rank.root_device
-        if state_dict["world_size"] != self._rank.world_size:
+        were_alike = _were_alike(by_rank)
+        if state_dict["world_size"] != self._rank.world_size and not were_alike:
             warn_once_for_job(
                 rank,
                 f"The random state was saved with a world size of {state_dict['world_size']}, and now it is "
                 f"{self._rank.world_size}. Training goes on, but the order of random numbers changes.",
             )
         first = by_rank[min(by_rank)]
-        if rank not in by_rank and not _were_alike(by_rank):
+        if rank not in by_rank and not were_alike:
             # A new rank must not repeat the numbers of an old one.
             seed = derive_seed(first["torch"].tolist(), rank)
             torch.manual_seed(seed)

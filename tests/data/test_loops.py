@@ -186,8 +186,7 @@ def test_ranks_are_alike_after_a_load_in_a_larger_world_and_the_bar_goes_on(tmp_
         state = {"loader": fabric.setup_dataloaders(DataLoader(range(25), 2)), "rng": fabric.rng}
         if saves:
             return [fabric.save(tmp_path / "last.pt", state) for _ in itertools.islice(state["loader"], 2)]
-        with pytest.warns(UserWarning, match="world size") if fabric.is_global_zero else torch.enable_grad():
-            fabric.load(tmp_path / "last.pt", state)
+        fabric.load(tmp_path / "last.pt", state)
         outside, done = draws(), state["loader"].batches_done
         bar = fabric.progress(state["loader"], file=io.StringIO())
         return outside, bar.n == done, done + len(list(bar)) == len(state["loader"])
