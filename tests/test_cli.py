@@ -54,6 +54,7 @@ def test_run_fails_when_the_script_does(tmp_path):
         (["run", "--precision", "17", __file__], "bf16-mixed"),
         (["run", "--devices", "many", __file__], "devices must be"),
         (["run", "--num-nodes", "2", "--node-rank", "2", __file__], "--node-rank=2"),
+        (["run", "--num-nodes", "1:2", "--node-rank", "0", __file__], "Leave out --node-rank"),
         (["check", "--accelerator", "tpu"], "accelerator"),
     ],
 )

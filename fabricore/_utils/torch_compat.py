@@ -225,6 +225,15 @@ def after_worker_signal_handlers(function: Callable[[], object]) -> Iterator[Non
         module._set_worker_signal_handlers = set_handlers
 
 
+def size_of_own_round(rendezvous: Any) -> int:
+    """How many nodes are left in the round of torchrun's dynamic rendezvous, or 0 if this one is not among them.
+
+    It tells only of nodes that wait to join, and not of those that it has dropped for a missing heartbeat.
+    """
+    participants = rendezvous._state_holder.state.participants
+    return len(participants) if rendezvous._this_node in participants else 0
+
+
 def compiler_stance() -> str:
     """What `torch.compiler.set_stance` was given, which has no getter."""
     stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)

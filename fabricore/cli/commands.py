@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         "run a script on every rank, through torchrun",
         "The script need not call launch(). Flags go before the script; what follows it is the script's own.",
     )
-    _add_world_flags(run, "1")
+    _add_world_flags(run, "1", is_elastic=True)
     run.add_argument("--strategy", help="a strategy name such as ddp or fsdp (default: the script's, else ddp)")
     run.add_argument("--precision", help="such as 32-true or bf16-mixed (default: the script's)")
     run.add_argument(
@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_world_flags(parser: argparse.ArgumentParser, default_devices: str) -> None:
+def _add_world_flags(parser: argparse.ArgumentParser, default_devices: str, is_elastic: bool = False) -> None:
     """Add the flags for devices and nodes, which `run` and `check` share."""
     parser.add_argument("--accelerator", help="cpu, cuda, gpu, mps or auto (default: auto)")
     parser.add_argument(
@@ -77,10 +77,10 @@ def _add_world_flags(parser: argparse.ArgumentParser, default_devices: str) -> N
     parser.add_argument(
         "--num-nodes",
         "--num_nodes",
-        type=int,
+        type=_count_or_range if is_elastic else int,
         default=1,
         metavar="N",
-        help="how many nodes run this command (default: 1)",
+        help=f"how many nodes run this command{', or MIN:MAX if they may come and go' * is_elastic} (default: 1)",
     )
     parser.add_argument(
         "--node-rank", "--node_rank", type=int, metavar="N", help="this node's number, from 0 (default: NODE_RANK)"
@@ -95,6 +95,13 @@ def _add_world_flags(parser: argparse.ArgumentParser, default_devices: str) -> N
         metavar="PORT",
         help="a free port on node 0 (default: MASTER_PORT, else any on one node and 29400 on several)",
     )
+
+
+def _count_or_range(text: str) -> int | range:
+    least, colon, most = text.partition(":")
+    if not (least.isdecimal() and (not colon or (most.isdecimal() and 0 < int(least) <= int(most)))):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number of nodes nor a range such as 1:4")
+    return range(int(least), int(most) + 1) if colon else int(least)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -128,9 +135,12 @@ def _export_rendezvous(options: argparse.Namespace) -> None:
     """Turn the flags that say where the nodes meet into the variables that `Fabric` and torchrun read."""
     flags = {"NODE_RANK": options.node_rank, "MASTER_ADDR": options.main_address, "MASTER_PORT": options.main_port}
     os.environ.update({name: str(value) for name, value in flags.items() if value is not None})
-    if options.node_rank is not None and not 0 <= options.node_rank < options.num_nodes:
+    if isinstance(options.num_nodes, range):
+        if options.node_rank is not None:
+            raise ValueError("With a range of nodes, they are numbered as they meet. Leave out --node-rank.")
+    elif options.node_rank is not None and not 0 <= options.node_rank < options.num_nodes:
         raise ValueError(f"--node-rank={options.node_rank} does not fit --num-nodes={options.num_nodes}.")
-    if options.num_nodes > 1:
+    if options.num_nodes != 1:
         os.environ.update(where_unset(_DEFAULT_RENDEZVOUS))
 
 
@@ -145,8 +155,12 @@ def _run(options: argparse.Namespace) -> int:
     from fabricore.strategies.registry import make_strategy
 
     _export_rendezvous(options)
+    is_elastic = isinstance(options.num_nodes, range)
     settings = resolve_settings(
-        options.accelerator or "auto", options.devices or 1, options.num_nodes, max_restarts=options.max_restarts
+        options.accelerator or "auto",
+        options.devices or 1,
+        1 if is_elastic else options.num_nodes,
+        max_restarts=options.max_restarts,
     )
     # This raises for an unknown precision, which would otherwise fail on every rank.
     Fabric(accelerator="cpu", strategy="single_device", precision=options.precision)
@@ -155,7 +169,11 @@ def _run(options: argparse.Namespace) -> int:
     os.environ.update(flags.as_variables({name: getattr(options, name) for name in names}))
     local_ranks = 1 if one_process else len(settings.devices)
     return run_script(
-        [options.script, *options.arguments], local_ranks, settings.num_nodes, settings.node_rank, settings.max_restarts
+        [options.script, *options.arguments],
+        local_ranks,
+        options.num_nodes if is_elastic else settings.num_nodes,
+        settings.node_rank,
+        settings.max_restarts,
     )
 
 

@@ -100,7 +100,9 @@ def _fabricore(variables: _Variables) -> ClusterEnvironment | None:
 def _torchrun(variables: _Variables) -> ClusterEnvironment | None:
     if variables.text("TORCHELASTIC_RUN_ID") is None:
         return None
-    return _standard("torchrun", variables, "TORCHELASTIC_RESTART_COUNT")
+    # With a range of nodes, `fabricore run` counts the restarts itself.
+    is_counted = variables.number(RESTART_COUNT)
+    return _standard("torchrun", variables, RESTART_COUNT if is_counted else "TORCHELASTIC_RESTART_COUNT")
 
 
 def _plain(variables: _Variables) -> ClusterEnvironment | None:

@@ -180,7 +180,7 @@ class Reaper:
         for waited in poll(_REAP_INTERVAL_SECONDS):
             if not _reap()[1]:
                 break
-            for pid in _own_children():
+            for pid in own_children():
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(pid, signal.SIGTERM if waited < _SIGTERM_GRACE_SECONDS else signal.SIGKILL)
         if sys.platform != "linux":
@@ -213,7 +213,7 @@ def parents() -> dict[int, int]:
     return found
 
 
-def _own_children() -> list[int]:
+def own_children() -> list[int]:
     me = os.getpid()
     with contextlib.suppress(OSError):
         # Most kernels have this list, which is much faster than reading about every process.
