@@ -9,6 +9,7 @@ nav:
   - collectives.md
   - tensor-ops.md
   - training.md
+  - steps.md
   - data.md
   - sharding.md
   - checkpoints.md

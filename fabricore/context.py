@@ -28,6 +28,7 @@ from fabricore.launch.config import ClusterEnvironment, Settings
 from fabricore.launch.preemption import StopRequests
 from fabricore.launch.script import session
 from fabricore.launch.store import LOOPBACK, RANK_PROCESS
+from fabricore.steps.step import Accumulator
 from fabricore.training.run_gradients import RunGradients
 from fabricore.training.seed import Rank
 
@@ -62,6 +63,8 @@ class RankContext:
         has_set_up: Whether a module has been set up, so that a result may hold wrappers or shards.
         optimizers: Those that have been set up.
         gradients: Clears those that a failed run has changed.
+        accumulator: The step of `fabric.steps` that is under way.
+        passes_communicate: Whether a module has been set up whose passes communicate even under DDP.
         replaced_parameters: What setting up has made of each parameter that it replaced, for optimizers that still
             hold the old ones.
         num_nodes: How many there turned out to be, if no launcher told.
@@ -74,6 +77,8 @@ class RankContext:
         self.has_set_up = False
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.gradients = RunGradients(self.optimizers)
+        self.accumulator = Accumulator()
+        self.passes_communicate = False
         self.replaced_parameters = WeakIdKeyDictionary()
         self.num_nodes: int | None = None
         self.nodes_are_equal_blocks = True
@@ -185,6 +190,7 @@ class RankContext:
         self.saver.background.close()
         if (world := World.current()) is not None and not self._owner.runs_in_one_process:
             world.recover()
+        self.accumulator.reset()
         self.gradients.clear_if_changed(self.communicator())
         self.loaders.realign(self.communicator())
 
@@ -194,6 +200,7 @@ class RankContext:
         self.saver.close()
         self._stop_requests.close()
         self.loaders.reset()
+        self.accumulator.reset()
         made_the_world, self._made_the_world, self._joined = self._made_the_world, False, None
         subgroups, self.subgroups, self._communicator = self.subgroups, [], None
         with contextlib.suppress(ValueError):

@@ -45,11 +45,14 @@ from fabricore.launch.launcher import Launcher, choose_launcher
 from fabricore.launch.script import session
 from fabricore.loggers.base import agree_on_versions
 from fabricore.ops.discarded import is_discarded, write_back
+from fabricore.steps.step import Steps, backward_with_weight
 from fabricore.strategies import DDPStrategy, Strategy
 from fabricore.strategies.config import Devices, is_local_to_rank, resolve_settings
 from fabricore.strategies.registry import make_strategy
 from fabricore.strategies.results import is_wrapped, plain_result
 from fabricore.strategies.setup import prepare_module, prepare_optimizer
+from fabricore.strategies.stepping import make_steps
+from fabricore.training import step_watch
 from fabricore.training.module import FabricModule, LocalCopy, runner_of
 from fabricore.training.optimizer import FabricOptimizer
 from fabricore.training.precision import Precision
@@ -813,16 +816,27 @@ class Fabric:
         """
         return self._strategy.precision.forward_context()
 
-    def backward(self, tensor: Tensor, *args: Any, model: nn.Module | None = None, **kwargs: Any) -> None:
+    def backward(
+        self,
+        tensor: Tensor,
+        *args: Any,
+        weight: float | Tensor | None = None,
+        model: nn.Module | None = None,
+        **kwargs: Any,
+    ) -> None:
         """In place of `tensor.backward(*args, **kwargs)`. Under `16-mixed` it scales the loss first.
 
         Args:
             tensor: The loss.
+            weight: How many items, such as tokens, the loss is a mean of. In a step of `steps` the default is the
+                micro-batch's number of samples. Outside one, every rank passes it or none does, and the average over
+                the ranks becomes a weighted one.
             model: A result of `setup`. It is only passed on to the strategy, and no built-in one needs it.
 
         Raises:
             DesyncError: If the ranks have run different numbers of passes.
             TypeError: If `tensor` is not a tensor.
+            ValueError: If `weight` is negative or not finite. For one on a GPU, the device raises.
 
         Example:
             ```python
@@ -834,8 +848,49 @@ class Fabric:
             raise TypeError(f"backward needs the loss as a tensor, not {type(tensor).__name__}.")
         strategy = self._strategy
         runner = None if model is None else _runner_of(model, "backward")
-        tensor = strategy.context.loaders.loops.weigh(tensor, strategy.global_rank)
-        strategy.backward(strategy.precision.scale(tensor), runner, *args, **kwargs)
+        context = strategy.context
+
+        def backward(scaled: Tensor) -> None:
+            step_watch.forget_step()
+            strategy.backward(scaled, runner, *args, **kwargs)
+
+        if context.accumulator.accumulation is not None:
+            return context.accumulator.backward(tensor, weight, backward)
+        context.accumulator.before_other_backward()
+        if weight is None:
+            return backward(strategy.precision.scale(context.loaders.loops.weigh(tensor, strategy.global_rank)))
+        is_filler = not context.loaders.loops.weigh(torch.ones((), device="cpu"), strategy.global_rank)
+        return backward_with_weight(
+            context.communicator(), tensor, weight, is_filler, lambda loss: backward(strategy.precision.scale(loss))
+        )
+
+    def steps(self, loader: FabricDataLoader, micro_batches: int) -> Steps:
+        """One epoch of a set-up loader, by optimizer steps. They are the same on any number of ranks.
+
+        Iterating a step gives this rank's micro-batches. After that loop the gradients are those of the weighted mean
+        of the losses of all ranks, `step.loss` is that mean and `step.weight` the total weight. `step.index` counts
+        within the epoch. The result has a length if the loader has one.
+
+        Args:
+            loader: A result of `setup_dataloaders`.
+            micro_batches: How many consecutive batches of the plain loader make a step, over all ranks together. The
+                last step may have fewer.
+
+        Raises:
+            TypeError: If the loader has not been set up.
+            ValueError: If `micro_batches` is less than 1.
+            UsageError: If the ranks have loaders with samples of their own.
+
+        Example:
+            ```python
+            for step in fabric.steps(loader, micro_batches=16):
+                optimizer.zero_grad()
+                for batch in step:
+                    fabric.backward(model(**batch).loss, weight=(batch["labels"] != -100).sum())
+                optimizer.step()
+            ```
+        """
+        return make_steps(self._strategy, loader, micro_batches)
 
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
         """A block, around forward and backward, in which gradients add up on each rank without being exchanged.
@@ -896,6 +951,7 @@ class Fabric:
         if isinstance(torch_compat.uncompiled(module), FabricModule):
             module = _runner_of(module, "clip_gradients")
         precision = self._strategy.precision
+        self._strategy.context.accumulator.require_whole("`clip_gradients`")
         settle_gradients(optimizer)
         precision.unscale(optimizer, self._strategy.collective)
         # The gradient scaler finds its scale by overflowing and skipping that step, so there it is no error.
@@ -904,6 +960,7 @@ class Fabric:
 
     def _step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """What `step` of a set-up optimizer does."""
+        self._strategy.context.accumulator.require_whole("`optimizer.step()`")
         result = self._strategy.optimizer_step(optimizer, *args, **kwargs)
         if self._callbacks:
             self.call("on_after_optimizer_step", strategy=self._strategy, optimizer=optimizer)
@@ -986,14 +1043,16 @@ class Fabric:
             fabric.save("last.pt", {"model": model, "optimizer": optimizer, "loader": loader, "step": step})
             ```
         """
-        future = self._saver().save(path, state, filter, blocking, self._flush_loggers)
+        future = self._saver().save(path, state, filter, blocking, self._before_save)
         return None if blocking else future
 
     def _saver(self) -> Saver:
         return self._strategy.context.saver
 
-    def _flush_loggers(self) -> None:
-        """So that a log never lacks steps that a checkpoint has."""
+    def _before_save(self) -> None:
+        if (accumulator := self._strategy.context.accumulator).accumulation is not None:
+            accumulator.require_whole("A checkpoint")
+        # So that a log never lacks steps that a checkpoint has.
         self._tell_loggers("save")
 
     def checkpoints(self, folder: StrPath, keep: int = 3) -> Checkpoints:
@@ -1016,7 +1075,7 @@ class Fabric:
                     checkpoints.save(state, step)
             ```
         """
-        return Checkpoints(self._saver, self._flush_loggers, folder, keep)
+        return Checkpoints(self._saver, self._before_save, folder, keep)
 
     def load(
         self,

@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 from fabricore._utils import torch_compat
 from fabricore.strategies.base import Strategy
 from fabricore.training.fsdp.whole import make_plain
-from fabricore.training.module import FabricModule
+from fabricore.training.module import FabricModule, runner_of
 from fabricore.training.optimizer import apply_replacements, record_replacements
 
 
@@ -20,6 +20,10 @@ def prepare_module(strategy: Strategy, module: nn.Module, move_to_device: bool) 
         strategy.module_to_device(plain)
     prepared = strategy.build_wrapper(module)
     record_replacements(strategy.context.replaced_parameters, before, prepared.module)
+    is_torchs_ddp = type(runner_of(prepared)) is nn.parallel.DistributedDataParallel
+    strategy.context.passes_communicate |= is_torchs_ddp or any(
+        isinstance(m, nn.SyncBatchNorm) for m in plain.modules()
+    )
     strategy.context.gradients.add_module(prepared.module)
     return prepared
 

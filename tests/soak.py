@@ -4,6 +4,7 @@ Every count must be zero.
 """
 
 import argparse
+import contextlib
 import errno
 import faulthandler
 import gc
@@ -184,6 +185,52 @@ def survive_kills(strategy, kills, faults):
     print(f"  from a kill to the next step {median:.2f} s, at most {max(gaps):.2f} s")
 
 
+def train_by_steps(fabric, folder, last, kill=None):
+    """`kill` is a rank, and how long after its start it dies. Returns the weights after step `last`."""
+    if kill and fabric.global_rank == kill[0]:
+        threading.Timer(kill[1], os.kill, (os.getpid(), signal.SIGKILL)).start()
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True)
+    fabric.seed_everything(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Dropout(), torch.nn.Linear(32, 8))
+    model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+    loader = fabric.setup_dataloaders(torch.utils.data.DataLoader(torch.randn(101, 8), 3, shuffle=True))
+    state, checkpoints = {"model": model, "optimizer": optimizer, "loader": loader}, fabric.checkpoints(folder, keep=2)
+    done = checkpoints.restore(state) or 0
+    while True:
+        for step in fabric.steps(loader, 5):
+            optimizer.zero_grad()
+            for x in step:
+                fabric.backward((model(x + torch.randn_like(x)) - x).square().mean(), weight=(x > 0).sum())
+            optimizer.step()
+            if (done := done + 1) == last:
+                return model.state_dict()
+            if kill and done % 3 == 0:
+                checkpoints.save(state, done)
+
+
+def survive_resizes(kills, faults):
+    """After each kill the run goes on with another number of ranks, and must end with the bits of one device."""
+    draw, size = random.Random(0), 1
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for kills_left in range(kills, -1, -1):
+            size = draw.choice([other for other in (1, 2, 3, 4) if other != size])
+            os.environ["FABRICORE_TRANSPORT"] = draw.choice(["shm", "torch"])
+            fabric, last = (
+                Fabric(accelerator="cpu", strategy="ddp", devices=size, timeout=HANG),
+                newest_step(folder) + 20,
+            )
+            if not kills_left:
+                result = fabric.launch(train_by_steps, folder / "checkpoints", last)
+                break
+            with contextlib.suppress(RankDiedError):
+                fabric.launch(train_by_steps, folder / "checkpoints", None, (draw.randrange(size), draw.uniform(0, 1)))
+        unbroken = Fabric(accelerator="cpu", strategy="ddp", devices=1).launch(train_by_steps, folder / "other", last)
+    faults["wrong values"] += not all(map(torch.equal, result.values(), unbroken.values()))
+    print(f"steps: {kills} kills in {last} steps, each followed by another number of ranks")
+
+
 def set_up_training(fabric):
     torch.manual_seed(0)
     model = fabric.local.model = fabric.setup(torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(3))))
@@ -260,6 +307,7 @@ def soak(launches, collectives, kills):
     )
     for strategy in ("ddp", "fsdp") if kills else ():
         survive_kills(strategy, kills, faults)
+    survive_resizes(kills, faults)
     survive_failed_runs(launches // 10, faults)
     survive_suspensions(launches // 100, faults)
     for seed in range(-5, 0):

@@ -25,7 +25,7 @@ LAYERS = [
     {"launch"},
     {"training"},
     {"data"},
-    {"checkpoint"},
+    {"checkpoint", "steps"},
     {"spatial", "loggers"},
     {"context"},
     {"strategies"},

@@ -354,6 +354,16 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def multiply_all(tensors: list[torch.Tensor], factor: Any) -> None:
+    """In place, as `copy_all` does."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """The device raises when it gets there. Any public way makes the host wait."""
+    torch._assert_async(condition, message)
+
+
 def views_of_contents(layer: torch.nn.Module) -> tuple[Iterable[Any], Iterable[Any]]:
     """Its own parameters and its children, as views that follow later changes."""
     return layer._parameters.values(), layer._modules.values()

@@ -138,7 +138,6 @@ class ReplicaGroup:
     # A backward pass
 
     def before_backward(self) -> None:
-        step_watch.forget_step()
         if self.averager is not None:
             self.averager.before_backward()
 

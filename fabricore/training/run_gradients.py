@@ -26,23 +26,25 @@ class RunGradients:
     def add_module(self, module: nn.Module) -> None:
         self._parameters[module] = list(module.parameters())
 
-    def _holders(self) -> list[Tensor]:
+    def _known(self) -> list[Tensor]:
         groups: list[Sequence[Tensor]] = [*self._parameters.values(), *map(parameters_of, self._optimizers)]
-        return [parameter for group in groups for parameter in group if parameter.grad is not None]
+        return [parameter for group in groups for parameter in group]
+
+    def current_parameters(self) -> list[Tensor]:
+        """Also those that modules have got since their set-up. Some come twice."""
+        return [*self._known(), *(parameter for module in self._parameters for parameter in module.parameters())]
 
     @torch.no_grad()
     def begin_run(self) -> None:
         self._at_start = [(weakref.ref(gradient), version) for gradient, version in self._versions().items()]
 
     def _versions(self) -> dict[Tensor, int]:
-        return {p.grad: version_of(local_part(p.grad)) for p in self._holders() if p.grad is not None}
+        return {p.grad: version_of(local_part(p.grad)) for p in self._known() if p.grad is not None}
 
     @torch.no_grad()
     def clear_if_changed(self, communicator: Communicator) -> None:
         """Every member calls this. All clear theirs if one does, or the next mean would have only some ranks' parts."""
         is_changed = self._versions() != {ref(): version for ref, version in self._at_start}
         if any(communicator.all_gather_object(Call("recovery", "gradients"), is_changed)):
-            for parameter in self._holders():
+            for parameter in self.current_parameters():
                 parameter.grad = None
-            for module in self._parameters:
-                module.zero_grad()

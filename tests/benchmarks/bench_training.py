@@ -1,7 +1,10 @@
 """Training steps beside Lightning Fabric and a plain torch loop, and the memory that FSDP saves."""
 
+import itertools
+
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from fabricore import Fabric
 from harness import Row, interleave, rows_against
@@ -83,6 +86,74 @@ class TorchsDDP:
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True), optimizer
 
 
+def accumulation(fabric):
+    """An epoch of two steps, each of 8 micro-batches. By hand, the tokens are counted first."""
+    rows = []
+    for name, make_model, width in [
+        ("four layers of 1024", MODELS["four layers of 1024"][0], 1024),
+        ("12 transformer layers of width 64", transformer, 8 * 64),
+    ]:
+        samples = interleave(accumulators(fabric, make_model, width), rounds=11, seconds=0.1)
+        for who, target in [("`steps`", 1.05), ("`steps` with the same bits", 1.3)]:
+            rows.append(
+                Row(f"{who}, {name}, 2 ranks", "a loop by hand", samples[who], samples["by hand"], target, True)
+            )
+    return rows
+
+
+def accumulators(fabric, make_model, width):
+    torch.manual_seed(0)
+    model, data = make_model(), TensorDataset(torch.randn(16 * BATCH, width), torch.arange(16 * BATCH) % 10)
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=1e-3))
+    loader = fabric.setup_dataloaders(DataLoader(data, BATCH))
+
+    def by_hand():
+        batches = iter(loader)
+        while window := list(itertools.islice(batches, 4)):
+            total = fabric.all_reduce(sum((y != -100).sum() for _, y in window))
+            optimizer.zero_grad()
+            for number, (x, y) in enumerate(window, 1):
+                with fabric.no_backward_sync(model, number < len(window)):
+                    fabric.backward(nn.functional.cross_entropy(model(x), y, reduction="sum") / total)
+            optimizer.step()
+
+    def by_steps(has_same_bits):
+        # Only the mode of `steps` is to be timed, and not torch's filling of new memory.
+        torch.utils.deterministic.fill_uninitialized_memory = False
+        torch.use_deterministic_algorithms(has_same_bits)
+        for step in fabric.steps(loader, 8):
+            optimizer.zero_grad()
+            for x, y in step:
+                fabric.backward(nn.functional.cross_entropy(model(x), y), weight=(y != -100).sum())
+            optimizer.step()
+        torch.use_deterministic_algorithms(False)
+
+    return {
+        "by hand": by_hand,
+        "`steps`": lambda: by_steps(False),
+        "`steps` with the same bits": lambda: by_steps(True),
+    }
+
+
+def same_bits_memory(fabric):
+    """The peak of torch's own allocations, beyond that of the fast mode."""
+
+    def peak(run):
+        run()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            run()
+        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+
+    make_model, width, _ = MODELS["four layers of 1024"]
+    _, fast, exact = accumulators(fabric, make_model, width).values()
+    gradients = sum(parameter.nbytes for parameter in make_model().parameters())
+    extra = max(peak(exact) - peak(fast), 1)
+    return Row(
+        "Extra memory for the same bits, four layers of 1024", "the gradients", [extra], [gradients], 2, True, "B"
+    )
+
+
 def single_device_steps(_):
     # On a rank's one thread, where the library's share of a step is at its largest and the noise at its smallest.
     torch.set_num_threads(1)
@@ -125,6 +196,8 @@ def measure() -> list[Row]:
     return [
         *Fabric(accelerator="cpu", strategy="ddp", devices=2).launch(ddp_steps),
         *Fabric(accelerator="cpu", strategy="ddp", devices=2).launch(against_torchs_ddp),
+        *Fabric(accelerator="cpu", strategy="ddp", devices=2).launch(accumulation),
+        Fabric(accelerator="cpu", strategy="ddp", devices=2).launch(same_bits_memory),
         *Fabric(accelerator="cpu", strategy="ddp", devices=1).launch(single_device_steps),
         sharded_memory(),
     ]

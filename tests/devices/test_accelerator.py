@@ -10,12 +10,12 @@ import torch
 from conformance import check_everything
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from fabricore import Fabric, PerRank
 from fabricore.errors import DesyncError
 from fabricore.strategies import DDPStrategy
-from recipes import follow_the_reference, make_net, my_batch, reference, set_up, sgd, train, weights
+from recipes import batch, follow_the_reference, make_net, my_batch, reference, set_up, sgd, train, weights
 from support import blocking_checks
 
 KIND = "sim" if hasattr(torch, "sim") else "cuda"
@@ -121,6 +121,22 @@ def test_a_step_never_waits_for_the_device_and_checks_three_times(fabric):
     assert (waits, calls) == ([], ["DDP backward", "DDP backward", "optimizer.step"])
 
 
+@on_two()
+def test_weights_cause_no_wait_for_the_device(fabric):
+    (model, optimizer), right = set_up(fabric, sgd), make_net()
+    loader = fabric.setup_dataloaders(DataLoader(TensorDataset(*batch(0)), 5))
+    for step in fabric.steps(loader, 3):
+        # This moves the batches to the device, and the second loop gets the same ones.
+        list(step)
+        with counting_waits() as waits:
+            for x, y in step:
+                fabric.backward(model.loss(x, y), weight=torch.ones_like(y).sum())
+            optimizer.step()
+        assert waits == []
+    right.loss(*batch(0)).backward()
+    assert_close([p.grad.cpu() for p in model.parameters()], [p.grad for p in right.parameters()])
+
+
 @pytest.mark.parametrize(
     ("precision", "stored", "computed"),
     [
@@ -143,7 +159,7 @@ def test_precision(precision, stored, computed):
 
 @on_two()
 def test_batches_arrive_on_the_device_and_are_gathered_there(fabric):
-    seen = [fabric.gather_for_metrics(batch) for batch in fabric.setup_dataloaders(DataLoader(range(11), 2))]
+    seen = [fabric.gather_for_metrics(rows) for rows in fabric.setup_dataloaders(DataLoader(range(11), 2))]
     assert_close(torch.cat(seen), torch.arange(11).to(fabric.device))
 
 

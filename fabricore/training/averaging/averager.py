@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fabricore._utils import torch_compat
 from fabricore._utils.torch_compat import version_of
@@ -88,6 +89,7 @@ class Averager:
         overlaps: Whether buckets may be sent during a pass.
         is_joined: Whether `Join` is in use, under which some ranks only stand in.
         divides_by_all: Whether ranks that stand in count in the mean.
+        is_holding: Whether backward passes leave their gradients alone, from `hold` on.
         on_averaged: Gets the units and modules of each exchange, once they are done. It may make collective calls.
     """
 
@@ -96,6 +98,8 @@ class Averager:
         self.communicator = self._network.communicator
         self.overlaps, self.is_joined, self.divides_by_all = True, False, True
         self.on_averaged: Callable[[list[Unit], list[Owner]], None] = lambda *_: None
+        self.is_holding, self._held = False, set[str]()
+        self._dirty_before: dict[str, dict[int, None]] = {}
         self._is_refreshed = False
         self._ending: weakref.ref[_Ending] | None = None
         self._reset()
@@ -146,6 +150,30 @@ class Averager:
                 bucket.abandon()
         self._reset()
 
+    # Several passes with one exchange
+
+    def hold(self) -> None:
+        self.refresh()
+        self.is_holding, self._held = True, set()
+        self._dirty_before = {unit.key: dict(unit.dirty) for unit in self._registry.units}
+
+    def names(self) -> dict[Tensor, tuple[str, int]]:
+        """For each parameter that is averaged, a name that means the same on every rank."""
+        return {u.parameters[position]: (u.key, position) for u in self._registry.units for position in u.averaged}
+
+    def unaveraged(self) -> list[str]:
+        """The keys of the units that passes have reached since `hold`."""
+        return list(self._held)
+
+    def release(self, keys: Iterable[str], are_averaged: bool) -> None:
+        """Every rank calls this, with the `unaveraged` of all. With `are_averaged`, the sums are done."""
+        units = list(filter(None, map(self._registry.unit, keys)))
+        for unit in units if are_averaged else ():
+            before = self._dirty_before.get(unit.key, {})
+            _mark_as_averaged(unit, [position for position in unit.averaged if position not in before])
+            unit.dirty.update(before)
+        self.average(units, [o for o in self._registry.owners if o.is_module and any(u in units for u in o.units)])
+
     # During a pass
 
     def _on_gradient(self, unit: Unit, position: int) -> None:
@@ -162,13 +190,17 @@ class Averager:
                 self.refresh()
             paused = [owner for owner in self._registry.owners if owner.is_paused]
             self._paused = {held for owner in paused for held in owner.units}
-            if paused:
+            if self.is_holding:
+                self._paused = set(self._registry.units)
+            elif paused:
                 # What is in no module waits with the modules.
                 self._paused.update(other for other in self._registry.units if not other.is_of_module)
             ending = _Ending(self._end)
             self._ending = weakref.ref(ending, self.abandon)
             ending.queue()
         self._reached.append(unit)
+        if self.is_holding:
+            self._held.add(unit.key)
         unit.arrivals, unit.awaited = [], {}
         is_current = unit.laid_out_for == (unit.spec, unit.trainable)
         if self.overlaps and not self.is_joined and is_current and len(unit.order) > 1 and unit not in self._paused:
