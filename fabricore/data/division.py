@@ -218,11 +218,11 @@ def divide_stream(feed: StreamFeed, communicator: Communicator, seed: int, is_as
     """`is_asked` is `shard_iterable`: the user says that all ranks read the same stream."""
     name, dataset = type(feed.loader.dataset).__name__, feed.loader.dataset
     # Samples that were read here can be handed to the first epoch, unless a worker or the loader's own iterator reads.
-    would_lose = probes.is_one_shot(dataset) and feed.needs_own_iterator
+    would_lose = probes.is_one_shot(feed.loader) and (feed.needs_own_iterator or feed.loader.num_workers > 0)
     if libraries.stream_divides_itself(dataset):
         feed.division, feed.opens_in_common = "own", True
     elif would_lose and not is_asked:
-        raise _cannot_tell(name, "can be read only once")
+        raise _cannot_tell(name, "holds a queue or an open file, and trying it would lose samples")
     elif would_lose:
         feed.division = "shared"
     else:
@@ -269,7 +269,9 @@ def _compare_streams(feed: StreamFeed, communicator: Communicator, seed: int, is
     # A field that is the same on all ranks, such as a label, may belong to the same samples with other augmentation.
     columns = itertools.zip_longest(*orders[0])
     has_common_field = any(len(set(column)) > 1 for field, column in enumerate(columns) if field not in differing)
-    if (is_asked or has_common_field) and not any(_by_shard(communicator, feed.shard.index, _is_used_up(feed))):
+    if (is_asked or has_common_field) and not any(
+        _by_shard(communicator, feed.shard.index, probes.is_one_shot(feed.loader))
+    ):
         again = probe()
         noisy = set().union(
             *(_fields_that_differ([first, second]) for first, second in zip(reports, again, strict=True))
@@ -279,10 +281,6 @@ def _compare_streams(feed: StreamFeed, communicator: Communicator, seed: int, is
             return
     feed.division = "own"
     feed.opens_in_common = any(report.draws_an_order for shard in reports for report in shard)
-
-
-def _is_used_up(feed: StreamFeed) -> bool:
-    return not feed.loader.num_workers and probes.is_one_shot(feed.loader.dataset)
 
 
 def _fields_that_differ(reports: Sequence[list[StreamReport]]) -> set[int]:

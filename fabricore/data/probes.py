@@ -6,9 +6,11 @@ tried in workers, since its dataset may open files that must not be open when th
 
 import contextlib
 import copy
+import io
 import itertools
 import multiprocessing.queues
 import queue
+import socket
 import time
 import warnings
 from collections.abc import Iterable, Iterator
@@ -150,10 +152,12 @@ class _StreamProbe(InWorker):
         return StreamReport(fields, has_ended, has_failed, draws, draws and firsts[:1] != firsts[1:])
 
 
-def is_one_shot(dataset: Any) -> bool:
-    """Whether the stream holds something that reading uses up."""
-    kinds = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
-    return any(isinstance(value, kinds) for value in getattr(dataset, "__dict__", {}).values())
+def is_one_shot(loader: DataLoader[Any]) -> bool:
+    """Whether the stream holds something that reading uses up. A worker uses up only its own copy of an iterator."""
+    kinds: tuple[type, ...] = (io.IOBase, socket.socket, multiprocessing.queues.Queue)
+    if not loader.num_workers:
+        kinds += (Iterator, queue.Queue, queue.SimpleQueue)
+    return any(isinstance(value, kinds) for value in getattr(loader.dataset, "__dict__", {}).values())
 
 
 def probe_stream(feed: StreamFeed, seed: int) -> list[StreamReport]:
@@ -162,7 +166,7 @@ def probe_stream(feed: StreamFeed, seed: int) -> list[StreamReport]:
     feed.drop_opened()
     groups = feed.epoch_groups()
     epochs = feed.epochs.tell(groups, 0, feed.epochs.state_dict(groups)["users"])
-    start, was_one_shot = feed.source().start(), is_one_shot(loader.dataset)
+    start, was_one_shot = feed.source().start(), is_one_shot(loader)
     attributes = getattr(loader.dataset, "__dict__", {})
     before = dict(attributes)
     count = max(_STREAM_SAMPLES // max(loader.num_workers, 1), 4 * _FEWEST_SAMPLES)

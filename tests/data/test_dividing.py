@@ -74,6 +74,8 @@ def test_a_stream_that_cannot_be_divided_is_refused(fabric):
         stream = Stream(lambda seed=seed: np.random.default_rng(seed).permutation(2000))
         with pytest.raises(UsageError, match="same samples in different orders"):
             fabric.setup_dataloaders(DataLoader(stream, 4))
+    with open(__file__) as lines, pytest.raises(UsageError, match="would lose samples"):
+        fabric.setup_dataloaders(DataLoader(Once(lines), num_workers=1))
     later = []
     unknown = fabric.setup_dataloaders(DataLoader(Stream(lambda: later), 2))
     declared = fabric.setup_dataloaders(DataLoader(Stream(lambda: later), 2), shard_iterable=True)

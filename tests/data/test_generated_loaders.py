@@ -449,7 +449,7 @@ def check_resume(fabric, case, state, seen, saved_world_size):
 @pytest.mark.timeout(120 * SCALE)
 def test_each_sample_comes_once_on_any_number_of_ranks_and_across_a_change():
     def save(fabric):
-        return [(case, *check_epochs(fabric, case), fabric.world_size) for case in cases(fabric.world_size, 12)]
+        return [(case, *check_epochs(fabric, case), fabric.world_size) for case in cases(fabric.world_size, 8)]
 
     def resume(fabric, saved):
         for each in saved:

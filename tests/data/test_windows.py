@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from data.stored.version_2 import ReadingAhead
 from torch.utils import data
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -52,15 +53,6 @@ class LazyShuffle:
         left = list(range(SIZE))
         while left:
             yield left.pop(np.random.randint(len(left)))
-
-
-class ReadingAhead(DataLoader):
-    def __iter__(self):
-        batches = super().__iter__()
-        ahead = next(batches, None)
-        while ahead is not None:
-            batch, ahead = ahead, next(batches, None)
-            yield batch
 
 
 LOADERS = {
