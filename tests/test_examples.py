@@ -67,7 +67,6 @@ def apply_diff(text, diff):
     return text
 
 
-@pytest.mark.filterwarnings("ignore:The random state was saved with a world size of 2")
 def test_the_tutorial_step_by_step(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"^```(python|diff)\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.M | re.S)
@@ -82,8 +81,8 @@ def test_the_tutorial_step_by_step(tmp_path, monkeypatch, capsys):
         output = capsys.readouterr().out
         reports.append((output.count("epoch"), *map(int, re.search(r"(\d+) of (\d+) right", output).groups())))
     # The last step finds the checkpoint of two ranks, and evaluates it on one.
-    assert [(epochs, total) for epochs, _, total in reports] == [(3, 201), (3, 101), (3, 201), (3, 201), (0, 201)]
-    assert reports[0][1] > 190 and reports[2][1] == reports[3][1] == reports[4][1] > 190
+    assert [(epochs, total) for epochs, _, total in reports] == [(3, 201), (3, 101), *[(3, 201)] * 3, (0, 201)]
+    assert reports[0][1] > 190 and reports[3][1] == reports[4][1] == reports[5][1] > 190
 
 
 def test_the_readmes_error_is_real(tmp_path, monkeypatch):

@@ -45,8 +45,7 @@ def train(fabric, options):
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model).train()
     train_blocks, held_out = load_blocks(tokenizer, options.text, options.block_size)
 
-    # Dropout should differ between ranks. The shuffled order is the same on all of them regardless.
-    fabric.seed_everything(fabric.global_rank, verbose=False)
+    fabric.seed_everything(0, verbose=False)
     model = fabric.setup_module(model)
     optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters(), lr=options.learning_rate))
     loader, validation_loader = fabric.setup_dataloaders(
@@ -60,22 +59,17 @@ def train(fabric, options):
     else:
         fabric.print(f"validation loss before: {validate(fabric, model, validation_loader):.6f}")
 
-    batches = 0
     while state["step"] < options.steps:
-        for blocks in loader:
-            batches += 1
-            is_accumulating = batches % options.accumulate != 0
-            with fabric.no_backward_sync(model, enabled=is_accumulating):
-                fabric.backward(block_losses(model, blocks).mean() / options.accumulate)
-            if is_accumulating:
-                continue
+        for step in fabric.steps(loader, options.micro_batches):
+            optimizer.zero_grad()
+            for blocks in step:
+                fabric.backward(block_losses(model, blocks).mean())
             norm = fabric.clip_gradients(model, optimizer, max_norm=1.0)
             optimizer.step()
-            optimizer.zero_grad()
             state["step"] += 1
             if state["step"] % options.save_every == 0:
                 fabric.save(options.checkpoint, state)
-            fabric.print(f"step {state['step']}: gradient norm {norm:.6f}")
+            fabric.print(f"step {state['step']}: loss {step.loss:.6f}, gradient norm {norm:.6f}")
             if state["step"] == options.steps:
                 break
     return validate(fabric, model, validation_loader)
@@ -91,8 +85,8 @@ def parse(arguments=None):
     parser.add_argument("--checkpoint", type=Path, default=Path("finetune.ckpt"))
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--save-every", type=int, default=20)
-    parser.add_argument("--accumulate", type=int, default=2, help="batches for each step")
-    parser.add_argument("--batch-size", type=int, default=4, help="blocks on each rank")
+    parser.add_argument("--micro-batches", type=int, default=4, help="for each step, over all ranks together")
+    parser.add_argument("--batch-size", type=int, default=4, help="blocks in a micro-batch")
     parser.add_argument("--block-size", type=int, default=128, help="tokens")
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     return parser.parse_args(arguments)
