@@ -37,3 +37,13 @@ def install() -> None:
             name="lightning",
         )
     ImportWatcher().after_import("lightning", lambda: importlib.import_module("fabricore.compat.names").replace())
+
+
+def prepare_rank() -> None:
+    """`install` for a fresh rank, whose job is about to be unpickled.
+
+    That imports this package's modules. If one of them were first to import Lightning, the replacement would need it
+    while it is half imported.
+    """
+    install()
+    importlib.import_module("lightning")

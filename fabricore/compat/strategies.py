@@ -24,7 +24,7 @@ import fabricore
 from fabricore import strategies
 from fabricore._utils.rng import RngState
 from fabricore.collectives import Collective
-from fabricore.compat import install
+from fabricore.compat import prepare_rank
 from fabricore.launch.processes.inheritance import rank_preparation
 from fabricore.training import step_watch
 from fabricore.training.precision import Precision
@@ -241,7 +241,7 @@ class _RanksLauncher(_Launcher):
             return function(*args, **kwargs)
 
         # Fresh ranks import the user's modules, which must find the same names in Lightning as they did here.
-        token = rank_preparation.set(install)
+        token = rank_preparation.set(prepare_rank)
         try:
             return self._core.launch(call, RngState.capture([]))
         finally:

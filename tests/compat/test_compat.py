@@ -134,6 +134,47 @@ def test_the_command_runs_a_script_on_all_ranks(tmp_path):
     assert done.returncode == 1 and "DesyncError" in done.stderr and "script.py:10" in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_the_names_that_start_fresh_or_forked_ranks_launch_a_function(tmp_path):
+    source = """
+        import pytest
+        from lightning.fabric import Fabric
+
+        def work(fabric):
+            return type(fabric).__module__, fabric.all_reduce(1.0, reduce_op="sum").item()
+
+        if __name__ == "__main__":
+            for name in ("ddp_fork", "ddp_notebook", "ddp_spawn"):
+                with pytest.raises(TypeError, match="needs a function"):
+                    Fabric(accelerator="cpu", devices=2, strategy=name).launch()
+                print(*Fabric(accelerator="cpu", devices=2, strategy=name).launch(work))
+    """
+    done = run_python("-m", "fabricore.compat", write_script(tmp_path, source), timeout=280)
+    assert done.stdout.splitlines() == ["fabricore.compat.fabric 2.0"] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+@pytest.mark.parametrize("launch", ["fabric.launch(work)", "fabric.launch() or work(fabric)"])
+def test_the_names_that_run_the_script_again_launch_in_both_forms(tmp_path, name, launch):
+    if name == "fsdp" and torch.__version__ < (2, 9):
+        pytest.skip("FSDP needs torch 2.9")
+    source = f"""
+        from lightning.fabric import Fabric
+
+        def work(fabric):
+            fabric.print(fabric.all_reduce(1.0, reduce_op="sum").item())
+
+        for name in ("auto", "dp"):
+            fabric = Fabric(accelerator="cpu", devices=1, strategy=name)
+            assert fabric.launch() is None and fabric.launch(lambda fabric: fabric.world_size) == 1
+        fabric = Fabric(accelerator="cpu", devices=2, strategy="{name}")
+        {launch}
+    """
+    assert run_python("-m", "fabricore.compat", write_script(tmp_path, source)).stdout.split() == ["2.0"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "text"), [([], "usage"), (["-m"], "usage"), (["-c", "1"], "usage"), (["litgpt"], "-m litgpt")]
 )
