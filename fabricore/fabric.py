@@ -37,7 +37,7 @@ from fabricore.control.fingerprint import Call
 from fabricore.data.loader import FabricDataLoader
 from fabricore.errors import UsageError
 from fabricore.launch import flags
-from fabricore.launch.cluster import find_outer_world
+from fabricore.launch.cluster import check_node_may_be_alone, find_outer_world
 from fabricore.launch.config import ClusterEnvironment
 from fabricore.launch.job import Job
 from fabricore.launch.lasting.ranks import LastingRanks
@@ -141,7 +141,10 @@ class Fabric:
         if not isinstance(strategy, str | Strategy):
             raise TypeError(f'strategy must be a name such as "ddp", or a fabricore Strategy object, not {strategy!r}.')
         chosen = None if strategy == "auto" else make_strategy(strategy) if isinstance(strategy, str) else strategy
-        outer = None if chosen is not None and chosen.runs_in_one_process else find_outer_world()
+        stays_local = chosen is not None and chosen.runs_in_one_process
+        outer = None if stays_local else find_outer_world()
+        if num_nodes == 1 and not stays_local:
+            check_node_may_be_alone()
         if is_local_to_rank(outer, devices, num_nodes):
             chosen, outer = _for_one_device(chosen, outer)
         settings = resolve_settings(accelerator, devices, num_nodes, timeout, max_restarts, outer)

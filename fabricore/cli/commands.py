@@ -78,7 +78,6 @@ def _add_world_flags(parser: argparse.ArgumentParser, default_devices: str, is_e
         "--num-nodes",
         "--num_nodes",
         type=_count_or_range if is_elastic else int,
-        default=1,
         metavar="N",
         help=f"how many nodes run this command{', or MIN:MAX if they may come and go' * is_elastic} (default: 1)",
     )
@@ -133,6 +132,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _export_rendezvous(options: argparse.Namespace) -> None:
     """Turn the flags that say where the nodes meet into the variables that `Fabric` and torchrun read."""
+    from fabricore.launch.cluster import node_rank_by_hand
+
+    if options.num_nodes is None:
+        # On node 0 too, where `check` would otherwise pass without having reached any other node.
+        if (node_rank := node_rank_by_hand()) is not None and (node_rank > 0 or options.command == "check"):
+            raise ValueError(f"NODE_RANK={node_rank} is set, so say with --num-nodes how many nodes are to meet.")
+        options.num_nodes = 1
     flags = {"NODE_RANK": options.node_rank, "MASTER_ADDR": options.main_address, "MASTER_PORT": options.main_port}
     os.environ.update({name: str(value) for name, value in flags.items() if value is not None})
     if isinstance(options.num_nodes, range):

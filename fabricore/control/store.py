@@ -5,7 +5,7 @@ import errno
 import ipaddress
 import select
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -103,18 +103,14 @@ def connect(address: str, port: int, rank: int, timeout: float) -> StoreConnecti
     """Join the store at `address`. Rank 0 serves it, unless a launcher does."""
     launcher_port, _, prefix = (read_variable(LAUNCHER_STORE) or "").partition(":")
     if launcher_port == str(port):
-        return StoreConnection(
-            dist.PrefixStore(prefix, client(address, port, timeout)), supervised=True, address=address
-        )
-    if rank != 0 or read_variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        sentinel = await_server(address, port, timeout)
-        try:
+        if is_loopback(address):
             return StoreConnection(
-                dist.PrefixStore(DEFAULT_PREFIX, client(address, port, timeout)), sentinel=sentinel, address=address
+                dist.PrefixStore(prefix, client(address, port, timeout)), supervised=True, address=address
             )
-        except BaseException:
-            sentinel.close()
-            raise
+        # The launcher on another host may end before this rank does.
+        return replace(_watched_client(address, port, timeout, prefix), supervised=True)
+    if rank != 0 or read_variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return _watched_client(address, port, timeout, DEFAULT_PREFIX)
     try:
         server = serve(listen(address, port), address, timeout)
     except FabricoreError as busy:
@@ -124,6 +120,16 @@ def connect(address: str, port: int, rank: int, timeout: float) -> StoreConnecti
         except RuntimeError:
             raise busy from None
     return StoreConnection(dist.PrefixStore(DEFAULT_PREFIX, server), serves=True, address=address)
+
+
+def _watched_client(address: str, port: int, timeout: float, prefix: str) -> StoreConnection:
+    sentinel = await_server(address, port, timeout)
+    try:
+        store = dist.PrefixStore(prefix, client(address, port, timeout))
+    except BaseException:
+        sentinel.close()
+        raise
+    return StoreConnection(store, sentinel=sentinel, address=address)
 
 
 def adopt(store: dist.Store, timeout: float) -> StoreConnection:

@@ -107,7 +107,9 @@ def _torchrun(variables: _Variables) -> ClusterEnvironment | None:
 
 def _plain(variables: _Variables) -> ClusterEnvironment | None:
     # WORLD_SIZE alone, beside NODE_RANK, is how people start several nodes by hand.
-    return _standard("RANK and WORLD_SIZE", variables) if variables.text("RANK") else None
+    found = _standard("RANK and WORLD_SIZE", variables) if variables.text("RANK") else None
+    # Containers are given a world of one by default. Such a process is on its own, and may start ranks itself.
+    return found if found is not None and found.world_size > 1 else None
 
 
 def _mpi(launcher: str, variables: _Variables, names: tuple[str, str, str, str], job: str | None) -> ClusterEnvironment:
@@ -298,6 +300,22 @@ def find_outer_world() -> ClusterEnvironment | None:
     if placement is None and dist.is_initialized() and dist.get_world_size() > 1:
         return ClusterEnvironment("torch.distributed", dist.get_rank(), dist.get_world_size())
     return placement
+
+
+def node_rank_by_hand() -> int | None:
+    """NODE_RANK, if the user has set it. In a rank, and in a program that one has started, it is the launcher's."""
+    is_ignored = read_variable(RANK_PROCESS) or read_choice("FABRICORE_CLUSTER", "auto", "none") == "none"
+    return None if is_ignored or find_outer_world() else _Variables(os.environ).number("NODE_RANK")
+
+
+def check_node_may_be_alone() -> None:
+    """For a job of one node: raise if this one was meant to join others."""
+    if node_rank := node_rank_by_hand():
+        raise UsageError(
+            f"NODE_RANK={node_rank} makes this one of several nodes, but num_nodes is 1, so it would run alone. Pass "
+            "`num_nodes` (or --num-nodes) on every node. To run alone, unset NODE_RANK, set FABRICORE_CLUSTER=none or "
+            'pass strategy="single_device".'
+        )
 
 
 def check_rank_zero_is_reachable(environment: ClusterEnvironment, num_nodes: int, timeout: float) -> None:

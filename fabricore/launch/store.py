@@ -49,6 +49,7 @@ _LONGEST_POLL_SECONDS = 0.1  # Keeps a long wait from loading the store.
 _ERROR_LINGER_SECONDS = 0.5  # Node 0 keeps the store up for several polls, so that the others raise the same error.
 _LATE_NODE_SECONDS = 15.0  # How long after the others a node that was started with them may still be importing.
 _EXIT_LINGER_SECONDS = 2.0  # The longest that node 0 keeps the store up for others to read how the launch ended.
+_LAST_READ_SECONDS = 0.1  # A node reads the log once more after it has published that it has left.
 _EXIT_POLL_SECONDS = 0.005  # Short, because this wait delays the return of `launch`.
 
 # Identifies this process, and so is shared by all its launches on purpose: they add to one trace file, and a node
@@ -143,7 +144,7 @@ def open_launch_store(config: LaunchConfig) -> Iterator[LaunchStore]:
         monitor = Monitor(connection, None, config.world_size)
         stack.callback(monitor.stop)
         if config.num_nodes > 1:
-            stack.callback(_leave_nodes, config, monitor)
+            stack.callback(_leave_nodes, config, monitor, connection)
         yield LaunchStore(config, address, port, prefix, connection, monitor, trace_file.trace_path())
 
 
@@ -279,13 +280,22 @@ def _check_nodes(nodes: list[_NodeInfo], me: _NodeInfo, missing: list[int]) -> N
         raise UsageError(problem)
 
 
-def _leave_nodes(config: LaunchConfig, monitor: Monitor) -> None:
-    """Publish that this node has left. Node 0 then keeps the store up until all have, or for a short time."""
+def _leave_nodes(config: LaunchConfig, monitor: Monitor, connection: StoreConnection) -> None:
+    """Publish that this node has left. Node 0 then keeps the store up until all have, or for a short time.
+
+    A call to a store that closes meanwhile prints a C++ stack. So the others fall silent, and wait for it to close
+    before their next launch can connect.
+    """
     # The prefix stands where the name of a communicator would, which tells this event from those of ranks.
     monitor.post(RankExit(config.ranks[0], socket.gethostname(), "left", {_NODES_PREFIX: {}}))
     if config.node_rank != 0:
+        monitor.stop()
+        for _ in poll(_EXIT_POLL_SECONDS, timeout=_EXIT_LINGER_SECONDS):
+            if not connection.is_open():
+                break
         return
     for _ in poll(_EXIT_POLL_SECONDS, timeout=_EXIT_LINGER_SECONDS):
         if sum(_NODES_PREFIX in event.sequence_numbers for event in monitor.exits) >= config.num_nodes:
+            time.sleep(_LAST_READ_SECONDS)
             return
         monitor.nudge()

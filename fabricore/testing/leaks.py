@@ -97,7 +97,9 @@ def _segments() -> dict[object, str]:
     """The shared memory that this process maps. A name in /dev/shm alone could be any process's."""
     try:
         rows = [
-            line.split(maxsplit=5) for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/" in line
+            line.split(maxsplit=5)
+            for line in Path("/proc/self/maps").read_text().splitlines()
+            if "/dev/shm/" in line or "/memfd:fabricore" in line
         ]
     except OSError:
         return {}

@@ -35,6 +35,21 @@ def sem_wait_for(semaphore: ctypes.c_void_p, seconds: float) -> bool:
     return not _libc.sem_timedwait(semaphore, until)
 
 
+def _nameless_file() -> int:
+    """In `DIRECTORY` where that can be, so that the limit which an administrator has put on it holds."""
+    try:
+        return os.open(DIRECTORY, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
+    except OSError:
+        # Sandboxes such as gVisor have no O_TMPFILE, and some containers lack the directory.
+        return os.memfd_create("fabricore")
+
+
+def _own_device() -> int:
+    """The file system that this process's segments are on."""
+    with open(_nameless_file(), "rb", buffering=0) as file:
+        return os.fstat(file.fileno()).st_dev
+
+
 class SegmentHandle(NamedTuple):
     """What another process needs to open a segment, and to prove that it is the same memory."""
 
@@ -55,7 +70,7 @@ class Segment:
     @classmethod
     def create(cls, size: int) -> tuple["Segment", SegmentHandle]:
         """The caller closes the handle's descriptor once the others have attached."""
-        descriptor = os.open(DIRECTORY, os.O_TMPFILE | os.O_RDWR | os.O_EXCL, 0o600)
+        descriptor = _nameless_file()
         try:
             # Reserve the pages now. On a full tmpfs, touching one later would be a SIGBUS.
             os.posix_fallocate(descriptor, 0, size)
@@ -74,7 +89,7 @@ class Segment:
         try:
             # On another host, that path may be any file of an unrelated process, so check it before opening it.
             found = os.stat(path)
-            if (found.st_dev, found.st_size, os.stat(DIRECTORY).st_dev) != (handle.device, handle.size, handle.device):
+            if (found.st_dev, found.st_size, _own_device()) != (handle.device, handle.size, handle.device):
                 return None
             with open(path, "r+b", buffering=0) as file:
                 return cls(file.fileno(), handle.size) if file.read(NONCE_SIZE) == handle.nonce else None

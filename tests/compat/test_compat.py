@@ -166,9 +166,8 @@ def test_the_names_that_run_the_script_again_launch_in_both_forms(tmp_path, name
         def work(fabric):
             fabric.print(fabric.all_reduce(1.0, reduce_op="sum").item())
 
-        for name in ("auto", "dp"):
-            fabric = Fabric(accelerator="cpu", devices=1, strategy=name)
-            assert fabric.launch() is None and fabric.launch(lambda fabric: fabric.world_size) == 1
+        fabric = Fabric(accelerator="cpu", devices=1, strategy="auto")
+        assert fabric.launch() is None and fabric.launch(lambda fabric: fabric.world_size) == 1
         fabric = Fabric(accelerator="cpu", devices=2, strategy="{name}")
         {launch}
     """

@@ -16,8 +16,12 @@ from pathlib import Path
 import pytest
 from namespaces import two_hosts
 
+from fabricore import Fabric
+from fabricore.cli import main
 from fabricore.control.store import await_server
+from fabricore.errors import UsageError
 from fabricore.launch.forkserver.reaper import parents
+from fabricore.transport import segment
 from support import cpu_fabric, free_port, run_python, started, wait_until, without_gloo_lines, write_script
 
 JOB = Path(__file__).with_name("cluster_job.py")
@@ -209,6 +213,56 @@ def test_slurm(slurm, tmp_path):
     wait_until(lambda: not subprocess.run(["squeue", "-h"], env=slurm, capture_output=True).stdout)
 
 
+@pytest.mark.slow
+def test_submitit_brings_back_the_result_of_a_slurm_job(slurm, tmp_path):
+    pytest.importorskip("submitit")
+    source = """
+        import submitit
+        from fabricore import Fabric
+
+        def train(fabric):
+            return fabric.all_gather_object(fabric.global_rank)
+
+        executor = submitit.SlurmExecutor("slurm-logs")
+        executor.update_parameters(nodes=1, ntasks_per_node=2, time=60)
+        job = executor.submit(lambda: Fabric(accelerator="cpu").launch(train))
+        print(job.results()[0])
+    """
+    # Before that line, submitit warns that this cluster keeps no accounts.
+    assert run_python(write_script(tmp_path, source), cwd=tmp_path, env=slurm).stdout.splitlines()[-1] == "[0, 1]"
+    wait_until(lambda: not subprocess.run(["squeue", "-h"], env=slurm, capture_output=True).stdout)
+
+
+def test_a_process_that_is_told_of_a_world_of_one_launches_its_own_ranks(monkeypatch):
+    for name, value in rendezvous(free_port(), "localhost", RANK=0, LOCAL_RANK=0, WORLD_SIZE=1).items():
+        monkeypatch.setenv(name, value)
+    assert cpu_fabric(2).launch_all(lambda fabric: (fabric.global_rank, fabric.local_rank)) == [(0, 0), (1, 1)]
+
+
+def test_a_node_that_was_given_a_number_does_not_run_alone(monkeypatch, capsys):
+    monkeypatch.setenv("NODE_RANK", "0")
+    assert main(["check"]) == 2 and "--num-nodes" in capsys.readouterr().err
+    assert Fabric(accelerator="cpu").world_size == 1
+    monkeypatch.setenv("NODE_RANK", "1")
+    assert main(["run", __file__]) == 2 and "--num-nodes" in capsys.readouterr().err
+    for devices in (1, 2):
+        with pytest.raises(UsageError, match=r"NODE_RANK=1.*num_nodes"):
+            Fabric(accelerator="cpu", devices=devices)
+    assert Fabric(accelerator="cpu", strategy="single_device").world_size == 1
+    monkeypatch.setenv("FABRICORE_CLUSTER", "none")
+    assert Fabric(accelerator="cpu", devices=2).world_size == 2
+
+
+def test_memory_is_shared_without_a_file_system_for_it():
+    def work(fabric):
+        segment.DIRECTORY = "/proc"
+        group = fabric.new_group([0, 1])
+        is_mapped = "/memfd:fabricore" in Path("/proc/self/maps").read_text()
+        return is_mapped, group.transport, fabric.all_gather_object(fabric.global_rank, group=group)
+
+    assert cpu_fabric(2).launch_all(work) == [(True, "shm", [0, 1])] * 2
+
+
 def rendezvous(port, address="127.0.0.1", **more):
     return {**os.environ, "MASTER_ADDR": address, "MASTER_PORT": str(port), **{k: str(v) for k, v in more.items()}}
 
@@ -308,6 +362,30 @@ def test_two_hosts(hosts):
     assert found["dies once"] == [[1, 1, 1, 1]] * 2
     assert all_start_with("CollectiveTimeoutError", found["cut"], 2, "no answer", "link"), found["cut"]
     assert "ranks 0-1 did not arrive" in found["cut"][0] and "ranks 2-3 did not arrive" in found["cut"][1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "ending",
+    ["for _ in range(4): fabric.launch(lambda _: None)", "fabric.launch(); time.sleep(4 * fabric.global_rank)"],
+    ids=["launches in a row", "a script that outlasts node 0"],
+)
+def test_a_clean_run_on_two_hosts_prints_no_stack_of_the_store(hosts, tmp_path, ending):
+    source = f"""
+        import time
+        from fabricore import Fabric
+        fabric = Fabric(accelerator="cpu", num_nodes=2, devices=1)
+        {ending}
+    """
+    command = sys.executable, write_script(tmp_path, source)
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started(*hosts[node], *command, env=rendezvous(29500, "192.0.2.1", NODE_RANK=node)))
+            for node in (0, 1)
+        ]
+        for node in nodes:
+            errors = node.communicate()[1]
+            assert node.returncode == 0 and "frame #" not in errors, errors
 
 
 @pytest.mark.slow
