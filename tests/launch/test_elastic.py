@@ -21,17 +21,20 @@ TRAIN = """
     from fabricore import Fabric
 
     def train(fabric, folder, is_paced):
+        torch.set_num_threads(1)
+        torch.use_deterministic_algorithms(True)
         fabric.seed_everything(0)
-        model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+        model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
         model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
-        data = torch.rand(4 * 3000, 3)
-        loader = fabric.setup_dataloaders(torch.utils.data.DataLoader(data, 4 // fabric.world_size, shuffle=True))
+        data = torch.rand(6 * 3000, 3)
+        loader = fabric.setup_dataloaders(torch.utils.data.DataLoader(data, 2, shuffle=True))
         state = {"model": model, "optimizer": optimizer, "loader": loader}
         checkpoints = fabric.checkpoints(folder / "run")
         done = checkpoints.restore(state) or 0
-        for number, batch in enumerate(loader, done + 1):
+        for number, step in enumerate(fabric.steps(loader, micro_batches=3), done + 1):
             optimizer.zero_grad()
-            fabric.backward((model(batch) - batch.sum(1, keepdim=True)).square().mean())
+            for batch in step:
+                fabric.backward((model(batch) - batch.sum(1, keepdim=True)).square().mean())
             optimizer.step()
             if is_paced:
                 checkpoints.save(state, number)
@@ -108,7 +111,7 @@ def test_a_run_takes_in_a_host_and_outlasts_its_loss(tmp_path):
     (reference := tmp_path / "reference").mkdir()
     shutil.copy(tmp_path / "last", reference)
     expected = cpu_fabric(1).launch(runpy.run_path(str(script))["train"], reference, is_paced=False)
-    torch.testing.assert_close(dict(torch.load(tmp_path / "weights.pt")["weights"]), dict(expected))
+    torch.testing.assert_close(dict(torch.load(tmp_path / "weights.pt")["weights"]), dict(expected), rtol=0, atol=0)
 
 
 @pytest.mark.slow
