@@ -48,6 +48,24 @@ def no_compile(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+# Those of the frames that `never_traced` puts between a function and its caller.
+DISABLING_MODULES = (__name__, "torch._compile", "torch._dynamo.eval_frame")
+# Whether the compiler looks at the frames that this thread enters. Where torch cannot tell, whether it might.
+_traces_frames = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: "torch._dynamo" in sys.modules)
+
+
+def never_traced(function: Callable[P, T]) -> Callable[P, T]:
+    """`no_compile` for what C++ calls after a graph break, where `is_compiling` is false."""
+    # Unlike `torch.compiler.disable`, this imports the compiler only when it is first called.
+    untraced: Callable[P, T] = torch._disable_dynamo(function)  # type: ignore[attr-defined]
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (untraced if is_compiling() or _traces_frames() else function)(*args, **kwargs)
+
+    return call
+
+
 def open_archive(file: Any) -> None:
     """Raise if `torch.load` would refuse this archive's directory. It reads no tensor."""
     torch._C.PyTorchFileReader(file)
@@ -98,6 +116,21 @@ RENAMED_GROUP_METHODS = {
 def group_method(group: dist.ProcessGroup, name: str) -> Any:
     """By its name in torch 2.13."""
     return getattr(group, name, None) or getattr(group, RENAMED_GROUP_METHODS[name])
+
+
+def register_for_wait_tensor(work: dist.Work, tensors: list[torch.Tensor]) -> bool:
+    """Make `wait_tensor` wait for `work`, if the user has asked for that. torch's own groups do this in C++."""
+    c10d: Any = torch._C._distributed_c10d
+    if not c10d._allow_inflight_collective_as_graph_input():
+        return False
+    for tensor in tensors:
+        c10d._register_work(tensor, work)
+    return True
+
+
+def wait_for_tensors(tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        torch.ops._c10d_functional.wait_tensor(tensor)
 
 
 def make_backend(name: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from torch.testing import assert_close
 from fabricore.errors import CollectiveTimeoutError, DesyncError, RankDiedError
 from fabricore.strategies import DDPStrategy, ModelParallelStrategy
 from recipes import batch, follow_the_reference, make_net, sgd, split_blocks, weights
-from support import cpu_fabric, free_port, run_python, write_script
+from support import cpu_fabric, free_port, run_python, wait_until, write_script
 
 ON_BACKEND = DDPStrategy(process_group_backend="fabricore")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -256,3 +257,71 @@ def test_under_torchrun_without_a_fabric(tmp_path):
     assert sorted(totals) == ["2", "2", "4", "4"]
     # torch 2.6 does not tell a group that it is destroyed, so its threads last until the next one is made.
     assert len(set(threads)) == 1 and (threads[0] == "1" or torch.__version__ < "2.7")
+
+
+def test_asynchronous_calls_keep_torchs_contract():
+    def work(fabric):
+        me = fabric.global_rank
+
+        def late_call(tensor):
+            time.sleep(0.5 * me)
+            return dist.all_reduce(tensor, async_op=True)
+
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            late_call(total := torch.ones(1))
+            assert torch.ops._c10d_functional.wait_tensor(total).item() == 2
+            late_call(total).wait()
+            assert torch._C._distributed_c10d._get_work_registry_size() == 0
+        # The second call is still queued when its tensor is transposed.
+        first, square = late_call(torch.ones(1)), torch.arange(4.0).view(2, 2)
+        second = dist.all_reduce(square, async_op=True)
+        if me == 0:
+            square.t_()
+            with pytest.raises(RuntimeError, match="has not ended within"):
+                first.wait(timedelta(seconds=0.01))
+        assert second.wait(timedelta(seconds=60)) and first.is_success()
+        assert (square if me else square.t()).tolist() == [[0, 2], [4, 6]]
+
+        group = dist.new_group(timeout=timedelta(seconds=60))
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.5), group)
+        if me == 0:
+            call = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+            wait_until(call.is_completed, timeout=30)
+            assert not call.is_success() and isinstance(call.exception(), CollectiveTimeoutError)
+        dist.barrier()
+
+    cpu_fabric(2, ON_BACKEND).launch(work)
+
+
+def test_rare_forms_of_calls_work_or_raise():
+    def work(fabric):
+        me, world = fabric.global_rank, dist.group.WORLD
+        for length in (3, 3_000_000):
+            dist.all_reduce_coalesced([twice := torch.ones(length), twice])
+            assert twice.unique().tolist() == [2]
+        world.reduce(total := torch.ones(1), 0).wait()
+        world.reduce(most := torch.tensor([1.0 + me]), 0, dist.ReduceOp.MAX).wait()
+        assert me or total == most == 2
+        dist.all_to_all_single(strided := torch.zeros(2, 2).t(), torch.arange(4.0).view(2, 2) + 10 * me)
+        assert strided.tolist() == [[2 * me, 2 * me + 1], [10 + 2 * me, 11 + 2 * me]]
+        with pytest.raises(NotImplementedError, match="new_group"):
+            world.split_group([0, 1])
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+        with model.join(divide_by_initial_world_size=False):
+            for _ in range(1 + me):
+                model.zero_grad()
+                model(torch.ones(1)).backward()
+                assert model.module.weight.grad == 1
+
+    cpu_fabric(2, ON_BACKEND).launch(work)
+
+
+@pytest.mark.slow
+def test_a_plain_ddp_model_can_be_compiled():
+    def work(fabric):
+        model = torch.compile(nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), backend="eager")
+        for _ in range(2):
+            model(torch.ones(1) + fabric.global_rank).backward()
+        return model.module.weight.grad.item()
+
+    assert cpu_fabric(2, ON_BACKEND).launch_all(work) == [3, 3]

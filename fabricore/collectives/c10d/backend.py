@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import sys
+import threading
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -23,6 +25,7 @@ from fabricore.collectives.queue import Handle
 from fabricore.collectives.torch_collective import wrap_process_group
 from fabricore.collectives.world import World
 from fabricore.control.fingerprint import UNEVEN_GATHER, Call
+from fabricore.errors import CollectiveTimeoutError
 from fabricore.transport.gloo import close_connections
 from fabricore.transport.reduce import resolve_op
 from fabricore.transport.select import SHORTEST_JOIN_SECONDS
@@ -31,6 +34,7 @@ NAME = "fabricore"
 _SUM = dist.ReduceOp.SUM
 _BARRIER = Call("barrier")
 _ALL_TO_ALL = Call("all_to_all")
+_KEPT_COUNTS = 64  # One for each forward pass that may come before a backward pass.
 
 
 def register_backend() -> None:
@@ -64,6 +68,16 @@ def _create(options: Any, shared: Any) -> "FabricoreGroup":
     return group
 
 
+class _Gloo(dist.ProcessGroupGloo):
+    """torch changes the timeout of a group by telling its gloo backend."""
+
+    communicator: Communicator
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        super()._set_default_timeout(timeout)
+        self.communicator.timeout = timeout.total_seconds()
+
+
 class FabricoreGroup(dist.ProcessGroup):
     """A process group in Python. It replaces torch's whole group, so it also owns the accelerator's backend.
 
@@ -78,6 +92,7 @@ class FabricoreGroup(dist.ProcessGroup):
         self._is_default = not options.global_ranks_in_group
         self._name: str = options.group_id
         self._backends: dict[str, Any] = {}
+        self._counts: deque[dist.Work] = deque(maxlen=_KEPT_COUNTS)
         with variables_set(world.interfaces):
             for kind in dist.Backend.backend_capability[NAME][1:]:
                 if (name := default_backend(torch.device(kind))) not in ("gloo", NAME):
@@ -97,7 +112,8 @@ class FabricoreGroup(dist.ProcessGroup):
         rank, size = communicator.group_rank, communicator.size
         with variables_set(self._world.interfaces):
             patience = torch_timeout(max(communicator.timeout, SHORTEST_JOIN_SECONDS))
-            gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, patience)
+            gloo = _Gloo(dist.PrefixStore("gloo", store), rank, size, patience)
+        gloo.communicator = communicator
         self._backends["cpu"] = gloo
         self.unchecked = dist.ProcessGroup(store, rank, size)
         torch_compat.set_backends(self.unchecked, self._backends)
@@ -122,6 +138,15 @@ class FabricoreGroup(dist.ProcessGroup):
     def get_group_store(self) -> dist.Store:
         return self.unchecked.get_group_store()
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._communicator.timeout = timeout.total_seconds()
+        self.unchecked.set_timeout(timeout)
+
+    def split_group(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f'A group on the backend "{NAME}" cannot be split or merged. Use `new_group`.')
+
+    merge_remote_group = split_group
+
     def shutdown(self) -> None:
         if not self._owns_communicator:
             self._world.detach(self.group_name)
@@ -140,7 +165,7 @@ class FabricoreGroup(dist.ProcessGroup):
     def _start(self, options: Any, function: Callable[[], object], results: Any) -> dist.Work:
         """torch 2.6 does not say whether a call is asynchronous, and calls from C++ always say that they are."""
         # Only the functions of torch.distributed are known to keep the Python object. Other callers wait here.
-        if torch_compat.LOSES_PYTHON_WORK and sys._getframe(2).f_globals is not vars(dist.distributed_c10d):
+        if torch_compat.LOSES_PYTHON_WORK and not _is_called_by_torch_distributed():
             function()
             return completed_work(results)
         if getattr(options, "asyncOp", True):
@@ -175,7 +200,11 @@ class FabricoreGroup(dist.ProcessGroup):
         opts, op = _reduce_options(opts, dist.AllreduceOptions)
         if self._is_delegated(tensor):
             return self._delegate("allreduce", tensors, op, tensors, opts)
-        return self._start(opts, lambda: self._collective.all_reduce(tensor, op), tensors)
+        work = self._start(opts, lambda: self._collective.all_reduce(tensor, op), tensors)
+        if tensor.numel() == 1:
+            # Under `join`, DDP counts the ranks so. It keeps only the C++ half of the work, which alone never ends.
+            self._counts.append(work)
+        return work
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
         opts, op = _reduce_options(opts, dist.AllreduceCoalescedOptions)
@@ -187,7 +216,10 @@ class FabricoreGroup(dist.ProcessGroup):
                 self._communicator.check_tensor("all_reduce_coalesced", tensor)
                 self._communicator.check_op("all_reduce_coalesced", op, tensor.dtype)
             call = Call("all_reduce_coalesced", f"[{', '.join(map(spec_of, tensors))}], {op}")
-            self._communicator.all_reduce_coalesced(call, [(tensor, tensor, op) for tensor in tensors])
+            # A tensor that is listed twice must not be read again once it holds the result.
+            listed = Counter(tensor.data_ptr() for tensor in tensors)
+            entries = [(each.clone() if listed[each.data_ptr()] > 1 else each, each, op) for each in tensors]
+            self._communicator.all_reduce_coalesced(call, entries)
 
         return self._start(opts, run, tensors)
 
@@ -198,8 +230,12 @@ class FabricoreGroup(dist.ProcessGroup):
             return self._delegate("broadcast", tensors, f"src={root}", tensors, opts)
         return self._start(opts, lambda: self._collective.broadcast(tensor, root), tensors)
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
-        (tensor,), op, root = tensors, _name_of(opts.reduceOp), self._communicator.ranks[opts.rootRank]
+    def reduce(self, tensors: Any, opts: Any, op: Any = None) -> dist.Work:  # type: ignore[override]
+        (tensor,) = tensors = _as_list(tensors)
+        opts, root = self._rooted_options(opts, dist.ReduceOptions)
+        if op is not None:
+            opts.reduceOp = op
+        op = _name_of(opts.reduceOp)
         if self._is_delegated(tensor):
             return self._delegate("reduce", tensors, f"{op}, dst={root}", tensors, opts)
         return self._start(opts, lambda: self._collective.reduce(tensor, root, op), tensors)
@@ -310,10 +346,13 @@ class FabricoreGroup(dist.ProcessGroup):
                 problem = f"{spec_of(tensor)} cannot be split into {sizes} rows for {size} ranks."
                 self._communicator.fail(_ALL_TO_ALL, ValueError(problem))
             # torch matches pieces by their number of elements, whatever their shapes.
-            return [piece.view(-1) if tensor.is_contiguous() else piece for piece in tensor.detach().split(sizes)]
+            return [piece.view(-1) for piece in tensor.detach().split(sizes)]
 
         def run() -> None:
-            self._collective.all_to_all(rows(output, output_sizes), rows(input.contiguous(), input_sizes))
+            dense = output.contiguous()
+            self._collective.all_to_all(rows(dense, output_sizes), rows(input.contiguous(), input_sizes))
+            if dense is not output:
+                output.detach().copy_(dense)
 
         return self._start(opts, run, [output])
 
@@ -348,6 +387,40 @@ class FabricoreGroup(dist.ProcessGroup):
         return opts, self._communicator.ranks[opts.rootRank]
 
 
+def _as_entry(method: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
+    """What every collective method does first. A compiled DDP model calls them, and must not trace them."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> dist.Work:
+        if getattr(kwargs.get("opts", args[-1]), "asyncOp", True):
+            args = tuple(map(_with_present_layout, args))
+        return method(*args, **kwargs)
+
+    return torch_compat.never_traced(call)
+
+
+def _is_called_by_torch_distributed() -> bool:
+    """Whether the first frame above this module and the compiler's wrapper is one of its functions."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__") in (__name__, *torch_compat.DISABLING_MODULES):
+        frame = frame.f_back
+    return frame.f_globals is vars(dist.distributed_c10d)
+
+
+def _with_present_layout(argument: Any) -> Any:
+    """Aliases of CPU tensors. The caller may change a tensor's strides or `data` before a queued call reads them."""
+    if isinstance(argument, list):
+        return list(map(_with_present_layout, argument))
+    is_ours = isinstance(argument, Tensor) and argument.is_cpu and argument.layout == torch.strided
+    return argument.detach() if is_ours else argument
+
+
+for _name in (
+    *("allreduce", "allreduce_coalesced", "broadcast", "reduce", "allgather", "allgather_coalesced", "gather"),
+    *("scatter", "reduce_scatter", "alltoall", "barrier", *torch_compat.RENAMED_GROUP_METHODS),
+):
+    setattr(FabricoreGroup, _name, _as_entry(getattr(FabricoreGroup, _name)))
+
 # Before torch 2.13 these methods had other names.
 for _new, _old in torch_compat.RENAMED_GROUP_METHODS.items():
     setattr(FabricoreGroup, _old, getattr(FabricoreGroup, _new))
@@ -360,14 +433,34 @@ class CollectiveWork(dist.Work):
         super().__init__()
         self._handle, self._results = handle, results
         self._future: torch.futures.Future[Any] | None = None
+        self._registered = handle is not None and torch_compat.register_for_wait_tensor(self, results)
 
     def is_completed(self) -> bool:
         return self._handle is None or self._handle.is_completed()
 
+    def is_success(self) -> bool:
+        """As in torch, this is true until the call has failed."""
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        return None if self._handle is None else self._handle._error
+
+    @torch_compat.never_traced
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """The call has the group's deadline, and cannot be left earlier."""
-        if self._handle is not None:
-            self._handle.wait()
+        """After `timeout` the call goes on, until the group's own deadline."""
+        if (handle := self._handle) is None:
+            return True
+        if timeout and timeout > timedelta():
+            ended = threading.Event()
+            handle._queue.add_callback(handle, ended.set)
+            if not ended.wait(timeout.total_seconds()):
+                seconds = timeout.total_seconds()
+                raise CollectiveTimeoutError(f"The call at {handle._site} has not ended within {seconds:g} s.", [])
+        handle.wait()
+        if self._registered:
+            self._registered = False
+            # torch has no other way to drop the entry, which would keep the tensors alive.
+            torch_compat.wait_for_tensors(self._results)
         return True
 
     def result(self) -> Any:
