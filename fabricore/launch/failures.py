@@ -23,6 +23,8 @@ DEBUGGED_AT = "_debugged_at"
 
 # gloo raises a plain `RuntimeError` when a peer goes away, so only the text tells.
 _CONNECTION_LOST = re.compile(r"gloo.*(Connection (closed|reset)|Read error|Broken pipe|pair closure)", re.I | re.S)
+# NCCL has one type for that and for a rank's own faults, such as a wrong call or a lack of memory.
+_PEER_LOST = re.compile(r"ncclRemoteError|remote process exited|was aborted|Connection (closed|reset|refused)", re.I)
 _MAX_SEARCHED_CHARACTERS = 2000  # gloo's message is short, and the pattern is slow on a user's very long one.
 _MAX_NOTES = 8  # Other ranks' failures that are printed. All of them are in `other_failures`.
 _MAX_NOTE_CHARACTERS = 2000  # Keeps the other ranks' tracebacks from burying the root cause.
@@ -49,8 +51,10 @@ class RankFailure:
 
 def is_connection_error(error: BaseException) -> bool:
     """Whether plain torch.distributed failed because a peer went away."""
-    if isinstance(error, dist.DistNetworkError | dist.DistBackendError):
+    if isinstance(error, dist.DistNetworkError):
         return True
+    if isinstance(error, dist.DistBackendError):
+        return _PEER_LOST.search(str(error)[:_MAX_SEARCHED_CHARACTERS]) is not None
     return type(error) is RuntimeError and _CONNECTION_LOST.search(str(error)[:_MAX_SEARCHED_CHARACTERS]) is not None
 
 

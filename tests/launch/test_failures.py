@@ -1,6 +1,7 @@
 """What the caller of `launch(fn)` gets when something goes wrong, and what becomes of the ranks."""
 
 import atexit
+import contextlib
 import dataclasses
 import json
 import multiprocessing.util
@@ -354,4 +355,16 @@ def test_sigterm_to_one_rank_is_its_death_and_no_desync():
         fabric.barrier()
 
     with pytest.raises(RankDiedError, match=r"rank 1 .*SIGTERM"):
+        cpu_fabric().launch(work)
+
+
+def test_a_ranks_own_nccl_error_is_the_cause_and_a_lost_peer_is_not():
+    def work(fabric):
+        if fabric.is_global_zero:
+            raise torch.distributed.DistBackendError("ncclRemoteError: A call failed possibly due to a network error")
+        with contextlib.suppress(Exception):
+            fabric.barrier()
+        raise torch.distributed.DistBackendError("ncclUnhandledCudaError: Cuda failure 2 'out of memory'")
+
+    with pytest.raises(torch.distributed.DistBackendError, match="out of memory"):
         cpu_fabric().launch(work)
