@@ -167,6 +167,7 @@ class RankContext:
         options.update(rank=environment.rank, world_size=environment.world_size, timeout=settings.timeout)
         is_new = not collective.is_initialized()
         if is_new:
+            accelerator.is_unused = device.type == "cpu"
             cluster.check_rank_zero_is_reachable(environment, settings.num_nodes, settings.timeout)
         collective.setup(environment.address, environment.port, **options)
         self._made_the_world = is_new
@@ -209,6 +210,7 @@ class RankContext:
             warning_arbiters.remove(self._owns_warning)
         if made_the_world:
             os.environ.pop(RANK_PROCESS, None)
+            accelerator.is_unused = False
         try:
             if made_the_world and isinstance(collective, TorchCollective):
                 leave_world(collective)

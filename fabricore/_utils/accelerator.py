@@ -31,6 +31,10 @@ def set_current_device(device: torch.device) -> None:
         torch.accelerator.set_device_index(device)
 
 
+# Set while this process is a rank on the CPU. Its groups then get no NCCL, which would put all ranks on the host's GPU.
+is_unused = False
+
+
 def default_backend(device: torch.device) -> str:
     """NCCL for CUDA, and likewise for other accelerators. gloo for those that have registered none."""
     return dist.Backend.default_device_backend_map.get(device.type, "gloo")
