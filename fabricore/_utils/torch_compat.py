@@ -48,22 +48,17 @@ def no_compile(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-# Those of the frames that `never_traced` puts between a function and its caller.
-DISABLING_MODULES = (__name__, "torch._compile", "torch._dynamo.eval_frame")
-# Whether the compiler looks at the frames that this thread enters. Where torch cannot tell, whether it might.
-_traces_frames = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: "torch._dynamo" in sys.modules)
+def no_compile_callback(function: Callable[P, T]) -> Callable[P, T]:
+    """`no_compile` for a method that C++ calls in the midst of compiled code. It costs nothing at run time.
 
-
-def never_traced(function: Callable[P, T]) -> Callable[P, T]:
-    """`no_compile` for what C++ calls after a graph break, where `is_compiling` is false."""
-    # Unlike `torch.compiler.disable`, this imports the compiler only when it is first called.
-    untraced: Callable[P, T] = torch._disable_dynamo(function)  # type: ignore[attr-defined]
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (untraced if is_compiling() or _traces_frames() else function)(*args, **kwargs)
-
-    return call
+    The compiler would trace `no_compile`'s wrapper, and fails on a process group among its arguments.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):  # torch 2.6
+        return no_compile(function)
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def open_archive(file: Any) -> None:
@@ -116,21 +111,6 @@ RENAMED_GROUP_METHODS = {
 def group_method(group: dist.ProcessGroup, name: str) -> Any:
     """By its name in torch 2.13."""
     return getattr(group, name, None) or getattr(group, RENAMED_GROUP_METHODS[name])
-
-
-def register_for_wait_tensor(work: dist.Work, tensors: list[torch.Tensor]) -> bool:
-    """Make `wait_tensor` wait for `work`, if the user has asked for that. torch's own groups do this in C++."""
-    c10d: Any = torch._C._distributed_c10d
-    if not c10d._allow_inflight_collective_as_graph_input():
-        return False
-    for tensor in tensors:
-        c10d._register_work(tensor, work)
-    return True
-
-
-def wait_for_tensors(tensors: list[torch.Tensor]) -> None:
-    for tensor in tensors:
-        torch.ops._c10d_functional.wait_tensor(tensor)
 
 
 def make_backend(name: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
@@ -221,6 +201,40 @@ def name_like(group: dist.ProcessGroup, other: dist.ProcessGroup) -> None:
 def work_from_future(future: "torch.futures.Future[Any]") -> dist.Work:
     """A finished `Work` for a Python process group. A Python subclass of `Work` costs a GIL round trip a call."""
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined,no-any-return]
+
+
+def registers_works() -> bool:
+    """Whether this thread is inside `allow_inflight_collective_as_graph_input_ctx`."""
+    return torch._C._distributed_c10d._allow_inflight_collective_as_graph_input()
+
+
+def register_work(tensor: torch.Tensor, work: dist.Work) -> None:
+    """Make `wait_tensor(tensor)` wait for `work`. torch does this itself only for groups in C++."""
+    torch._C._distributed_c10d._register_work(tensor, work)
+
+
+def wait_tensor(tensor: torch.Tensor) -> None:
+    """Wait for the works that are registered for the tensor's storage, and forget them."""
+    torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def end_with(event: Any, future: "torch.futures.Future[Any]") -> None:
+    """Let a `record_function` last until `future` is done, and not until its block ends."""
+    event._call_end_callbacks_on_future(future)
+
+
+class ObservedGloo(dist.ProcessGroupGloo):
+    """torch's `_set_pg_timeout` passes a group by and goes to its gloo backend, so this tells the group."""
+
+    on_timeout: Callable[[timedelta], timedelta]
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        super()._set_default_timeout(self.on_timeout(timeout))
+
+
+def set_timeout(backend: Any, timeout: timedelta) -> None:
+    """`ProcessGroup.set_timeout` is missing in torch 2.6, and does not reach a Python subclass."""
+    backend._set_default_timeout(timeout)
 
 
 def source_rank(work: Any) -> int:

@@ -390,7 +390,7 @@ class Communicator:
         """Run a function that makes calls on this communicator after all earlier calls, and before all later ones."""
         if self._queue is None:
             self.check_usable()
-            self._queue = WorkQueue()
+            self._queue = WorkQueue(lambda error: self.interrupt("an asynchronous call", error))
         return self._queue.submit(function, call_site())
 
     def drain(self) -> None:

@@ -277,7 +277,7 @@ def test_asynchronous_calls_keep_torchs_contract():
         second = dist.all_reduce(square, async_op=True)
         if me == 0:
             square.t_()
-            with pytest.raises(RuntimeError, match="has not ended within"):
+            with pytest.raises(RuntimeError, match="still under way"):
                 first.wait(timedelta(seconds=0.01))
         assert second.wait(timedelta(seconds=60)) and first.is_success()
         assert (square if me else square.t()).tolist() == [[0, 2], [4, 6]]

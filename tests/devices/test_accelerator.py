@@ -198,3 +198,12 @@ def test_a_mismatch_is_named_with_the_users_line_before_the_step(tmp_path, fault
 
 def test_a_model_comes_back_on_the_cpu_of_the_caller():
     assert_close(weights(device_fabric().launch(lambda fabric: fabric.setup(make_net()))), weights(make_net()))
+
+
+def test_cpu_ranks_leave_the_hosts_accelerator_out_of_their_groups():
+    def work(_):
+        groups = torch.distributed.group.WORLD, torch.distributed.new_group()
+        return {device.type for group in groups for device in group._device_types}
+
+    strategy = DDPStrategy(process_group_backend="fabricore")
+    assert Fabric(accelerator="cpu", devices=2, strategy=strategy).launch(work) == {"cpu"}

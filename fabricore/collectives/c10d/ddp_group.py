@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fabricore._utils import torch_compat
 from fabricore._utils.text import spec_of
-from fabricore.collectives.c10d.backend import completed_work
+from fabricore.collectives.c10d.works import completed_work
 from fabricore.collectives.collective import Collective
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
 from fabricore.transport.reduce import resolve_op

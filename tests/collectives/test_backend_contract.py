@@ -1,0 +1,180 @@
+"""The less trodden parts of torch's `ProcessGroup` and `Work`. The reference is gloo, in a group of the same ranks."""
+
+import gc
+import threading
+import time
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
+from torch.testing import assert_close
+
+from fabricore.errors import CollectiveTimeoutError, FabricoreError
+from fabricore.strategies import DDPStrategy
+from support import wait_until
+
+on_two_ranks = pytest.mark.distributed(world_size=2, strategy=DDPStrategy(process_group_backend="fabricore"))
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+MOMENT, MINUTE = timedelta(seconds=0.2), timedelta(seconds=60)
+
+
+def waited_by_tensor(group):
+    time.sleep(0.2 * group.rank())
+    total = torch.ones(1)
+    with allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(total, group=group, async_op=True)
+        return torch.ops._c10d_functional.wait_tensor(total).clone()
+
+
+def transposed_meanwhile(group):
+    time.sleep(0.2 * group.rank())
+    first = dist.barrier(group, async_op=True)
+    total = torch.arange(4.0).view(2, 2)
+    work = dist.all_reduce(total, group=group, async_op=True)
+    if group.rank() == 0:
+        total.t_()
+    assert first.wait() and work.wait() and work.is_success()
+    return total
+
+
+def listed_twice(group):
+    totals = [torch.ones(length) for length in (3, 300_000)]
+    for total in totals:
+        dist.all_reduce_coalesced([total, total, total[1:]], group=group)
+    return totals
+
+
+def short_forms(group):
+    mine = torch.tensor([group.rank() + 1.0])
+    largest, summed, sent, piece = mine.clone(), mine.clone(), mine.clone(), torch.zeros(1)
+    everyones, gathered = [torch.zeros(1), torch.zeros(1)], [torch.zeros(1), torch.zeros(1)]
+    group.allreduce(largest, op=dist.ReduceOp.MAX).wait()
+    group.reduce(summed, 0).wait()
+    group.broadcast(sent, root=1).wait()
+    group.allgather(everyones, mine).wait()
+    group.gather(gathered if group.rank() == 1 else [], mine, 1).wait()
+    group.scatter(piece, [mine, 5 * mine] if group.rank() == 0 else [], 0).wait()
+    group.barrier().wait()
+    group.monitored_barrier(MINUTE)
+    return largest, summed if group.rank() == 0 else None, sent, everyones, gathered, piece
+
+
+def joined(group):
+    model, gradients = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False), process_group=group), []
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(1 + group.rank()):
+            model.zero_grad()
+            model(torch.ones(1) + group.rank()).backward()
+            gradients.append(model.module.weight.grad.clone())
+    return gradients
+
+
+@on_two_ranks
+def test_results_equal_those_on_gloo(fabric):
+    gloo, me = dist.new_group(backend="gloo"), fabric.global_rank
+    for case in (waited_by_tensor, transposed_meanwhile, listed_twice, short_forms, joined):
+        assert_close({case.__name__: case(dist.group.WORLD)}, {case.__name__: case(gloo)})
+
+    rows, expected, strided = torch.arange(12.0).view(4, 3) + 100 * me, torch.zeros(4, 3), torch.zeros(3, 4).t()
+    dist.all_to_all_single(expected, rows, group=gloo)
+    dist.all_to_all_single(strided, rows)
+    assert_close(strided, expected)
+    dist.all_gather_into_tensor(expected, rows[:2], gloo)
+    dist.all_gather_into_tensor(strided, rows[:2])
+    assert_close(strided, expected)
+
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(rows)
+        dist.all_reduce(rows, async_op=True).wait()
+        dist.barrier()
+    assert [event.name for event in profile.events()].count("fabricore:all_reduce") == 2
+
+    with allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(rows, async_op=True).wait()
+    dist.barrier()
+    freed = weakref.ref(rows)
+    del rows, profile
+    gc.collect()
+    assert freed() is None
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@on_two_ranks
+def test_a_plain_ddp_model_can_be_compiled(fabric):
+    model = torch.compile(nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), backend="eager")
+
+    @torch.compile(backend="eager")
+    def doubled_sum(x):
+        dist.all_reduce(x := x * 2, async_op=True).wait()
+        return x + 0
+
+    for _ in range(3):
+        model(torch.ones(1) + fabric.global_rank).backward()
+    assert model.module.weight.grad.item() == 4.5
+    assert doubled_sum(torch.ones(2)).tolist() == [4, 4]
+
+
+@on_two_ranks
+def test_timeouts_and_failures(fabric):
+    is_first = fabric.global_rank == 0
+    groups = [dist.new_group(timeout=MINUTE) for _ in range(4)]
+    patient, lowered, single, aborted = groups
+
+    if is_first:
+        work = dist.all_reduce(total := torch.ones(1), group=patient, async_op=True)
+        with pytest.raises(CollectiveTimeoutError, match="still under way"):
+            work.wait(MOMENT)
+    dist.barrier()
+    work.wait(MINUTE) if is_first else dist.all_reduce(total := torch.ones(1), group=patient)
+    assert total.item() == 2
+
+    patient.set_timeout(MOMENT)
+    dist.distributed_c10d._set_pg_timeout(MINUTE, patient)
+    time.sleep(0 if is_first else 0.7)
+    dist.barrier(patient)
+
+    dist.distributed_c10d._set_pg_timeout(MOMENT, lowered)
+    if is_first:
+        for work in (lowered.allreduce(torch.ones(1)), single.allreduce(torch.ones(1), timeout=MOMENT)):
+            wait_until(work.is_completed)
+            assert not work.is_success() and isinstance(work.exception(), CollectiveTimeoutError)
+            with pytest.raises(CollectiveTimeoutError):
+                work.result()
+        aborted.abort()
+    with pytest.raises(FabricoreError, match="rank 0 has aborted"):
+        dist.barrier(aborted)
+    dist.barrier()
+
+    with pytest.raises(NotImplementedError, match="new_group"):
+        patient.split_group([0, 1])
+    with pytest.raises(ValueError, match="root"):
+        patient.broadcast(total, -1)
+    with pytest.raises(TypeError, match="root, op, timeout"):
+        patient.reduce(total, dst=0)
+
+
+@on_two_ranks
+def test_pending_messages_share_threads(fabric):
+    tags, before = [0] * 200 + list(range(1, 201)), threading.active_count()
+    if fabric.global_rank == 0:
+        sends = [dist.isend(torch.tensor([number]), 1, tag=tag) for number, tag in enumerate(tags)]
+        assert threading.active_count() <= before + 4
+        dist.barrier()
+        # The receiver takes the last one first, and no more until this rank has seen that.
+        wait_until(sends[-1].is_completed)
+        dist.barrier()
+        assert all(send.wait() and send.is_success() for send in sends)
+    else:
+        arrived = torch.zeros(len(tags), 1, dtype=torch.long)
+        dist.barrier()
+        dist.recv(arrived[-1], 0, tag=tags[-1])
+        dist.barrier()
+        for work in [dist.irecv(row, 0, tag=tag) for row, tag in zip(arrived[:-1], tags, strict=False)]:
+            work.wait()
+        assert arrived.flatten().tolist() == list(range(len(tags)))
+    wait_until(lambda: threading.active_count() <= before)
