@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu test-projects lint installs bench soak
+.PHONY: demo test test-slow test-gpu test-projects test-torch lint installs bench soak
 
 demo: $(VENV)/.examples
 	$(BIN)/python docs/examples/digits.py
@@ -26,6 +26,11 @@ test-projects: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet "jsonargparse[signatures]>=4.37,<=4.41"
 	$(BIN)/python -m pip install --quiet --no-deps litgpt==0.5.13
 	$(BIN)/python -m pytest -m projects $(ARGS)
+
+# PyTorch's own tests of a backend. They use much that it has deprecated.
+test-torch: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet expecttest
+	$(BIN)/python -m pytest -W ignore tests/torch_suite.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
