@@ -1,6 +1,7 @@
 """The class that users hold. It checks their arguments, and leaves everything that involves ranks to its strategy."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -1333,3 +1334,9 @@ def _as_numbers(name: str, value: Any) -> Any:
         return leaf.item()
 
     return map_leaves(value, Tensor | np.ndarray | np.generic, number)
+
+
+def reconfigured(fabric: Fabric, **arguments: Any) -> Fabric:
+    """A copy with other arguments. It keeps the callbacks, the loggers, and the attributes of a subclass."""
+    Fabric.__init__(twin := copy.copy(fabric), callbacks=fabric._callbacks, loggers=fabric._loggers, **arguments)
+    return twin

@@ -30,7 +30,9 @@ LAYERS = [
     {"context"},
     {"strategies"},
     {"fabric"},
-    {"cli", "testing", "compat", "notebook", "utilities"},
+    {"utilities"},
+    {"testing", "compat", "notebook"},
+    {"cli"},
     {"__main__"},
 ]
 SOURCES = sorted({path.resolve() for folder in ("fabricore", "strategies") for path in (ROOT / folder).rglob("*.py")})

@@ -14,9 +14,15 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 from torch.compiler import is_compiling
+from torch.utils._python_dispatch import TorchDispatchMode
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# Base classes that torch documents or that other libraries use, and that have no public name.
+DispatchMode = TorchDispatchMode
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+LoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 
 # Whether a profiler is on. Opening a `record_function` regardless would cost more than a whole barrier.
 is_profiling = torch._C._autograd._profiler_enabled
@@ -409,6 +415,11 @@ def multiply_all(tensors: list[torch.Tensor], factor: Any) -> None:
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """The device raises when it gets there. Any public way makes the host wait."""
     torch._assert_async(condition, message)
+
+
+def argument_names(operator: Any) -> list[str]:
+    """Those of an ATen operator, in order."""
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def views_of_contents(layer: torch.nn.Module) -> tuple[Iterable[Any], Iterable[Any]]:

@@ -21,7 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fabricore",
         description="Run PyTorch code on several ranks.",
-        epilog="Exit codes: 0 for success, 1 if the job or the check failed, 2 for bad usage.",
+        epilog="Exit codes: 0 for success, 1 for a failure or a difference, 2 for bad usage, 3 if compare cannot tell.",
     )
     parser.add_argument("--version", action="version", version=f"fabricore {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
@@ -59,6 +59,23 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--timeout", type=float, default=120, metavar="SECONDS", help="how long to wait for a rank (default: 120)"
     )
+
+    compare = command(
+        "compare",
+        "find where a script on several ranks first differs from one process",
+        "The script needs no edit, and runs on the CPU. Exits with 0 if they agree, 1 if not, and 3 if it cannot tell.",
+    )
+    compare.add_argument("--devices", type=int, default=2, metavar="N", help="how many ranks (default: 2)")
+    compare.add_argument("--steps", type=int, default=3, metavar="N", help="of each optimizer (default: 3)")
+    compare.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a difference that is meant: batchnorm, samples, draws, settings or scale (may be repeated)",
+    )
+    compare.add_argument("script", help="a Python file")
+    compare.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
 
     consolidate = command("consolidate", "turn a sharded checkpoint into one file", "Needs no ranks and no GPU.")
     consolidate.add_argument("source", help="the folder of a sharded checkpoint")
@@ -110,7 +127,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments: The command line without the program's name. By default, that of this process.
 
     Returns:
-        The exit code: 0 for success, 1 if the job or the check failed, 2 for bad usage, and 130 after Ctrl-C.
+        The exit code: 0 for success, 1 if the job or the check failed, 2 for bad usage, 3 if `compare` cannot
+        tell, and 130 after Ctrl-C.
 
     Raises:
         SystemExit: For `--help`, for `--version`, and for a command line that cannot be parsed.
@@ -121,7 +139,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """
     options = _parser().parse_args(arguments)
     try:
-        return {"run": _run, "check": _check, "consolidate": _consolidate}[options.command](options)
+        commands = {"run": _run, "check": _check, "compare": _compare, "consolidate": _consolidate}
+        return commands[options.command](options)
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED
     except (FabricoreError, OSError, TypeError, ValueError) as error:
@@ -204,6 +223,22 @@ def _check(options: argparse.Namespace) -> int:
     if fabric.is_global_zero or find_outer_world() is None:
         print(report)
     return 0 if passed else 1
+
+
+def _compare(options: argparse.Namespace) -> int:
+    """`fabricore compare`: run the first steps of a script on ranks and in one process, and print the verdict."""
+    if not os.path.isfile(options.script):
+        raise ValueError(f"There is no script {options.script!r}.")
+    # Scripts choose a GPU if they see one.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from fabricore.testing.compare.verdict import CannotTell, compare_script
+
+    try:
+        print(compare_script([options.script, *options.arguments], options.devices, options.steps, options.allow))
+    except (AssertionError, CannotTell) as verdict:
+        print(verdict)
+        return 1 if isinstance(verdict, AssertionError) else 3
+    return 0
 
 
 def _consolidate(options: argparse.Namespace) -> int:

@@ -16,7 +16,7 @@ from fabricore.data.agreement import EpochAgreement
 from fabricore.data.feed import Epoch, Feed, Select
 from fabricore.data.loops import Loop, OpenLoops
 from fabricore.data.position import Frozen, LoaderState, Position, Progress
-from fabricore.data.share import Step
+from fabricore.data.share import DataShard, Step
 from fabricore.errors import UsageError
 from fabricore.training.per_rank import RankStates, own_state
 from fabricore.training.seed import Rank, loop_randomness
@@ -264,6 +264,14 @@ class Batches:
         if loop.delivered == 1 and self._agreement is not None:
             self._calls = self._agreement.calls()
         return batch
+
+    @property
+    def is_for_windows(self) -> bool:
+        return self._feed.is_for_windows
+
+    @property
+    def shard(self) -> DataShard:
+        return self._feed.shard
 
     @property
     def step(self) -> Step:

@@ -244,7 +244,7 @@ class ReplicaGroup:
         edits = zlib.crc32(repr([crc_of(gradient) for gradient in gradients if gradient.is_cpu]).encode())
         is_pending = bool(units) or any(module.buffers_are_due for module in modules)
         fillers = _fillers(owner)
-        settings = _settings(optimizer)
+        settings = settings_of(optimizer)
         sums: drift.Sums = {}
         for module in modules:
             self._samplers[module] = None
@@ -286,7 +286,7 @@ class ReplicaGroup:
                 )
 
 
-def _settings(optimizer: Optimizer) -> list[tuple[int, str, Any]]:
+def settings_of(optimizer: Optimizer) -> list[tuple[int, str, Any]]:
     """The numbers and words in its groups. Other objects may show addresses, and reading a device takes a wait."""
 
     def plain(value: Any) -> Any:
