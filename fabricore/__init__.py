@@ -28,7 +28,18 @@ _HOMES = {
     "is_wrapped": "strategies.results",
     "seed_everything": "training.seed",
 }
-_SUBMODULES = ("collectives", "compat", "errors", "loggers", "ops", "spatial", "strategies", "testing", "utilities")
+_SUBMODULES = (
+    "collectives",
+    "compat",
+    "errors",
+    "loggers",
+    "ops",
+    "spatial",
+    "strategies",
+    "testing",
+    "types",
+    "utilities",
+)
 
 
 class _WindowsFabric:

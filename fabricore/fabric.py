@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from types import SimpleNamespace, TracebackType
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, cast, overload
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.distributed import ReduceOp
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import Self
@@ -56,12 +57,21 @@ from fabricore.strategies.stepping import make_steps
 from fabricore.training import step_watch
 from fabricore.training.module import FabricModule, LocalCopy, runner_of
 from fabricore.training.optimizer import FabricOptimizer
-from fabricore.training.precision import Precision
+from fabricore.training.precision import Precision, PrecisionName
 from fabricore.training.replica_group import settle_gradients, share_new_parameters
 from fabricore.training.replicas import check_replicas
 from fabricore.training.seed import RandomState, chosen_seed, remember_seed, seed_everything
+from fabricore.transport.reduce import OpName
 
 T = TypeVar("T")
+K = TypeVar("K")
+P = ParamSpec("P")
+# A set-up module or optimizer has all that the plain one has, so it keeps that one's type.
+M = TypeVar("M", bound=nn.Module)
+O1 = TypeVar("O1", bound=Optimizer)
+O2 = TypeVar("O2", bound=Optimizer)
+
+Op = OpName | ReduceOp | ReduceOp.RedOpType
 
 _NO_FUNCTION: Any = object()
 _guarded = guarded(lambda self, **_: self._strategy.context.communicator())
@@ -120,7 +130,7 @@ class Fabric:
         strategy: str | Strategy = "auto",
         devices: Devices = "auto",
         num_nodes: int = 1,
-        precision: str | int | None = None,
+        precision: PrecisionName | None = None,
         callbacks: Any = None,
         loggers: Any = None,
         timeout: Timeout = DEFAULT_TIMEOUT,
@@ -214,7 +224,7 @@ class Fabric:
     def launch(self) -> None: ...
 
     @overload
-    def launch(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T: ...
+    def launch(self, function: Callable[Concatenate[Self, P], T], *args: P.args, **kwargs: P.kwargs) -> T: ...
 
     def launch(self, function: Callable[..., Any] = _NO_FUNCTION, *args: Any, **kwargs: Any) -> Any:
         """Run `function(fabric, *args, **kwargs)` on every rank and return the result of rank 0.
@@ -243,7 +253,7 @@ class Fabric:
             return None
         return self._launch(function, args, kwargs, all_results=False)[0]
 
-    def launch_all(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> list[T]:
+    def launch_all(self, function: Callable[Concatenate[Self, P], T], *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Like `launch(function)`, with the same arguments and errors, but returns every rank's result, by rank.
 
         Example:
@@ -253,7 +263,7 @@ class Fabric:
         """
         return self._launch(function, args, kwargs, all_results=True)
 
-    def start(self) -> LastingRanks:
+    def start(self) -> LastingRanks[Self]:
         """Start ranks that stay up, so that a model stays on its rank from one function to the next.
 
         Returns:
@@ -279,7 +289,7 @@ class Fabric:
             launcher = self._choose_launcher()
             around = functools.partial(self._call_on_rank, chosen_seed(), self._meeting(launcher), logger_event="save")
             job = Job(strategy, _do_nothing, (self,), {}, False, around, self._stop_lasting)
-            return LastingRanks(launcher.start(job), self._job_of_run)
+            return LastingRanks(launcher.start(job), self._job_of_run, self.world_size)
         finally:
             strategy.process_group_backend = chosen
 
@@ -524,7 +534,25 @@ class Fabric:
         """
         return self._strategy.scatter_object(objs, src, group)
 
-    def all_reduce(self, data: Any, group: Group = None, reduce_op: Any = "mean", sync_grads: bool = False) -> Any:
+    @overload
+    def all_reduce(
+        self, data: Tensor | float, group: Group = None, reduce_op: Op = "mean", sync_grads: bool = False
+    ) -> Tensor: ...
+
+    @overload
+    def all_reduce(
+        self, data: Mapping[K, Tensor | float], group: Group = None, reduce_op: Op = "mean", sync_grads: bool = False
+    ) -> dict[K, Tensor]: ...
+
+    @overload
+    def all_reduce(
+        self, data: list[Tensor] | list[float], group: Group = None, reduce_op: Op = "mean", sync_grads: bool = False
+    ) -> list[Tensor]: ...
+
+    @overload
+    def all_reduce(self, data: Any, group: Group = None, reduce_op: Op = "mean", sync_grads: bool = False) -> Any: ...
+
+    def all_reduce(self, data: Any, group: Group = None, reduce_op: Op = "mean", sync_grads: bool = False) -> Any:
         """Reduce over the ranks, and return new tensors in the same nesting. `data` is left as it is.
 
         A line that discards the result has it written into the tensors of `data` instead, as in Lightning.
@@ -549,6 +577,22 @@ class Fabric:
         if not is_compiling() and is_discarded():
             write_back(data, result, self.global_rank)
         return result
+
+    @overload
+    def all_gather(self, data: Tensor | float, group: Group = None, sync_grads: bool = False) -> Tensor: ...
+
+    @overload
+    def all_gather(
+        self, data: Mapping[K, Tensor | float], group: Group = None, sync_grads: bool = False
+    ) -> dict[K, Tensor]: ...
+
+    @overload
+    def all_gather(
+        self, data: list[Tensor] | list[float], group: Group = None, sync_grads: bool = False
+    ) -> list[Tensor]: ...
+
+    @overload
+    def all_gather(self, data: Any, group: Group = None, sync_grads: bool = False) -> Any: ...
 
     def all_gather(self, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
         """Stack each leaf of `data` to `(world_size, ...)`. The arguments and errors are those of `all_reduce`.
@@ -597,6 +641,51 @@ class Fabric:
 
     # Setting up
 
+    @overload
+    def setup(
+        self, module: M, *, scheduler: None = None, move_to_device: bool = True, _reapply_compile: bool = True
+    ) -> M: ...
+
+    @overload
+    def setup(
+        self,
+        module: M,
+        optimizer: O1,
+        /,
+        *,
+        scheduler: None = None,
+        move_to_device: bool = True,
+        _reapply_compile: bool = True,
+    ) -> tuple[M, O1]: ...
+
+    @overload
+    def setup(
+        self,
+        module: M,
+        first: O1,
+        second: O2,
+        /,
+        *,
+        scheduler: None = None,
+        move_to_device: bool = True,
+        _reapply_compile: bool = True,
+    ) -> tuple[M, O1, O2]: ...
+
+    @overload
+    def setup(
+        self, module: M, optimizer: O1, /, *, scheduler: T, move_to_device: bool = True, _reapply_compile: bool = True
+    ) -> tuple[M, O1, T]: ...
+
+    @overload
+    def setup(
+        self,
+        module: nn.Module,
+        *optimizers: Optimizer,
+        scheduler: Any = None,
+        move_to_device: bool = True,
+        _reapply_compile: bool = True,
+    ) -> tuple[Any, ...]: ...
+
     def setup(
         self,
         module: nn.Module,
@@ -632,7 +721,7 @@ class Fabric:
         self.call("on_after_setup", fabric=self, module=prepared)
         return (prepared, *ready, *([] if scheduler is None else [scheduler])) if ready else prepared
 
-    def setup_module(self, module: nn.Module, move_to_device: bool = True, _reapply_compile: bool = True) -> Any:
+    def setup_module(self, module: M, move_to_device: bool = True, _reapply_compile: bool = True) -> M:
         """Convert a module to the precision, move it to the device, and let the strategy wrap it.
 
         The arguments and errors are those of `setup`.
@@ -645,12 +734,21 @@ class Fabric:
         """
         self._strategy.context.collective()
         if isinstance(module, LocalCopy):
-            module = module.module
+            module = cast(M, module.module)
         if not isinstance(module, nn.Module):
             raise TypeError(f"setup needs a torch.nn.Module first, not {type(module).__name__}.")
         if isinstance(torch_compat.uncompiled(module), FabricModule):
             raise ValueError("This module is set up already. Set up each module only once.")
-        return prepare_module(self._strategy, module, move_to_device)
+        return cast(M, prepare_module(self._strategy, module, move_to_device))
+
+    @overload
+    def setup_optimizers(self, optimizer: O1, /) -> O1: ...
+
+    @overload
+    def setup_optimizers(self, first: O1, second: O2, /) -> tuple[O1, O2]: ...
+
+    @overload
+    def setup_optimizers(self, *optimizers: O1) -> tuple[O1, ...]: ...
 
     def setup_optimizers(self, *optimizers: Optimizer) -> Any:
         """Set up optimizers whose module has been through `setup_module`. Returns one, or a tuple for several.
@@ -707,6 +805,31 @@ class Fabric:
 
     # Data
 
+    @overload
+    def setup_dataloaders(
+        self,
+        loader: DataLoader[Any],
+        /,
+        *,
+        use_distributed_sampler: bool = True,
+        move_to_device: bool = True,
+        shard_iterable: bool = False,
+        replay: bool = False,
+    ) -> FabricDataLoader: ...
+
+    @overload
+    def setup_dataloaders(
+        self,
+        first: DataLoader[Any],
+        second: DataLoader[Any],
+        /,
+        *others: DataLoader[Any],
+        use_distributed_sampler: bool = True,
+        move_to_device: bool = True,
+        shard_iterable: bool = False,
+        replay: bool = False,
+    ) -> list[FabricDataLoader]: ...
+
     def setup_dataloaders(
         self,
         *dataloaders: DataLoader[Any],
@@ -758,6 +881,12 @@ class Fabric:
             for loader in dataloaders
         ]
         return ready if len(ready) > 1 else ready[0]
+
+    @overload
+    def gather_for_metrics(self, data: None, loader: DataLoader[Any] | None = None) -> Any: ...
+
+    @overload
+    def gather_for_metrics(self, data: T, loader: DataLoader[Any] | None = None) -> T: ...
 
     def gather_for_metrics(self, data: Any, loader: Any = None) -> Any:
         """This step's rows from all ranks, in the loader's order and with each sample once.
@@ -868,7 +997,7 @@ class Fabric:
             context.communicator(), tensor, weight, is_filler, lambda loss: backward(strategy.precision.scale(loss))
         )
 
-    def steps(self, loader: FabricDataLoader, micro_batches: int) -> Steps:
+    def steps(self, loader: DataLoader[Any], micro_batches: int) -> Steps:
         """One epoch of a set-up loader, by optimizer steps. They are the same on any number of ranks.
 
         Iterating a step gives this rank's micro-batches. After that loop the gradients are those of the weighted mean
@@ -894,7 +1023,7 @@ class Fabric:
                 optimizer.step()
             ```
         """
-        return make_steps(self._strategy, loader, micro_batches)
+        return make_steps(self._strategy, cast(FabricDataLoader, loader), micro_batches)
 
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> AbstractContextManager[Any]:
         """A block, around forward and backward, in which gradients add up on each rank without being exchanged.

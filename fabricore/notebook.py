@@ -30,12 +30,12 @@ class _RanksMagic:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         # The ranks that a cell has started, and the `Fabric` or the number of ranks that they were started from.
-        self._started: LastingRanks | None = None
+        self._started: LastingRanks[Any] | None = None
         self._origin: Fabric | int | None = None
         # What the notebook's `fabric` was then. Running the cell that makes it again asks for new ranks.
         self._fabric_at_start: object = None
         # The ranks of the last cell, and a hash of each notebook variable as they have it.
-        self._last: LastingRanks | None = None
+        self._last: LastingRanks[Any] | None = None
         self._hashes: dict[str, bytes] = {}
 
     def ranks(self, line: str, cell: str) -> Any:
@@ -71,7 +71,7 @@ class _RanksMagic:
             raise
         return self._show(values)
 
-    def _choose(self, argument: str) -> LastingRanks:
+    def _choose(self, argument: str) -> LastingRanks[Any]:
         """The ranks that the cell is for. They are started if they have to be."""
         namespace, latest = self._shell.user_ns, latest_running()
         if argument:

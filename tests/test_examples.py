@@ -153,8 +153,8 @@ def test_embeddings_equal_those_of_one_process(tmp_path, capsys):
     paths = [tmp_path / f"{index}.txt" for index in range(len(texts))]
     for path, text in zip(paths, texts, strict=True):
         path.write_text(text)
-    embeddings = cpu_fabric().launch(embed["embed"], paths, folder, batch_size=2)
-    assert capsys.readouterr().err.count("| 0/2") == 1
+    embeddings = embed["embed"](cpu_fabric(), paths, folder, batch_size=2)
+    assert capsys.readouterr().err.count("| 0/3") == 1
 
     tokenizer, model = (
         transformers.AutoTokenizer.from_pretrained(folder),

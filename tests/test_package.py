@@ -30,7 +30,7 @@ LAYERS = [
     {"context"},
     {"strategies"},
     {"fabric"},
-    {"utilities"},
+    {"types", "utilities"},
     {"testing", "compat", "notebook"},
     {"cli"},
     {"__main__"},

@@ -10,27 +10,31 @@ from fabricore import Fabric
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def embed(fabric, paths, model_name=MODEL, batch_size=16):
-    """One unit vector for each file, in the order of `paths`. The model reads the first 256 tokens of a file."""
+def load_model(fabric, model_name):
     import transformers
 
     transformers.logging.disable_progress_bar()
     # Rank 0 downloads, and the others then find the files in the cache.
     with fabric.rank_zero_first():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
-        model = transformers.AutoModel.from_pretrained(model_name).to(fabric.device).eval()
+        fabric.local.tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
+        fabric.local.model = transformers.AutoModel.from_pretrained(model_name).to(fabric.device).eval()
 
-    def tokenize(batch):
-        texts = [Path(path).read_text(encoding="utf-8-sig", errors="replace") for path in batch]
-        return dict(tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="pt"))
 
-    loader = fabric.setup_dataloaders(torch.utils.data.DataLoader(paths, batch_size, collate_fn=tokenize))
-    embeddings = []
-    for tokens in fabric.progress(loader):
-        with torch.no_grad():
-            states = model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]
-        embeddings.append(fabric.gather_for_metrics(torch.nn.functional.normalize(states.sum(dim=1))).cpu())
-    return torch.cat(embeddings)
+@torch.no_grad()
+def embed_batch(fabric, paths):
+    texts = [Path(path).read_text(encoding="utf-8-sig", errors="replace") for path in paths]
+    tokens = fabric.local.tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="pt")
+    tokens = tokens.to(fabric.device)
+    states = fabric.local.model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]
+    return torch.nn.functional.normalize(states.sum(dim=1))
+
+
+def embed(fabric, paths, model_name=MODEL, batch_size=16):
+    """One unit vector for each file, in the order of `paths`. The model reads the first 256 tokens of a file."""
+    batches = [paths[start : start + batch_size] for start in range(0, len(paths), batch_size)]
+    with fabric.start() as ranks:
+        ranks.run(load_model, model_name)
+        return torch.cat(list(fabric.progress(ranks.map(embed_batch, batches), total=len(batches))))
 
 
 def main():
@@ -44,7 +48,7 @@ def main():
     paths = sorted(map(str, options.folder.rglob("*.txt")))
     if not paths:
         parser.error(f"there is no .txt file in {options.folder}")
-    embeddings = Fabric(accelerator=options.accelerator, devices=options.devices).launch(embed, paths, options.model)
+    embeddings = embed(Fabric(accelerator=options.accelerator, devices=options.devices), paths, options.model)
     torch.save({"paths": paths, "embeddings": embeddings}, options.output)
     print(f"Wrote {len(embeddings)} embeddings to {options.output}")
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +33,14 @@ class _LastLoop(NamedTuple):
     was_resuming: bool
 
 
-class FabricDataLoader:
+if TYPE_CHECKING:
+    # It has the attributes of one, and `loader = fabric.setup_dataloaders(loader)` is to pass a type checker.
+    _Base = DataLoader[Any]
+else:
+    _Base = object
+
+
+class FabricDataLoader(_Base):
     """This rank's shard of a `DataLoader`, on its device. Other attributes are those of the `DataLoader`."""
 
     _feed: Feed
@@ -99,7 +106,7 @@ class FabricDataLoader:
 
     # Loops
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         return Batches(self, self._feed)
 
     def _begin(self, feed: Feed, select: Select | None) -> Epoch | None:

@@ -5,7 +5,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,9 @@ from fabricore.errors import UsageError
 from fabricore.training import step_watch
 from fabricore.training.dtensor import is_sharded, local_part
 
+PrecisionName = Literal[
+    "32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true", "32", "64", "bf16", "16", 32, 64, 16
+]
 _DTYPES = {
     "32-true": None,
     "64-true": torch.float64,

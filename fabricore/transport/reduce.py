@@ -6,7 +6,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
     "bxor": torch.bitwise_xor,
 }
 _NAMES = {**{name: name for name in _COMBINE}, "avg": "mean", "prod": "product"}
+OpName = Literal["sum", "mean", "product", "min", "max", "band", "bor", "bxor", "avg", "prod"]
 _add = torch.add
 _BITWISE = frozenset({"band", "bor", "bxor"})
 

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import multiprocessing
+import random
 import subprocess
+import time
 import timeit
 import venv
 from pathlib import Path
@@ -69,6 +71,16 @@ def warm_imports():
     ]
 
 
+def uneven_items():
+    """No split can be better than half of the time for each rank."""
+    draw = random.Random(0)
+    costs = [min(draw.paretovariate(1.1) / 200, 0.3) for _ in range(150)]
+    with Fabric(accelerator="cpu", devices=2).start() as ranks:
+        samples = interleave({"map": lambda: list(ranks.map(lambda _, cost: time.sleep(cost), costs))}, 3, seconds=0)
+    best = [sum(costs) / 2]
+    return [Row("`map` over 150 items of 5 to 300 ms", "the best split", samples["map"], best, 1.1, True)]
+
+
 def measure():
     script = lean_script()
     rows = warm_imports()
@@ -84,7 +96,7 @@ def measure():
         ]:
             contenders = {name: functools.partial(launch_in, caller, function) for name, caller in callers.items()}
             rows += rows_against(work, interleave(contenders, 7, seconds=0), {"Lightning Fabric": target})
-    rows += empty_runs()
+    rows += empty_runs() + uneven_items()
     scripts = {
         name: functools.partial(subprocess.run, [*script, library], check=True, capture_output=True)
         for name, library in LIBRARIES.items()
