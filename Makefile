@@ -8,6 +8,9 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-slow test-gpu test-projects test-torch lint installs bench soak
 
 demo: $(VENV)/.examples
+	@# This script has a fault, so the verdict that is expected is the exit code 1.
+	$(BIN)/fabricore compare docs/examples/mean_of_means.py; test $$? = 1
+	$(BIN)/python docs/examples/same_run.py
 	$(BIN)/python docs/examples/digits.py
 
 test: $(VENV)/.dev

@@ -10,6 +10,7 @@ nav:
   - tensor-ops.md
   - training.md
   - steps.md
+  - compare.md
   - data.md
   - sharding.md
   - checkpoints.md

@@ -1,4 +1,4 @@
-"""One training run with shuffling, dropout and uneven token counts, on 1, 2 and 3 ranks. The weights have equal bits."""
+"""One training run with shuffling, dropout and uneven token counts. It ends with the same bits on 1, 2 and 3 ranks."""
 
 import zlib
 

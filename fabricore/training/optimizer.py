@@ -143,7 +143,10 @@ def apply_replacements(replacements: WeakIdKeyDictionary, optimizer: Optimizer) 
                 continue
             state = optimizer.state[new] = optimizer.state.pop(old)
             for key, value in state.items():
-                if isinstance(value, Tensor) and key != "step" and value.shape == new.shape:
+                if key == "step" and isinstance(value, Tensor) and (group.get("fused") or group.get("capturable")):
+                    # These kernels read it on the device. For the others it stays on the host.
+                    state[key] = value.to(new.device)
+                elif isinstance(value, Tensor) and key != "step" and value.shape == new.shape:
                     if value.is_meta:
                         raise ValueError(
                             f"{type(optimizer).__name__} made its state on the meta device. Make the optimizer after "

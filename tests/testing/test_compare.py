@@ -91,7 +91,7 @@ def compare(capsys, tmp_path, monkeypatch):
         script = "with_libraries.py" if words and words[0] in LIBRARIES else "with_torchrun.py"
         code = main(["compare", *flags, str(CORPUS / script), *words])
         assert not list(tmp_path.iterdir())
-        return code, capsys.readouterr().out
+        return code, " ".join(capsys.readouterr().out.split())
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -208,6 +208,12 @@ atexit.register(shutdown)
 os.register_at_fork(after_in_child=_forget_idle_server)
 
 
+def preload(modules: list[str]) -> None:
+    """Have the idle server import these, for ranks that have ended without a report."""
+    if (server := _idle_server) is not None:
+        server.preload(modules)
+
+
 @contextlib.contextmanager
 def fork_server_reaper() -> Iterator[ReaperHandle]:
     """Use the idle fork server as the reaper, or a new one, and keep it afterwards if it has cleaned up."""

@@ -1,6 +1,7 @@
 """Reading the traces: the first difference, its likely cause and its cure. Each function returns a report or `None`."""
 
 import math
+import textwrap
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -20,7 +21,8 @@ def _report(what: str, cause: str, cure: str, allowance: str | None = None) -> s
     past = f'\nIf it is meant: pass `--allow {allowance}`, or `allow=["{allowance}"]`, to look further.' * bool(
         allowance
     )
-    return f"{what}\nCause: {cause}\nCure: {cure}{past}"
+    paragraphs = (textwrap.fill(text, 110, subsequent_indent="  ") for text in (f"Cause: {cause}", f"Cure: {cure}"))
+    return "\n".join([what, *paragraphs]) + past
 
 
 def _when(step: Step) -> str:

@@ -9,6 +9,7 @@ import runpy
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from pathlib import Path
@@ -22,6 +23,7 @@ from fabricore.checkpoint.series import Checkpoints
 from fabricore.errors import UsageError
 from fabricore.fabric import Fabric, reconfigured
 from fabricore.launch import flags
+from fabricore.launch.forkserver import preload
 from fabricore.loggers import base as loggers
 from fabricore.strategies import SpatialStrategy, Strategy
 from fabricore.strategies.mesh import MeshStrategy
@@ -53,13 +55,14 @@ class Run(NamedTuple):
 
 def observe(fabric: Fabric, run: Run) -> NoReturn:
     """The function of each rank. It ends the process, since the program's `finally` blocks might write files."""
-    rank, size = fabric.global_rank, fabric.world_size
+    rank, size, environment = fabric.global_rank, fabric.world_size, dict(os.environ)
     with open(run.folder / f"output-{rank}", "w") as output:
         for descriptor in (1, 2):
             os.dup2(output.fileno(), descriptor)
     sys.stdout = sys.stderr = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
 
     def stop() -> NoReturn:
+        recorder.trace.imported = preload.worth_importing(list(sys.modules), environment)
         batches.write(run.folder / f"trace-{rank}", recorder.trace)
         # The launcher would end the others.
         deadline = time.monotonic() + (1 if recorder.trace.error else _WAIT_FOR_OTHERS)
@@ -71,6 +74,8 @@ def observe(fabric: Fabric, run: Run) -> NoReturn:
         recorder: Recorder = Replayer(run.plan, run.records, run.steps, run.allow, stop)
     else:
         recorder = Recorder(rank, run.records, run.steps, run.allow, stop)
+    # Nobody sees them, and the caller may have made them errors.
+    warnings.simplefilter("ignore")
     _use_float32()
     _write_nothing()
     _use_this_world(fabric)

@@ -173,7 +173,7 @@ class Recorder:
     @torch.no_grad()
     def _meet(self, model: nn.Module) -> None:
         """The first call of a module that is inside no other."""
-        for name, member in (*model.named_modules(), *model.named_parameters()):
+        for name, member in (("", model), *model.named_modules(), *model.named_parameters()):
             self._names.setdefault(member, _WRAPPERS.sub("", name).rstrip("."))
         tensors = [t for t in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(t)]
         if any(map(is_sharded, tensors)) and not any(map(is_fsdp_unit, model.modules())):

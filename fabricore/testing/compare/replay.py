@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from fabricore._utils import torch_compat
 from fabricore.errors import UsageError
+from fabricore.fabric import Fabric
 from fabricore.testing.compare import batches, draws
 from fabricore.testing.compare.record import Recorder, as_reals, whole
 from fabricore.testing.compare.trace import Difference, LoopKey, Moment, Plan
@@ -36,6 +37,8 @@ class Replayer(Recorder):
     def install(self) -> None:
         super().install()
         batches.shorten_loaders(self._plan.growth)
+        # It would notice that the batch is larger than its loader's.
+        Fabric.gather_for_metrics = lambda self, data, loader=None: data  # type: ignore[method-assign]
 
     def _doubt(self, text: str) -> None:
         if not self.trace.doubts:

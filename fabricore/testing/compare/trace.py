@@ -90,6 +90,7 @@ class Trace:
         has_steps: Whether it uses `fabric.steps`, which gives any number of ranks the same batches and draws.
         doubts: What a replay could not do as the ranks did.
         error: With which the program has ended early.
+        imported: Slow modules that the later runs need not import again.
     """
 
     shard: int
@@ -101,6 +102,7 @@ class Trace:
     has_steps: bool = False
     doubts: list[str] = field(default_factory=list)
     error: str | None = None
+    imported: list[str] = field(default_factory=list)
 
 
 class Plan(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from fabricore.collectives.groups import is_inside_rank
 from fabricore.errors import RankDiedError, UsageError
 from fabricore.fabric import Fabric
+from fabricore.launch.forkserver import client
 from fabricore.testing.compare import batches, explain
 from fabricore.testing.compare.process import Run, observe, run_function, run_script
 from fabricore.testing.compare.trace import Plan, Trace
@@ -85,6 +86,7 @@ def compare(program: Callable[[], Any], accelerator: str, devices: Any, steps: i
         shards = list({trace.shard: trace for trace in reversed(ranks)}.values())[::-1]
         shards = shards[:1] if explain.divide_one_batch(shards) else shards
         _check_ranks(ranks, shards, allow)
+        client.preload(ranks[0].imported)
         plan = _plan(shards, *run(True))
         (replay,) = run(True, records=records, plan=plan)
         for index, step in enumerate(replay.steps[: len(shards[0].steps)]):

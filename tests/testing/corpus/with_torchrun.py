@@ -126,9 +126,9 @@ loader = DataLoader(
     collate_fn=pad if has("text") else None,
 )
 batches = [tuple(part[None] for part in sample(n)) for n in range(RANK, 9, WORLD)] if has("no loader") else loader
-length = len(loader) * 2 if has("schedule") else 10
-schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length) for optimizer in optimizers]
 passes = 4 // WORLD if has("global accumulation") else 2 if has("accumulation") else 1
+length = len(loader) * 2 // passes if has("schedule") else 10
+schedules = [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length) for optimizer in optimizers]
 scaler = torch.amp.GradScaler("cpu", enabled=has("mixed"))
 try:
     for _ in range(2):
