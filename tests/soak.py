@@ -28,7 +28,7 @@ import torch
 from checked_calls import COLLECTIVES
 from fabricore import Fabric
 from fabricore.collectives.world import World
-from fabricore.errors import CollectiveTimeoutError, DesyncError, RankDiedError, SerializationError
+from fabricore.errors import CollectiveTimeoutError, DesyncError, RankDiedError
 from fabricore.launch.forkserver.client import idle_server_pid
 from fabricore.testing import assert_no_leaks
 from read_errors import failing_reads
@@ -267,10 +267,8 @@ def survive_failed_runs(runs, faults):
                 except (KeyError, KeyboardInterrupt, DesyncError):
                     pass
                 except Exception as error:
-                    # The alarm may raise inside pickle, and the collective then reports that as pickle's failure.
-                    if not (isinstance(error, SerializationError) and "KeyError: 'key'" in str(error)):
-                        faults["wrong errors"] += 1
-                        print(f"run {seed} of {strategy} on {transport}: {error!r}")
+                    faults["wrong errors"] += 1
+                    print(f"run {seed} of {strategy} on {transport}: {error!r}")
                 faults["wrong values"] += ranks.run(lambda fabric: talk(fabric, random.Random(0), 5))
                 if strategy == "ddp":
                     ranks.run(lambda fabric: fabric.check_replicas(fabric.local.model, fabric.local.optimizer))

@@ -367,6 +367,9 @@ class Communicator:
         try:
             return pack(obj)
         except Exception as cause:
+            if objects.is_from_signal_handler(cause):
+                self.interrupt(call.op, cause)
+                raise
             error = objects.pickling_error(obj, cause)
         self.fail(call, error)
 
@@ -379,6 +382,9 @@ class Communicator:
             unpickled = objects.unpickle(self._group, parts)
         except SerializationError as cause:
             error = cause
+        except Exception as interruption:
+            self.interrupt(call.op, interruption)
+            raise
         else:
             self._run(call, Work.check_and_gather, (), is_traced=False)
             return unpickled

@@ -9,7 +9,9 @@ never unpickled, and travels as any tensor does.
 """
 
 import pickle
+import signal
 import struct
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -74,6 +76,13 @@ class _Incoming:
         return _unpack_later(group, self._stream, self._specs, self._leaves)
 
 
+def is_from_signal_handler(error: BaseException) -> bool:
+    """A handler runs wherever the main thread is, so what it raises inside pickle is no fault of the object."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def pickling_error(obj: Any, cause: Exception) -> SerializationError:
     """What every member raises if one cannot pickle its object."""
     too_deep = isinstance(cause, RecursionError) or isinstance(cause.__cause__, RecursionError)
@@ -96,6 +105,8 @@ def unpickle(group: Group, parts: Sequence[Received]) -> list[Any]:
             else:
                 objects.append(from_bytes(part[1:], group.device))
     except Exception as cause:
+        if is_from_signal_handler(cause):
+            raise
         raise SerializationError(
             f"rank {group.global_rank} cannot unpickle what it received: {name_error(cause)}"
         ) from cause

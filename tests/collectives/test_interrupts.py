@@ -97,3 +97,26 @@ def test_an_object_that_one_rank_cannot_unpickle_raises_on_all(fabric):
             with pytest.raises(SerializationError, match=r"rank 2 cannot unpickle.*only_on_some_ranks"):
                 call()
     assert fabric.all_gather_object(fabric.global_rank) == [0, 1, 2]
+
+
+class SignalsWhile:
+    """Stands for a signal that arrives while it is pickled, or unpickled."""
+
+    def __init__(self, stage):
+        self.stage = stage
+
+    def __reduce__(self):
+        if self.stage == "pickled":
+            signal.raise_signal(signal.SIGUSR2)
+        return signal.raise_signal, (signal.SIGUSR2,)
+
+
+@pytest.mark.parametrize("stage", ["pickled", "unpickled"])
+def test_a_signal_handlers_error_is_not_blamed_on_the_object(stage):
+    def work(fabric):
+        signal.signal(signal.SIGUSR2, (lambda *_: {}["key"]) if fabric.is_global_zero else lambda *_: None)
+        with pytest.raises(KeyError if fabric.is_global_zero else FabricoreError, match="key") as caught:
+            fabric.all_gather_object(SignalsWhile(stage))
+        assert "pickle" not in str(caught.value)
+
+    cpu_fabric(2).launch(work)
