@@ -234,6 +234,17 @@ class ObservedGloo(dist.ProcessGroupGloo):
 
     on_timeout: Callable[[timedelta], timedelta]
 
+    @classmethod
+    def connect(cls, store: dist.Store, rank: int, size: int, timeout: timedelta, devices: list[Any]) -> "ObservedGloo":
+        """On gloo's `devices`. If there are none, gloo makes its own, and they are added to the list."""
+        if not devices:
+            gloo = cls(store, rank, size, timeout)
+            devices += gloo.options._devices  # type: ignore[attr-defined]
+            return gloo
+        options: Any = cls._Options()  # type: ignore[attr-defined]
+        options._devices, options._timeout, options._threads = devices, timeout, 2 * len(devices)
+        return cls(store, rank, size, options)
+
     def _set_default_timeout(self, timeout: timedelta) -> None:
         super()._set_default_timeout(self.on_timeout(timeout))
 

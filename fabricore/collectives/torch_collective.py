@@ -14,6 +14,7 @@ from fabricore._utils.env import variables_set, where_unset
 from fabricore._utils.timeouts import DEFAULT_TIMEOUT, Timeout, to_seconds, torch_timeout
 from fabricore.collectives.collective import Collective
 from fabricore.collectives.communicator import Communicator
+from fabricore.collectives.room import agree_on_room
 from fabricore.collectives.world import World, join_world
 from fabricore.control.fingerprint import Call
 from fabricore.errors import FabricoreError
@@ -127,7 +128,7 @@ class TorchCollective(Collective):
         if not kwargs.get("use_local_synchronization"):
             # Late ranks and different lists are then errors, where torch would hang.
             everyone = world.communicator_for(_default_group(), world.timeout)
-            everyone.barrier(Call("new_group", str(list(ranks)), _NEW_GROUP_HINT, _NEW_GROUP_HINT))
+            agree_on_room(everyone, Call("new_group", str(list(ranks)), _NEW_GROUP_HINT, _NEW_GROUP_HINT), len(ranks))
         with variables_set(world.interfaces):
             group = self.new_group(ranks=list(ranks), timeout=torch_timeout(seconds), **kwargs)
             self._ranks, self._own_communicator, self._holds_world = ranks, None, True

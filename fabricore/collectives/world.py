@@ -63,6 +63,8 @@ class World:
         self.device = CPU
         # The variables that point gloo and NCCL at the right network interface.
         self.interfaces: dict[str, str] = {}
+        # The backend's groups share these. Each has a thread that keeps waking, and hundreds would take up the cores.
+        self.gloo_devices: list[Any] = []
         # Whether the errors of lasting ranks reach the user through a supervisor, and not through the other ranks.
         self.has_supervisor_for_runs = False
         # Whether a collective made the default group, and so may destroy it.
@@ -378,6 +380,7 @@ class World:
                     communicator.close()
                 self._communicators.clear()
                 self.wrappers.clear()
+                self.gloo_devices.clear()
                 self.monitor.stop()
                 if self._recorder is not None:
                     self._recorder.close(self._ranks_on_host)

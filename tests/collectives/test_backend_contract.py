@@ -1,6 +1,12 @@
 """The less trodden parts of torch's `ProcessGroup` and `Work`. The reference is gloo, in a group of the same ranks."""
 
+import contextlib
 import gc
+import os
+import resource
+import shutil
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -9,13 +15,14 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from namespaces import two_hosts
 from torch import nn
 from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
 from torch.testing import assert_close
 
 from fabricore.errors import CollectiveTimeoutError, FabricoreError
 from fabricore.strategies import DDPStrategy
-from support import wait_until
+from support import wait_until, write_script
 
 on_two_ranks = pytest.mark.distributed(world_size=2, strategy=DDPStrategy(process_group_backend="fabricore"))
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -178,3 +185,48 @@ def test_pending_messages_share_threads(fabric):
             work.wait()
         assert arrived.flatten().tolist() == list(range(len(tags)))
     wait_until(lambda: threading.active_count() <= before)
+
+
+@on_two_ranks
+def test_a_group_without_room_is_refused_on_every_rank(fabric):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        if fabric.global_rank == 1:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 60, limits[1]))
+        for new_group in (fabric.new_group, dist.new_group):
+            with pytest.raises(FabricoreError, match=r"rank 1: there is no room.*ulimit -n"):
+                new_group([0, 1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    dist.all_reduce(total := torch.ones(1), group=dist.new_group([0, 1]))
+    assert total.item() == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("ip") and shutil.which("tc")), reason="needs ip and tc")
+def test_a_message_on_a_slow_link_is_waited_for(tmp_path):
+    source = """
+        import datetime, sys, time, torch, torch.distributed as dist
+        import fabricore
+
+        fabricore.register_backend()
+        rank = int(sys.argv[1])
+        dist.init_process_group("fabricore", "tcp://192.0.2.1:29500", rank=rank, world_size=2)
+        dist.group.WORLD.set_timeout(datetime.timedelta(seconds=1))
+        data, began = torch.full((2_500_000,), 1.0 - rank), time.monotonic()
+        (dist.irecv(data, 0) if rank else dist.isend(data, 1)).wait()
+        dist.barrier()
+        print(bool(data.all()), time.monotonic() - began > 8)
+    """
+    script, environment = write_script(tmp_path, source), {**os.environ, "GLOO_SOCKET_IFNAME": "wire"}
+    with contextlib.ExitStack() as stack:
+        try:
+            hosts = stack.enter_context(two_hosts(rate="8mbit"))
+        except PermissionError as error:
+            pytest.skip(str(error))
+        ranks = []
+        for rank, host in enumerate(hosts):
+            command = [*host, sys.executable, script, str(rank)]
+            ranks.append(stack.enter_context(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)))
+            stack.callback(ranks[-1].kill)
+        assert [rank.communicate()[0].split() for rank in ranks] == [[b"True", b"True"]] * 2

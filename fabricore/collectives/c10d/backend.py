@@ -23,6 +23,7 @@ from fabricore.collectives.c10d.messages import Messages
 from fabricore.collectives.c10d.works import CollectiveWork, completed_work
 from fabricore.collectives.collective import Collective
 from fabricore.collectives.communicator import Communicator
+from fabricore.collectives.room import agree_on_room
 from fabricore.collectives.torch_collective import wrap_process_group
 from fabricore.collectives.world import World
 from fabricore.control.fingerprint import UNEVEN_GATHER, Call
@@ -71,6 +72,12 @@ def _create(options: Any, shared: Any) -> "FabricoreGroup":
         world = World.for_new_default_group(options.store, options.group_rank, options.group_size, timeout)
     is_shared = isinstance(shared, Communicator)
     communicator = shared if is_shared else world.open(options.group_id, ranks or range(options.group_size), timeout)
+    if ranks and not is_shared:
+        try:
+            agree_on_room(communicator, Call("new_group"), len(ranks))
+        except FabricoreError:
+            world.leave(communicator)
+            raise
     group = FabricoreGroup(world, communicator, options, owns_communicator=not is_shared)
     world.attach(group, options.group_id, communicator, is_default=not ranks)
     return group
@@ -113,7 +120,8 @@ class FabricoreGroup(dist.ProcessGroup):
                 # A message on a slow link is not late while its bytes move, and the watchdog must see that they do.
                 stack.enter_context(self._world.monitor.traffic.setdefault(communicator.id, Traffic()).connecting())
             patience = torch_timeout(max(communicator.timeout, SHORTEST_JOIN_SECONDS))
-            gloo = torch_compat.ObservedGloo(dist.PrefixStore("gloo", store), rank, size, patience)
+            addresses = dist.PrefixStore("gloo", store)
+            gloo = torch_compat.ObservedGloo.connect(addresses, rank, size, patience, self._world.gloo_devices)
 
         def on_timeout(timeout: timedelta) -> timedelta:
             communicator.timeout = to_seconds(timeout)
