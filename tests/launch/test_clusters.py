@@ -391,7 +391,8 @@ def test_a_clean_run_on_two_hosts_prints_no_stack_of_the_store(hosts, tmp_path, 
 @pytest.mark.slow
 def test_a_slow_link_is_waited_for(hosts):
     program("tc")
-    command = job(("slow", {"num_nodes": 2, "devices": 2, "timeout": 1}))
+    # The first launch brings the nodes together. They would otherwise start further apart than that timeout.
+    command = job(("healthy", {"num_nodes": 2, "devices": 2}), ("slow", {"num_nodes": 2, "devices": 2, "timeout": 1}))
     with contextlib.ExitStack() as stack:
         nodes = [
             stack.enter_context(started(*hosts[node], *command, env=rendezvous(29500, "192.0.2.1", NODE_RANK=node)))

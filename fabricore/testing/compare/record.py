@@ -1,11 +1,12 @@
 """Following a program through torch's hooks, up to the steps that are to be compared."""
 
 import collections
+import math
 import os
 import re
 import weakref
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +43,15 @@ def gradient_of(parameter: Tensor) -> Tensor:
     return whole(parameter.grad)
 
 
-def as_reals(tensor: Tensor) -> Tensor:
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).to("cpu", torch.float64)
+def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
+    """Its values in float64. Converting a large tensor at once would take twice its memory, and far longer."""
+    values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).cpu()
+    return (piece.double() for piece in values.split(2**17))
 
 
 def _summary(tensor: Tensor) -> tuple[float, float]:
-    values = as_reals(tensor)
-    return values.sum().item(), values.norm().item()
+    sums, norms = zip(*((piece.sum().item(), piece.norm().item()) for piece in pieces_of(tensor)), strict=True)
+    return sum(sums), math.hypot(*norms)
 
 
 def _rows_of(data: Any) -> Rows | None:

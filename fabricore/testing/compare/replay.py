@@ -18,14 +18,16 @@ from fabricore._utils import torch_compat
 from fabricore.errors import UsageError
 from fabricore.fabric import Fabric
 from fabricore.testing.compare import batches, draws
-from fabricore.testing.compare.record import Recorder, as_reals, whole
+from fabricore.testing.compare.record import Recorder, pieces_of, whole
 from fabricore.testing.compare.trace import Difference, LoopKey, Moment, Plan
 from fabricore.training.dtensor import local_part, shard_like
 
 
 def _difference(theirs: Tensor, ours: Tensor) -> Difference:
-    a, b = as_reals(theirs), as_reals(ours)
-    return Difference(a.norm().item(), b.norm().item(), torch.dist(a, b).item(), a.dot(b).item())
+    pairs = zip(pieces_of(theirs), pieces_of(ours), strict=True)
+    parts = torch.stack([torch.stack([a.norm(), b.norm(), torch.dist(a, b), a.dot(b)]) for a, b in pairs])
+    first, second, between = parts[:, :3].norm(dim=0).tolist()
+    return Difference(first, second, between, parts[:, 3].sum().item())
 
 
 class Replayer(Recorder):
@@ -77,7 +79,7 @@ class Replayer(Recorder):
 
     def _load(self, name: str, like: Tensor) -> Tensor:
         path = self._records / name
-        theirs: Tensor | None = torch.load(path) if path.exists() else None
+        theirs: Tensor | None = torch.load(path, mmap=True) if path.exists() else None
         if theirs is None or theirs.shape != like.shape:
             raise UsageError("One process steps other parameters than the ranks do.")
         return theirs.to(like.device, like.dtype)
