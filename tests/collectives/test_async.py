@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from fabricore.errors import CollectiveTimeoutError, DesyncError
 from fabricore.strategies import DDPStrategy
-from recipes import my_batch
+from recipes import batch, my_batch
 from support import cpu_fabric, wait_until
 
 
@@ -82,20 +82,15 @@ def test_two_groups_in_opposite_orders_are_a_deadlock_only_if_ranks_wait(waits):
 
 @pytest.mark.distributed(world_size=2, strategy=DDPStrategy(bucket_cap_mb=1))
 def test_ddp_overlaps_its_buckets_if_there_are_spare_cores(fabric):
-    def gradients(cores):
+    def make():
         torch.manual_seed(0)
-        with mock.patch("fabricore.collectives.c10d.ddp_group.usable_cores", lambda: cores):
-            model = fabric.setup(nn.Sequential(nn.Linear(6, 600), *(nn.Linear(600, 600) for _ in range(3))))
-        fabric.backward(model(my_batch(fabric, 0)[0]).sum())
-        loss = model(my_batch(fabric, 1)[0]).sum()
-        # Without overlap, rank 0 could not reach its first layer before rank 1 has begun.
-        if cores > 2:
-            gate = fabric.new_group([0, 1])
-            if fabric.is_global_zero:
-                model[0].weight.register_hook(lambda _: gate.barrier())
-            else:
-                gate.barrier()
-        fabric.backward(loss)
-        return [parameter.grad for parameter in model.parameters()]
+        return nn.Sequential(nn.Linear(6, 600), *(nn.Linear(600, 600) for _ in range(3)))
 
-    assert_close(gradients(4), gradients(2), rtol=0, atol=0)
+    with mock.patch("fabricore.training.averaging.buckets.usable_cores", lambda: 4):
+        model, right, gate = fabric.setup(make()), make(), fabric.new_group([0, 1])
+    for step in range(2):
+        fabric.backward(model(my_batch(fabric, step)[0]).mean())
+        right(batch(step)[0]).mean().backward()
+        # Without overlap, rank 0 could not get to its first layer while rank 1 has not sent the bucket of the second.
+        model[fabric.global_rank].weight.register_hook(lambda _: gate.barrier())
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in right.parameters()])
