@@ -130,6 +130,7 @@ class Step:
         self._window: Window | None = window
         self._accumulator, self._start = accumulator, start
         self._unread, self._read = iter(window), list[MicroBatch]()
+        self._accumulation: Accumulation | None = None
         self._result: tuple[Tensor, Tensor] | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -137,7 +138,8 @@ class Step:
         if window is None:
             raise UsageError("This step is over. Iterate each step before asking for the next, so not `list(steps)`.")
         accumulator.abandon()
-        accumulator.begin(accumulation := self._start())
+        accumulation = self._accumulation = self._start()
+        accumulator.begin(accumulation)
         try:
             for micro_batch in self._micro_batches():
                 accumulator.deliver(micro_batch)
@@ -160,9 +162,11 @@ class Step:
             yield micro_batch
 
     def _close(self) -> None:
-        self._accumulator.abandon()
+        # The garbage collector may close a forgotten loop in the middle of a later one.
+        if self._accumulator.accumulation is self._accumulation:
+            self._accumulator.abandon()
         self._accumulator.is_read_ahead = False
-        self._window, self._unread, self._read = None, iter(()), []
+        self._window, self._accumulation, self._unread, self._read = None, None, iter(()), []
 
     def _totals(self) -> tuple[Tensor, Tensor]:
         if self._result is None:
