@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fabricore.cli import main
 from fabricore.errors import DesyncError, RankDiedError
 from support import ROOT, cpu_fabric, run_python, without_gloo_lines, write_script
 
@@ -87,10 +88,18 @@ def test_the_tutorial_step_by_step(tmp_path, monkeypatch, capsys):
 
 def test_the_readmes_error_is_real(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    source, message = re.findall(r"^```(?:py|text)\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
+    _, source, message = re.findall(r"^```(?:py|text)\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
     with pytest.raises(DesyncError) as caught:
         cpu_fabric().launch(runpy.run_path(str(write_script(tmp_path, source, "train.py")))["work"])
     assert f"DesyncError: {caught.value}\n" == message
+
+
+@pytest.mark.slow
+def test_the_readmes_report_is_real(capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert main(["compare", str(EXAMPLES / "mean_of_means.py")]) == 1
+    report = capsys.readouterr().out
+    assert report in (ROOT / "README.md").read_text() and report in (ROOT / "docs/compare.md").read_text()
 
 
 def test_digits_reports_what_one_process_would(capsys):

@@ -33,11 +33,16 @@ class _Chunk:
         # A gradient times a count of tokens would overflow float16.
         dtype = torch.float32 if first.dtype is torch.float16 else first.dtype
         self._sum = torch.zeros(length, dtype=dtype, device=first.device)
+        # Whether the gradient itself can be cut into the slices, which saves a copy in each direction.
+        self._is_alone = self._sizes[1:] == [0] and dtype is first.dtype and first.is_contiguous()
 
     def _new_rows(self) -> Tensor:
         return self._sum.new_empty(self._communicator.size, len(self._sum))
 
-    def add(self, weight: Weight, gradients: Mapping[Tensor, Tensor], senders: Sequence[int]) -> None:
+    def _weighted(self, weight: Weight, gradients: Mapping[Tensor, Tensor]) -> Tensor:
+        """Apart from the addition, since a fused operation rounds otherwise in some places of a tensor."""
+        if self._is_alone and (gradient := gradients.get(self._parameters[0])) is not None:
+            return gradient.to_dense().mul_(weight).reshape(self._communicator.size, -1)
         rows = self._new_rows()
         *parts, padding = rows.view(-1).split(self._sizes)
         padding.zero_()
@@ -45,18 +50,25 @@ class _Chunk:
             if (gradient := gradients.get(parameter)) is None:
                 part.zero_()
             else:
-                # Apart from the addition, since a fused one rounds otherwise in some places of a tensor.
                 torch.mul(gradient.to_dense().to(part.dtype), weight, out=part.view(parameter.shape))
-        if self._communicator.size > 1:
-            sent, rows = rows, self._new_rows()
-            self._communicator.all_to_all(_CALL, list(rows), list(sent))
+        return rows
+
+    def add(self, weight: Weight, gradients: Mapping[Tensor, Tensor], senders: Sequence[int]) -> None:
+        communicator, rows = self._communicator, self._weighted(weight, gradients)
+        me = communicator.group_rank
+        sends = {member: row for member, row in enumerate(rows) if member != me and me in senders}
+        received = {sender: torch.empty_like(self._sum) for sender in senders if sender != me}
+        if communicator.size > 1:
+            communicator.all_to_all_v(_CALL, sends, received)
         for sender in senders:
-            self._sum += rows[sender]
+            self._sum += rows[me] if sender == me else received[sender]
 
     def gather(self, factor: Weight) -> dict[Tensor, Tensor]:
         whole = self._sum.mul_(factor)
         if self._communicator.size > 1:
             self._communicator.all_gather(_CALL, list(whole := self._new_rows()), self._sum)
+        if self._is_alone:
+            return {self._parameters[0]: whole.view(self._parameters[0].shape).detach()}
         parts = zip(self._parameters, whole.view(-1).split(self._sizes), strict=False)
         return {parameter: torch.empty_like(parameter).copy_(part.view(parameter.shape)) for parameter, part in parts}
 

@@ -179,7 +179,9 @@ class Watch:
         """Returns a copy, which no other thread changes."""
         base: Any = next((base for base in (dict, list, set) if isinstance(container, base)), type(container))
         self._containers.append(container)
-        self._copies.append(base.copy(container))
+        # `dict.copy` would call a subclass's `__getitem__`, with which transformers builds a layer for each entry.
+        is_subclass = base is dict and type(container) is not dict
+        self._copies.append(dict(list(dict.items(container))) if is_subclass else base.copy(container))
         return self._copies[-1]
 
     def is_unchanged(self) -> bool:
