@@ -28,7 +28,7 @@ import torch
 from checked_calls import COLLECTIVES
 from fabricore import Fabric
 from fabricore.collectives.world import World
-from fabricore.errors import CollectiveTimeoutError, DesyncError, RankDiedError
+from fabricore.errors import CollectiveTimeoutError, DesyncError, DivergenceError, RankDiedError
 from fabricore.launch.forkserver.client import idle_server_pid
 from fabricore.testing import assert_no_leaks
 from read_errors import failing_reads
@@ -186,9 +186,7 @@ def survive_kills(strategy, kills, faults):
 
 
 def train_by_steps(fabric, folder, last, kill=None):
-    """`kill` is a rank, and how long after its start it dies. Returns the weights after step `last`."""
-    if kill and fabric.global_rank == kill[0]:
-        threading.Timer(kill[1], os.kill, (os.getpid(), signal.SIGKILL)).start()
+    """`kill` is a rank, and how long after the start of its restore it dies. Returns the weights after step `last`."""
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True)
     fabric.seed_everything(0)
@@ -196,6 +194,8 @@ def train_by_steps(fabric, folder, last, kill=None):
     model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
     loader = fabric.setup_dataloaders(torch.utils.data.DataLoader(torch.randn(101, 8), 3, shuffle=True))
     state, checkpoints = {"model": model, "optimizer": optimizer, "loader": loader}, fabric.checkpoints(folder, keep=2)
+    if kill and fabric.global_rank == kill[0]:
+        threading.Timer(kill[1], os.kill, (os.getpid(), signal.SIGKILL)).start()
     done = checkpoints.restore(state) or 0
     while True:
         for step in fabric.steps(loader, 5):
@@ -214,9 +214,10 @@ def survive_resizes(kills, faults):
     draw, size = random.Random(0), 1
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        # The fork server learns what to import ahead only from ranks that end well.
+        Fabric(accelerator="cpu", strategy="ddp", devices=1).launch(train_by_steps, folder / "other", 1)
         for kills_left in range(kills, -1, -1):
             size = draw.choice([other for other in (1, 2, 3, 4) if other != size])
-            os.environ["FABRICORE_TRANSPORT"] = draw.choice(["shm", "torch"])
             fabric, last = (
                 Fabric(accelerator="cpu", strategy="ddp", devices=size, timeout=HANG),
                 newest_step(folder) + 20,
@@ -225,9 +226,12 @@ def survive_resizes(kills, faults):
                 result = fabric.launch(train_by_steps, folder / "checkpoints", last)
                 break
             with contextlib.suppress(RankDiedError):
-                fabric.launch(train_by_steps, folder / "checkpoints", None, (draw.randrange(size), draw.uniform(0, 1)))
+                fabric.launch(
+                    train_by_steps, folder / "checkpoints", None, (draw.randrange(size), draw.uniform(0, 0.7))
+                )
         unbroken = Fabric(accelerator="cpu", strategy="ddp", devices=1).launch(train_by_steps, folder / "other", last)
     faults["wrong values"] += not all(map(torch.equal, result.values(), unbroken.values()))
+    faults["runs that lost a checkpoint"] += last < 20 + kills
     print(f"steps: {kills} kills in {last} steps, each followed by another number of ranks")
 
 
@@ -266,6 +270,10 @@ def survive_failed_runs(runs, faults):
                     ranks.run(train_until_disturbed, seed, os.getpid())
                 except (KeyError, KeyboardInterrupt, DesyncError):
                     pass
+                except DivergenceError:
+                    # The last failure came when only some ranks had stepped their shards, and this run is refused.
+                    faults["wrong errors"] += strategy != "fsdp"
+                    ranks.run(set_up_training)
                 except Exception as error:
                     faults["wrong errors"] += 1
                     print(f"run {seed} of {strategy} on {transport}: {error!r}")

@@ -33,7 +33,11 @@ def realign(group: ReplicaGroup) -> None:
     # A module or optimizer may have been set up or collected on some ranks only.
     owners = {owner.key: owner for owner in registry.owners}
     steps = {key: group.progress[owner].steps if owner in group.progress else 0 for key, owner in owners.items()}
-    counts, by_member = zip(*communicator.all_gather_object(_CALL, (registry.count, steps)), strict=True)
+    unfinished = {owner.key for owner, progress in group.progress.items() if progress.is_stepping}
+    said = communicator.all_gather_object(_CALL, (registry.count, steps, unfinished))
+    counts, by_member, all_unfinished = zip(*said, strict=True)
+    for progress in group.progress.values():
+        progress.is_stepping = False
     registry.count = max(counts)
     group.restart_samples()
     for key in sorted(set(steps).intersection(*by_member)):
@@ -41,17 +45,21 @@ def realign(group: ReplicaGroup) -> None:
         if owner.is_module and averager is not None:
             owner.buffers_are_due = owner.shares_buffers
             averager.share_buffers(owner)
-        elif len(set(taken)) > 1 and group.compares:
-            _finish_step(group, owner, max(taken), root=taken.index(max(taken)))
+        elif group.compares and (len(set(taken)) > 1 or any(key in theirs for theirs in all_unfinished)):
+            # An interrupt may have stopped every rank at another parameter of one step.
+            _finish_step(group, owner, max(taken), root=taken.index(max(taken)), are_level=len(set(taken)) == 1)
 
 
-def _finish_step(group: ReplicaGroup, owner: Owner, steps: int, root: int) -> None:
-    """Give all the weights and the state of a rank that has taken the step."""
+def _finish_step(group: ReplicaGroup, owner: Owner, steps: int, root: int, are_level: bool) -> None:
+    """Give all the weights and the state of a rank that has got furthest. `are_level` if none has finished the step."""
     communicator, optimizer, progress = group.communicator, owner.ref(), group.progress_of(owner)
     assert isinstance(optimizer, Optimizer)
     progress.steps = steps
     parameters = parameters_of(optimizer)
     if any(map(is_sharded, parameters)) or hasattr(optimizer, "consolidate_state_dict"):
+        if are_level:
+            # Each part has one owner, so this is what an interrupt leaves in one process.
+            return
         # No other rank has the missing part.
         progress.problem = (
             f"A failure came when only some ranks had taken step {steps} of {owner.label}, so their shards do not fit "
@@ -66,8 +74,8 @@ def _finish_step(group: ReplicaGroup, owner: Owner, steps: int, root: int) -> No
     optimizer.state.update({parameter: state for parameter, state in zip(shared, states, strict=True) if state})
     if communicator.group_rank == 0:
         log.warning(
-            "The failure came when only some ranks had stepped %s. All now have the weights and optimizer state of "
-            "rank %d. If a scheduler has fallen behind, the first step with another setting raises.",
+            "The failure came before all ranks had finished a step of %s. All now have the weights and optimizer state "
+            "of rank %d. If a scheduler has fallen behind, the first step with another setting raises.",
             owner.label,
             communicator.ranks[root],
         )

@@ -57,6 +57,7 @@ class _Progress:
         self.call = Call("optimizer.step", owner.label, _EVERY_STEP, f"{_EVERY_STEP} Otherwise: {UNEVEN_DATA}")
         self.sampler = drift.Sampler()
         self.steps = 0
+        self.is_stepping = False
         # Why it may not step, after a failure.
         self.problem: str | None = None
 
@@ -175,6 +176,7 @@ class ReplicaGroup:
     def after_step(self, optimizer: Optimizer) -> None:
         if (owner := self.registry.owner_of(optimizer)) is not None and owner in self.progress:
             self.progress[owner].steps += 1
+            self.progress[owner].is_stepping = False
             owner.exchanges_seen = {unit.key: unit.exchanges for unit in owner.units}
 
     @torch_compat.no_compile
@@ -195,6 +197,7 @@ class ReplicaGroup:
             self._check(optimizer, owner, modules, progress)
         else:
             self.settle(owner)
+        progress.is_stepping = True
         args, kwargs = arguments
         if callable(closure := args[0] if args else kwargs.get("closure")) and self.averager is not None:
             closure = functools.partial(self._call_closure, closure, optimizer, owner)

@@ -350,6 +350,24 @@ def test_ranks_that_a_failure_has_parted_do_not_train_on(strategy, tmp_path):
         ranks.run(step)
 
 
+def test_a_step_that_every_rank_has_left_at_another_parameter():
+    class Interrupted(torch.optim.SGD):
+        def step(self, last):
+            for parameter in self.param_groups[0]["params"][:last]:
+                parameter.data -= parameter.grad
+            raise KeyError("in the step")
+
+    def step(fabric):
+        model, optimizer = fabric.local.both = set_up(fabric, lambda model: Interrupted(model.parameters()))
+        fabric.backward(model.loss(*rows(fabric)))
+        optimizer.step(1 + fabric.global_rank)
+
+    with cpu_fabric().start() as ranks:
+        with pytest.raises(KeyError):
+            ranks.run(step)
+        assert_same_bits(*ranks.run_all(lambda fabric: weights(fabric.local.both[0])))
+
+
 class Norms(nn.Sequential):
     def __init__(self):
         torch.manual_seed(0)
