@@ -7,6 +7,7 @@ thread, so file work runs on another, and torch is given files that remember the
 
 import errno
 import io
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -55,17 +56,20 @@ def shielded(work: Callable[[], T]) -> T:
     if torch.cuda.is_initialized():
         # The other thread copies on another stream.
         torch.cuda.current_stream().synchronize()
-    worker = _Worker(work)
+    worker, handled = _Worker(work), sys.exc_info()[1]
     try:
         worker.start()
         worker.join()
-    except BaseException:
+    except BaseException as error:
         # The worker sets its flag before it reads ours, so it is either seen here or does nothing.
         worker.is_cancelled = True
         # After an interrupt, `join` may take the thread for ended.
         while worker.has_begun and not worker.has_ended:
             time.sleep(0.001)
         worker.errors.clear()
+        # An interrupt in the wait inside `start` can make that release a lock which it does not hold.
+        if type(error) is RuntimeError and (interrupt := error.__context__) is not None and interrupt is not handled:
+            raise interrupt from None
         raise
     if worker.errors:
         raise worker.errors.pop()

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import signal
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from fabricore import Fabric
+from fabricore.checkpoint import shield
 from fabricore.checkpoint.sharded import consolidate
 from fabricore.errors import FabricoreError
 from fabricore.launch.signals import Terminated
@@ -149,6 +151,21 @@ def test_two_jobs_that_save_to_one_path_leave_a_whole_checkpoint(tmp_path, has_l
         assert content["model"]["1.bias"].unique().tolist() == [content["value"]]
     cpu_fabric(2, "fsdp").launch(lambda fabric: fabric.save(path, {"model": fabric.setup(layers())}))
     assert not has_locks or len(list(path.rglob("*"))) == 5
+
+
+def test_an_interrupt_in_the_start_of_the_file_thread_stays_what_it_is(monkeypatch):
+    def interrupt(*_):
+        raise Terminated
+
+    def start(_):
+        # This is where `Thread.start` waits, at the one instant when that does not hold its lock.
+        event = threading.Event()
+        event._cond._acquire_restore = interrupt
+        event.wait(0)
+
+    monkeypatch.setattr(shield._Worker, "start", start)
+    with pytest.raises(Terminated):
+        shield.shielded(list)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
