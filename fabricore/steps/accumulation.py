@@ -13,9 +13,10 @@ from fabricore.control.fingerprint import Call
 from fabricore.errors import UsageError
 from fabricore.steps.ordered import OrderedSum
 from fabricore.steps.scaled import ScaledSum, add_gradients, take_gradients
-from fabricore.steps.weights import Weight, as_weight, nodes_of, ratio
+from fabricore.steps.weights import Weight, as_weight, ratio
 from fabricore.training.averaging.averager import Averager
 from fabricore.training.dtensor import is_sharded
+from fabricore.training.graph import leaves_of
 from fabricore.training.optimizer import parameters_of
 from fabricore.training.precision import Precision
 
@@ -92,7 +93,7 @@ class Accumulation:
         if term == self._terms:
             self._terms += 1
             # The loss may also depend on tensors that nothing set up has.
-            leaves = [node.variable for node in nodes_of(loss) if hasattr(node, "variable")]
+            leaves = leaves_of(loss)
             self._earlier |= take_gradients(leaf for leaf in leaves if leaf not in self._parameters)
             self._parameters.update(dict.fromkeys(leaves))
         self._losses.append(_Loss(term, number, weight, loss.detach()))

@@ -10,6 +10,7 @@ from torch import Tensor
 from fabricore._utils import torch_compat
 from fabricore.collectives.communicator import Communicator
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
+from fabricore.training.graph import nodes_of
 
 # A number, or a tensor without dimensions on an accelerator.
 Weight = float | Tensor
@@ -69,20 +70,6 @@ def zero_if_weightless(loss: Tensor, weight: Weight) -> list[Any]:
 
 def _zeros(gradients: Any, _: Any) -> Any:
     return tuple(None if g is None else g * 0 if g.is_sparse else torch.zeros_like(g) for g in gradients)
-
-
-def nodes_of(loss: Tensor, limit: float = math.inf) -> list[Any]:
-    """Those of its graph, the nearest first."""
-    nodes: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-    seen = {None, *nodes}
-    for node in nodes:
-        if len(nodes) >= limit:
-            break
-        for other, _ in node.next_functions:
-            if other not in seen:
-                seen.add(other)
-                nodes.append(other)
-    return nodes
 
 
 def share_among_ranks(communicator: Communicator, weight: Weight, device: torch.device) -> Weight:

@@ -21,6 +21,7 @@ from fabricore.control.fingerprint import UNEVEN_DATA, Call
 from fabricore.errors import UsageError
 from fabricore.training import step_watch
 from fabricore.training.dtensor import is_sharded, local_part
+from fabricore.training.graph import leaves_of
 
 PrecisionName = Literal[
     "32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true", "32", "64", "bf16", "16", 32, 64, 16
@@ -161,7 +162,7 @@ class Precision:
         self._passes += 1
         if self._passes & (self._passes - 1) == 0:
             # A walk of the graph takes as long as a small step, so it is made in passes 1, 2, 4, 8 and so on.
-            self._leaves.update(dict.fromkeys(_leaves_of(loss)))
+            self._leaves.update({leaf: None for leaf in leaves_of(loss) if isinstance(leaf, nn.Parameter)})
             step_watch.watch(self)
         scaled = scaler.scale(loss)
         if leftovers:
@@ -255,16 +256,6 @@ def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
 
 def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
-
-
-def _leaves_of(loss: Tensor) -> list[Tensor]:
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn is not None else []
-    seen = set(nodes)
-    for node in nodes:
-        following = {other for other, _ in node.next_functions if other is not None} - seen
-        nodes += following
-        seen |= following
-    return [node.variable for node in nodes if isinstance(getattr(node, "variable", None), nn.Parameter)]
 
 
 @torch.no_grad()
