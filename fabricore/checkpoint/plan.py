@@ -54,7 +54,7 @@ class LoadPlan:
         self._loads: list[Callable[[], object]] = []
         # As methods, these would make a cycle, which keeps the user's state until the next garbage collection.
         self._refuse, self._warn = functools.partial(_refuse, strict), functools.partial(warn_once_for_job, rank)
-        self._refills = Refills(reader, state, self._refuse, self._warn)
+        self._refills = Refills(reader, state, self._refuse)
         # By the place of each optimizer in the state.
         self._gradients: Any = {}
 
@@ -163,6 +163,7 @@ class LoadPlan:
 
     def _add_per_rank(self, holder: PerRank[Any], saved: Any, path: str) -> None:
         if isinstance(saved, SavedPerRank) and saved["world_size"] < self._world_size:
+            # Every saved part is loaded once, so none is lost or counted twice. A new rank has no past of its own.
             self._warn(
                 f"{path} was saved by {saved['world_size']} rank(s), and now there are {self._world_size}. Each rank "
                 "that was there then gets its own back, and the others keep what they have."

@@ -52,13 +52,10 @@ class Refills:
         reader: The checkpoint.
         state: All that is being loaded.
         refuse: Raises for a problem and its cure, if the load is strict.
-        warn: Warns once for the job.
     """
 
-    def __init__(
-        self, reader: CheckpointReader, state: Any, refuse: Callable[[str, str], None], warn: Callable[[str], None]
-    ) -> None:
-        self._reader, self._state, self._refuse, self._warn = reader, state, refuse, warn
+    def __init__(self, reader: CheckpointReader, state: Any, refuse: Callable[[str, str], None]) -> None:
+        self._reader, self._state, self._refuse = reader, state, refuse
         self._changes: list[Callable[[], object]] = []
         # By the id of each live object that has been met: it, what it is to hold, and what stands in its place.
         self._met: dict[int, tuple[Any, Any, Any]] = {}
@@ -118,19 +115,24 @@ class Refills:
     def _items(self, live: Mapping[Any, Any], saved: Mapping[Any, Any], path: str) -> dict[Any, Any]:
         return {key: self.add(live.get(key), item, f"{path}[{key!r}]", Level.ITEM) for key, item in saved.items()}
 
-    def _misfit(self, path: str, live: object, saved: object) -> None:
+    def _misfit(self, path: str, live: object, saved: object, is_trainable: bool = False) -> None:
         problem = f"{path} cannot be filled: it is {live}, and {saved} in the checkpoint {self._reader.location}."
+        if is_trainable:
+            # Also without `strict`, as torch refuses a module's weight of another shape.
+            raise ValueError(
+                f"{problem} If it were replaced, an optimizer would go on training the old one. Give it the saved "
+                "shape or leave it out of the state. To get the saved value, put None in its place."
+            )
         self._refuse(problem, "Give it the saved size, or put None in its place. To replace it")
 
     def _of_tensor(self, live: Tensor, saved: Any, path: str, level: Level) -> Callable[[], object] | None:
         is_tensor, is_trainable = isinstance(saved, Tensor | LazyTensor), isinstance(live, Trainable)
         fits = is_tensor and tuple(saved.shape) == live.shape
         if not fits and (is_trainable or (is_tensor and level is Level.ENTRY and live.numel())):
-            self._misfit(path, tuple(live.shape), tuple(saved.shape) if is_tensor else f"a {type(saved).__name__}")
-            if is_trainable:
-                self._warn(f"{path} does not fit, so it is replaced. An optimizer that holds it has the old one.")
+            there = tuple(saved.shape) if is_tensor else f"a {type(saved).__name__}"
+            self._misfit(path, tuple(live.shape), there, is_trainable)
         is_dense = isinstance(saved, LazyTensor) or tensor_error(saved) is None
-        if not (fits if is_trainable else is_dense and self._claim(live, level)):
+        if not (is_trainable or (is_dense and self._claim(live, level))):
             return None
         if fits and (is_trainable or live.dtype == saved.dtype):
             target = live.detach()

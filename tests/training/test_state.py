@@ -106,10 +106,22 @@ def test_a_lone_parameter_loads_in_place(tmp_path, make):
     first, second = fresh["opt"].param_groups[0]["params"]
     assert first is fresh["first"] and second is fresh["more"]["second"]
     assert (first.item(), second.tolist(), fresh["more"]["n"]) == (5, [5, 5], 5)
-    with pytest.raises(ValueError, match=r"state\['first'\] cannot be filled: it is \(3,\), and \(\)"):
-        fabric.load(tmp_path / "last", {"first": make(torch.zeros(3))})
-    with pytest.warns(UserWarning, match="it is replaced"):
-        fabric.load(tmp_path / "last", {"first": make(torch.zeros(3))}, strict=False)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("make", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_parameter_that_does_not_fit_is_never_taken_from_its_optimizer(tmp_path, make, strict):
+    fabric, weight = cpu_fabric(1, "auto"), make(torch.zeros(3))
+    for wrap in (lambda value: value, lambda value: [value], lambda value: {"inner": value}, PerRank):
+        for saved, shown in [(torch.ones(2), r"\(2,\)"), (None, "a NoneType")]:
+            fabric.save(tmp_path / "last", {"step": 5, "weight": wrap(saved)})
+            state = {"step": 0, "weight": wrap(weight)}
+            with pytest.raises(ValueError, match=rf"'weight'.* it is \(3,\), and {shown} .*optimizer.*put None"):
+                fabric.load(tmp_path / "last", state, strict=strict)
+            assert state["step"] == 0 and weight.tolist() == [0, 0, 0]
+    fabric.save(tmp_path / "last", {"weight": make(torch.ones(2))})
+    fabric.load(tmp_path / "last", state := {"weight": None}, strict=strict)
+    assert state["weight"].tolist() == [1, 1]
 
 
 def test_loading_nothing_warns(tmp_path):

@@ -170,6 +170,7 @@ class RemotePath(StoragePath):
 
     @contextlib.contextmanager
     def rewriting(self, access: Access | None = None) -> Iterator[IO[bytes]]:
+        """An upload ends when its file is closed, so the draft moves after that. A local one moves while it is open."""
         draft = self.new_draft()
         try:
             with draft.creating(access or (self.access() if self.is_file() else None)) as file:
