@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fabricore._utils import accelerator
+from fabricore._utils.env import variables_set
 from fabricore._utils.stack import warning_arbiters
 from fabricore.checkpoint.saver import Hooks, Saver
 from fabricore.collectives import Collective, SingleDeviceCollective, TorchCollective, groups
@@ -169,7 +170,8 @@ class RankContext:
         if is_new:
             accelerator.is_unused = device.type == "cpu"
             cluster.check_rank_zero_is_reachable(environment, settings.num_nodes, settings.timeout)
-        collective.setup(environment.address, environment.port, **options)
+        with variables_set(cluster.variables_for_serving(environment, settings.num_nodes)):
+            collective.setup(environment.address, environment.port, **options)
         self._made_the_world = is_new
         if is_new:
             os.environ[RANK_PROCESS] = str(os.getpid())

@@ -21,6 +21,7 @@ from fabricore.errors import CollectiveTimeoutError, FabricoreError
 LAUNCHER_STORE = "FABRICORE_STORE"
 DEFAULT_PREFIX = "fabricore"  # Keeps our keys apart from torch's in a store that is shared with it.
 
+_EVERY_INTERFACE = "0.0.0.0"
 _FIRST_RETRY_SECONDS = 0.002  # Ranks that start together find the server within milliseconds.
 _LONGEST_RETRY_SECONDS = 0.25  # Node 0 may be started minutes after the others.
 _CONNECT_SECONDS = 5.0  # For one attempt. A host that is still booting may not answer at all.
@@ -38,9 +39,14 @@ class StoreConnection:
     # An idle socket to the server, which becomes readable when the server goes away. Polling it is silent, whereas a
     # call to a store that is gone prints a C++ stack.
     sentinel: socket.socket | None = None
-    # MASTER_ADDR, if the store was reached through it.
-    address: str | None = None
     signer: Signer = field(default_factory=Signer)
+
+    def server_address(self) -> str | None:
+        """The number by which this process has reached the server over the network, if it has."""
+        with contextlib.suppress(OSError):
+            if self.sentinel is not None and not is_loopback(address := self.sentinel.getpeername()[0]):
+                return str(address)
+        return None
 
     def is_open(self) -> bool:
         """Whether the server is still there, as far as this process can tell without calling it."""
@@ -62,6 +68,15 @@ def is_loopback(address: str) -> bool:
         return ipaddress.ip_address(address).is_loopback
     except ValueError:
         return address == "localhost"
+
+
+def address_for_nodes(address: str) -> str:
+    """Where rank 0 serves the store of several nodes.
+
+    As in torch, it may call itself `localhost` while the others have its real address. A loopback address in numbers
+    keeps the store off the network, and is how to try several nodes on one machine.
+    """
+    return _EVERY_INTERFACE if address == "localhost" else address
 
 
 def listen(address: str, port: int) -> socket.socket:
@@ -104,9 +119,7 @@ def connect(address: str, port: int, rank: int, timeout: float) -> StoreConnecti
     launcher_port, _, prefix = (read_variable(LAUNCHER_STORE) or "").partition(":")
     if launcher_port == str(port):
         if is_loopback(address):
-            return StoreConnection(
-                dist.PrefixStore(prefix, client(address, port, timeout)), supervised=True, address=address
-            )
+            return StoreConnection(dist.PrefixStore(prefix, client(address, port, timeout)), supervised=True)
         # The launcher on another host may end before this rank does.
         return replace(_watched_client(address, port, timeout, prefix), supervised=True)
     if rank != 0 or read_variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
@@ -119,7 +132,7 @@ def connect(address: str, port: int, rank: int, timeout: float) -> StoreConnecti
             server = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, multi_tenant=True)
         except RuntimeError:
             raise busy from None
-    return StoreConnection(dist.PrefixStore(DEFAULT_PREFIX, server), serves=True, address=address)
+    return StoreConnection(dist.PrefixStore(DEFAULT_PREFIX, server), serves=True)
 
 
 def _watched_client(address: str, port: int, timeout: float, prefix: str) -> StoreConnection:
@@ -129,7 +142,7 @@ def _watched_client(address: str, port: int, timeout: float, prefix: str) -> Sto
     except BaseException:
         sentinel.close()
         raise
-    return StoreConnection(store, sentinel=sentinel, address=address)
+    return StoreConnection(store, sentinel=sentinel)
 
 
 def adopt(store: dist.Store, timeout: float) -> StoreConnection:
@@ -165,7 +178,8 @@ def await_server(address: str, port: int, timeout: float, deadline: float | None
             problem = "nothing listens there"
     raise CollectiveTimeoutError(
         f"rank 0 (node 0) did not answer at {address}:{port} within {timeout:g} s: {problem}. "
-        "Check that it was started, and that MASTER_ADDR and MASTER_PORT are the same everywhere.",
+        "Check that it was started, and that MASTER_ADDR and MASTER_PORT are the same everywhere. If it calls itself "
+        "localhost, it answers other hosts only when it knows of them, from `num_nodes` or LOCAL_WORLD_SIZE.",
         [0],
     )
 

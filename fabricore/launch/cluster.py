@@ -15,7 +15,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from fabricore._utils.env import read_choice, read_integer, read_variable
-from fabricore.control.store import LAUNCHER_STORE, await_server, is_loopback
+from fabricore.control.store import LAUNCHER_STORE, address_for_nodes, await_server, is_loopback
 from fabricore.errors import CollectiveTimeoutError, UsageError
 from fabricore.launch.config import ClusterEnvironment
 from fabricore.launch.forkserver.messages import peer_pid
@@ -26,6 +26,8 @@ _FIRST_JOB_PORT = 20000  # Ports that are derived from a job's id start here.
 _JOB_PORT_COUNT = 9000  # They end below torch's defaults, and below the range that the kernel hands out.
 # SLURM gives the batch script and the shell of `salloc` step numbers from here up.
 _FIRST_PSEUDO_STEP = 0xFFFFFFF0
+# These have connected the nodes through MASTER_ADDR before they start any rank.
+_SERVING_LAUNCHERS = ("fabricore", "torchrun")
 
 
 class _Variables:
@@ -318,6 +320,13 @@ def check_node_may_be_alone() -> None:
         )
 
 
+def variables_for_serving(environment: ClusterEnvironment, num_nodes: int) -> dict[str, str]:
+    """What rank 0 of several nodes sets while it opens their store."""
+    if environment.rank == 0 and num_nodes > 1 and environment.launcher not in _SERVING_LAUNCHERS:
+        return {"MASTER_ADDR": address_for_nodes(environment.address)} if environment.address else {}
+    return {}
+
+
 def check_rank_zero_is_reachable(environment: ClusterEnvironment, num_nodes: int, timeout: float) -> None:
     """In a world of several nodes, raise soon if MASTER_ADDR is a loopback address and rank 0 is not on this machine.
 
@@ -326,8 +335,7 @@ def check_rank_zero_is_reachable(environment: ClusterEnvironment, num_nodes: int
     address, port, launcher = environment.address or "", environment.port, environment.launcher
     # With plain variables the ranks may be started by hand, one by one, and 127.0.0.1 is how to ask for the time.
     is_suspect = is_loopback(address) if launcher in ("Open MPI", "MPICH", "SLURM") else address == "localhost"
-    # These two launchers have already connected the nodes through that address.
-    if is_suspect and port and num_nodes > 1 and environment.rank != 0 and launcher not in ("fabricore", "torchrun"):
+    if is_suspect and port and num_nodes > 1 and environment.rank != 0 and launcher not in _SERVING_LAUNCHERS:
         try:
             await_server(address, port, min(timeout, LOOPBACK_MEETING_SECONDS)).close()
         except CollectiveTimeoutError as error:

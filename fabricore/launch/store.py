@@ -24,7 +24,15 @@ from fabricore.control.key_file import new_secret
 from fabricore.control.monitor import Monitor
 from fabricore.control.network import loopback_interfaces
 from fabricore.control.signing import SECRET, Signer
-from fabricore.control.store import LAUNCHER_STORE, StoreConnection, await_server, client, listen, serve
+from fabricore.control.store import (
+    LAUNCHER_STORE,
+    StoreConnection,
+    address_for_nodes,
+    await_server,
+    client,
+    listen,
+    serve,
+)
 from fabricore.control.watchdog import NOTICE_AFTER, log
 from fabricore.errors import CollectiveTimeoutError, FabricoreError, UsageError
 from fabricore.launch.config import LaunchConfig
@@ -137,7 +145,7 @@ def open_launch_store(config: LaunchConfig) -> Iterator[LaunchStore]:
         else:
             address, prefix = (read_variable("MASTER_ADDR") or "").strip("[]"), _NODES_PREFIX
             if config.node_rank == 0:
-                stack.callback(StoreConnection(_serve_nodes(config, address, port)).close)
+                stack.callback(StoreConnection(_serve_nodes(config, address_for_nodes(address), port)).close)
             join = _join_nodes_on_localhost if address == "localhost" else _join_nodes
             connection = join(config, address, port)
         stack.callback(connection.close)
@@ -197,7 +205,7 @@ def _join_nodes(config: LaunchConfig, address: str, port: int) -> StoreConnectio
         with contextlib.ExitStack() as stack, contextlib.suppress(dist.DistNetworkError):
             stack.enter_context(sentinel)
             store = dist.PrefixStore(_NODES_PREFIX, client(address, port, config.timeout))
-            connection = StoreConnection(store, supervised=True, sentinel=sentinel, address=address)
+            connection = StoreConnection(store, supervised=True, sentinel=sentinel)
             stack.callback(connection.close)
             if _wait_for_nodes(config, me, connection, deadline):
                 stack.pop_all()

@@ -16,7 +16,7 @@ from fabricore._utils.timeouts import DEFAULT_TIMEOUT
 from fabricore.control.key_file import new_secret
 from fabricore.control.network import loopback_interfaces
 from fabricore.control.signing import SECRET
-from fabricore.control.store import listen, serve
+from fabricore.control.store import address_for_nodes, listen, serve
 from fabricore.launch.elastic import ElasticNode
 from fabricore.launch.forkserver.reaper import own_children
 from fabricore.launch.inherit.process import threads_per_rank
@@ -59,7 +59,8 @@ def _run_on_fixed_nodes(arguments: list[str], num_nodes: int, node_rank: int, ad
     server = None
     if node_rank == 0:
         # torchrun's own store would listen on every interface. It shares one that this process has on its port.
-        server = serve(listen(address, port), address, DEFAULT_TIMEOUT)
+        own = address_for_nodes(address) if num_nodes > 1 else address
+        server = serve(listen(own, port), own, DEFAULT_TIMEOUT)
         port = server.port
     host = f"[{address}]" if ":" in address else address
     # This is torchrun's static rendezvous. The dynamic one keeps a pickle in the store, which it does not sign.

@@ -31,22 +31,26 @@ class PeerInfo(NamedTuple):
     process: Process
     wants_shared_memory: bool
     object_limit: int
+    store_address: str | None
 
 
 class Topology:
     """Where the members of a group are, and the settings that they agree on. All members make one together."""
 
     def __init__(self, rendezvous: Rendezvous, me: Process) -> None:
-        mine = PeerInfo(me, segment.AVAILABLE and wants_shared_memory(), object_limit())
+        store_address = rendezvous.connection.server_address()
+        mine = PeerInfo(me, segment.AVAILABLE and wants_shared_memory(), object_limit(), store_address)
         peers: list[PeerInfo] = rendezvous.all_gather("peer", mine)
         self.group_id = rendezvous.group_id
         # By global rank.
         self.processes = {rank: peer.process for rank, peer in zip(rendezvous.ranks, peers, strict=True)}
         self.object_limit = min(peer.object_limit for peer in peers)
         self.ranks_on_this_host = sum(peer.process.network == me.network for peer in peers)
+        # The store's own host may know it only by a loopback address. The other hosts tell which one they have reached.
+        store_address = store_address or next((peer.store_address for peer in peers if peer.store_address), None)
         # The variables that point gloo and NCCL at the right network interface.
         is_one_host = self.ranks_on_this_host == len(peers)
-        self.interfaces = loopback_interfaces() if is_one_host else interfaces_toward(rendezvous.connection.address)
+        self.interfaces = loopback_interfaces() if is_one_host else interfaces_toward(store_address)
         # Set by `open_transport` if the members could have shared memory, but there was no room for it.
         self.shm_was_full = False
         # What this member's transport has put in the store, to be deleted when it leaves the group.
@@ -58,7 +62,7 @@ class Topology:
         )
         # The group ranks on each host. A member that cannot share memory counts as a host of its own.
         hosts: dict[object, list[int]] = {}
-        for member, (process, wants_shared, _) in enumerate(peers):
+        for member, (process, wants_shared, *_) in enumerate(peers):
             place = (process.network, process.pid_namespace) if wants_shared and process.pid_namespace else member
             hosts.setdefault(place, []).append(member)
         self._hosts = list(hosts.values())

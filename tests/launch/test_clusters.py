@@ -388,6 +388,22 @@ def test_a_clean_run_on_two_hosts_prints_no_stack_of_the_store(hosts, tmp_path, 
             assert node.returncode == 0 and "frame #" not in errors, errors
 
 
+@pytest.mark.parametrize("form", ["NODE_RANK", "RANK", "run"])
+@pytest.mark.slow_unless("NODE_RANK")
+def test_rank_0_alone_may_call_itself_localhost(hosts, form):
+    port, command = 29500, job("healthy", num_nodes=2, devices=1, timeout=60)
+
+    def start(node, address):
+        if form == "run":
+            flags = ["--accelerator=cpu", "--devices=1", "--num-nodes=2", f"--node-rank={node}"]
+            run = [sys.executable, "-m", "fabricore", "run", *flags, f"--main-address={address}", f"--main-port={port}"]
+            return started(*hosts[node], *run, *command[1:])
+        return started(*hosts[node], *command, env=rendezvous(port, address, WORLD_SIZE=2, **{form: node}))
+
+    with start(1, "192.0.2.1") as other, start(0, "localhost") as first:
+        assert outcomes(first, other)["healthy"] == [[[rank, 0, rank, "torch", 2] for rank in range(2)]] * 2
+
+
 @pytest.mark.slow
 def test_a_slow_link_is_waited_for(hosts):
     program("tc")
