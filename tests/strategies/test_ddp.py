@@ -1,9 +1,14 @@
+import os
+import signal
+
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-from fabricore.errors import DesyncError
+from fabricore.errors import DesyncError, RankDiedError
 from fabricore.strategies import DDPStrategy
+from fabricore.training.averaging.buckets import Bucket
 from recipes import (
     assert_same_bits,
     batch,
@@ -177,3 +182,28 @@ def test_the_comm_hook_is_the_users(fabric):
     model = fabric.setup(nn.Linear(1, 1))
     fabric.backward(model(torch.ones(1)).sum())
     assert model.bias.grad == 0.5
+
+
+@pytest.mark.parametrize("hook", [None, default_hooks.allreduce_hook], ids=["plain", "comm hook"])
+def test_a_death_during_the_sum_between_hosts_is_named_in_the_backward_pass(monkeypatch, tmp_path, hook):
+    class Hooked(DDPStrategy):
+        def setup_module(self, module):
+            replicated = super().setup_module(module)
+            replicated.register_comm_hook(None, hook)
+            return replicated
+
+    def job(fabric):
+        model = fabric.setup(nn.Linear(3, 1))
+        if fabric.global_rank == 1:
+            # This comes after the ranks have agreed on the pass, so the other one is left in gloo's own sum.
+            Bucket.start = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            fabric.backward(model(torch.ones(3)).sum())
+        except Exception as error:
+            (tmp_path / "seen").write_text(f"{type(error).__name__}: {error}")
+            raise
+
+    monkeypatch.setenv("FABRICORE_TRANSPORT", "torch")
+    with pytest.raises(RankDiedError, match="rank 1"):
+        cpu_fabric(2, strategy=Hooked() if hook else "ddp").launch(job)
+    assert (tmp_path / "seen").read_text().startswith("RankDiedError: rank 1")

@@ -125,7 +125,7 @@ class Bucket:
             self._wait = network.start(self.call, self._sent, share, is_early)
         else:
             future = options.hook[0](options.hook[1], self)
-            self._wait = lambda: self._take_result(future.wait())
+            self._wait = lambda: self._take_result(network.wait_for(self.call, future))
 
     def _take_result(self, result: Any) -> None:
         result, flat = result[0] if isinstance(result, list) else result, self._allocate()
@@ -220,15 +220,17 @@ class Network:
             group: Any = self._collective.group
             # A group of our own backend would check the call again.
             work = getattr(group, "unchecked", group).allreduce([tensor])
-            return lambda: self._wait_for(call, work)
-        if is_early:
+            return lambda: self.wait_for(call, work)
+        # A device's tensor is copied on this thread, whose stream has the kernels that fill it.
+        if is_early and tensor.is_cpu:
             return communicator.submit(lambda: communicator.all_reduce(call, tensor, "sum")).wait
         communicator.all_reduce(call, tensor, "sum")
         return None
 
-    def _wait_for(self, call: Call, work: Any) -> None:
+    def wait_for(self, call: Call, work: Any) -> Any:
+        """The result of one of torch's works or futures."""
         try:
-            work.wait()
+            return work.wait()
         except RuntimeError:
             # gloo only says that a connection has closed. A checked call names the rank and what became of it.
             self.communicator.barrier(call)
