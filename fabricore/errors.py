@@ -12,6 +12,7 @@ __all__ = [
     "RankDiedError",
     "RemoteError",
     "SerializationError",
+    "UsageError",
 ]
 
 
@@ -57,7 +58,7 @@ class DesyncError(FabricoreError):
 
 
 class DivergenceError(FabricoreError):
-    """`Fabric.check_replicas` has found a value that differs between replicas. The group stays usable.
+    """A step, a save or `Fabric.check_replicas` has found that the replicas differ. The group stays usable.
 
     Attributes:
         ranks: The global ranks that differ from the majority, ascending. Empty if there is no majority.

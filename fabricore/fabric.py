@@ -1230,7 +1230,8 @@ class Fabric:
         Raises:
             FileNotFoundError: If there is no checkpoint.
             KeyError: If `strict` is set and a key is missing.
-            ValueError: If `strict` is set and a value does not fit, or differed by rank at another world size.
+            ValueError: If a parameter does not fit. With `strict`, also if another value does not, or differed by rank
+                at another world size.
             pickle.UnpicklingError: If the file holds objects that need `weights_only=False`.
             FabricoreError: If the file is damaged, or is from a newer fabricore. Nothing has been loaded then.
 

@@ -14,7 +14,9 @@ RankStates = duck_type(
 
 
 class PerRank(Generic[T]):
-    """Marks an entry of a checkpoint's state as each rank's own. Without it, all ranks would load that of rank 0.
+    """Marks an entry of a checkpoint's state as each rank's own, even while the ranks agree.
+
+    On more ranks than saved it, the new ones keep what they have.
 
     Args:
         obj: Anything that the state may hold, or a random generator of Python, NumPy or torch. It is loaded in place
