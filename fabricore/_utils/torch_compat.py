@@ -134,6 +134,20 @@ def make_backend(name: str, store: dist.Store, rank: int, size: int, timeout: ti
     return plugin.creator_fn(options, None)
 
 
+def enclosing_p2p_batch() -> tuple[list[dist.P2POp], list[dist.Work]] | None:
+    """From a group's `send` or `recv`: the operations of the `batch_isend_irecv` that calls it, and its works so far.
+
+    Some versions of torch start the operations one by one if the group is a subclass, and do not tell it of the batch.
+    Replacing that function would change it for the whole process, and miss those who have imported it by name.
+    """
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_globals is vars(dist.distributed_c10d):
+        if frame.f_code.co_name == "batch_isend_irecv" and "reqs" in frame.f_locals:
+            return frame.f_locals["p2p_op_list"], frame.f_locals["reqs"]
+        frame = frame.f_back
+    return None
+
+
 def set_backends(group: dist.ProcessGroup, backends: dict[str, Any]) -> None:
     """Give a bare group a gloo backend for `"cpu"`, and others by their type of device."""
     types = dist.ProcessGroup.BackendType
@@ -188,6 +202,17 @@ def nccl_calls_so_far(group: dist.ProcessGroup) -> int | None:
     backend: Any = group._get_backend(torch.device("cuda")) if torch.device("cuda") in group._device_types else None
     is_nccl = isinstance(backend, getattr(dist, "ProcessGroupNCCL", ()))
     return int(backend._get_sequence_number_for_group()) if is_nccl else None
+
+
+def nccl_collectives() -> list[tuple[int, bool]]:
+    """The ids of the latest ones, oldest first, each with whether it has ended on the device. This never waits.
+
+    The list is empty if torch's flight recorder is off, as it is by default in torch 2.6.
+    """
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
+    entries = pickle.loads(dump(True, False, False)).get("entries", ()) if dump else ()
+    # The sends and receives of a batch have no event of their own. They are retired with the batch.
+    return [(entry["record_id"], entry["retired"] or entry["state"] == "completed") for entry in entries]
 
 
 def groups_made() -> int:
@@ -302,6 +327,49 @@ def compiler_stance() -> str:
     """What `torch.compiler.set_stance` was given, which has no getter."""
     stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
     return "default" if stance is None else str(stance.stance)
+
+
+def code_before_compiling(code: Any) -> Any:
+    """The code that `torch.compile` has rewritten into this one. Any other is returned as it is."""
+    originals = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", {})
+    return originals.get(code, code)
+
+
+def _global_hook_tables() -> list[tuple[Any, dict[int, Any]]]:
+    """Each with the function that adds to it."""
+    layers, steps = sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"]
+    backward = "full_backward" if layers._global_is_full_backward_hook else "backward"
+    return [
+        (layers.register_module_buffer_registration_hook, layers._global_buffer_registration_hooks),
+        (layers.register_module_module_registration_hook, layers._global_module_registration_hooks),
+        (layers.register_module_parameter_registration_hook, layers._global_parameter_registration_hooks),
+        (layers.register_module_forward_pre_hook, layers._global_forward_pre_hooks),
+        (layers.register_module_forward_hook, layers._global_forward_hooks),
+        (layers.register_module_full_backward_pre_hook, layers._global_backward_pre_hooks),
+        (getattr(layers, f"register_module_{backward}_hook"), layers._global_backward_hooks),
+        (steps.register_optimizer_step_pre_hook, steps._global_optimizer_pre_hooks),
+        (steps.register_optimizer_step_post_hook, steps._global_optimizer_post_hooks),
+    ]
+
+
+def global_hooks() -> "dict[int, functools.partial[Any]]":
+    """The hooks on all modules and optimizers, which have no getter: by id, the call that has registered each."""
+    layers = torch.nn.modules.module
+    options = {
+        "with_kwargs": layers._global_forward_hooks_with_kwargs,
+        "always_call": layers._global_forward_hooks_always_called,
+    }
+    return {
+        key: functools.partial(register, hook, **{name: True for name, keys in options.items() if key in keys})
+        for register, table in _global_hook_tables()
+        for key, hook in list(table.items())
+    }
+
+
+def remove_global_hook(key: int) -> None:
+    """The public way needs the handle."""
+    for _, table in _global_hook_tables():
+        table.pop(key, None)
 
 
 def validates_distributions() -> bool:

@@ -70,6 +70,12 @@ def short_forms(group):
     return largest, summed if group.rank() == 0 else None, sent, everyones, gathered, piece
 
 
+def counted(group):
+    before = group._get_sequence_number_for_group()
+    dist.all_reduce(torch.ones(1), group=group)
+    return group._get_sequence_number_for_group() - before
+
+
 def joined(group):
     model, gradients = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False), process_group=group), []
     with model.join(divide_by_initial_world_size=False):
@@ -83,7 +89,7 @@ def joined(group):
 @on_two_ranks
 def test_results_equal_those_on_gloo(fabric):
     gloo, me = dist.new_group(backend="gloo"), fabric.global_rank
-    for case in (waited_by_tensor, transposed_meanwhile, listed_twice, short_forms, joined):
+    for case in (waited_by_tensor, transposed_meanwhile, listed_twice, short_forms, counted, joined):
         assert_close({case.__name__: case(dist.group.WORLD)}, {case.__name__: case(gloo)})
 
     rows, expected, strided = torch.arange(12.0).view(4, 3) + 100 * me, torch.zeros(4, 3), torch.zeros(3, 4).t()

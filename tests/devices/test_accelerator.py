@@ -4,9 +4,11 @@ import contextlib
 import functools
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from conformance import check_everything
 from torch import nn
 from torch.testing import assert_close
@@ -207,3 +209,55 @@ def test_cpu_ranks_leave_the_hosts_accelerator_out_of_their_groups():
 
     strategy = DDPStrategy(process_group_backend="fabricore")
     assert Fabric(accelerator="cpu", devices=2, strategy=strategy).launch(work) == {"cpu"}
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_an_optimizers_step_count_goes_where_its_kernels_read_it(capturable):
+    model = make_net()
+    optimizer = torch.optim.Adam(model.parameters())
+    model.loss(*batch(0)).backward()
+    optimizer.step()
+    optimizer.param_groups[0]["capturable"] = capturable
+    _, optimizer = device_fabric(1, "auto").setup(model, optimizer)
+    places = {(name, value.device.type) for state in optimizer.state.values() for name, value in state.items()}
+    assert places == {("step", KIND if capturable else "cpu"), ("exp_avg", KIND), ("exp_avg_sq", KIND)}
+
+
+class SerialBackend:
+    """Has NCCL's rule, which gloo lacks: outside a coalesced block, a send holds up all that follows it."""
+
+    supports_coalescing = True
+
+    def __init__(self, group):
+        self.group, self.block = group, None
+
+    def _start_coalescing(self, device):
+        self.block = []
+
+    def _end_coalescing(self, device):
+        works, self.block = [start(*arguments) for start, *arguments in self.block], None
+        return SimpleNamespace(wait=lambda: [works.pop().wait() for _ in list(works)])
+
+    def send(self, *arguments):
+        assert self.block is not None, "both ranks send first, and neither gets to its receive"
+        self.block.append((self.group.send, *arguments))
+
+    def recv(self, *arguments):
+        self.block.append((self.group.recv, *arguments))
+
+
+@on_two(strategy=DDPStrategy(process_group_backend="fabricore"))
+def test_a_batch_of_sends_and_receives_is_started_together_on_the_backend(fabric):
+    group, me = dist.group.WORLD, fabric.global_rank
+    # NCCL buffers a small message, which would hide a deadlock.
+    mine = torch.full((2**22 if KIND == "cuda" else 3,), me + 1.0, device=fabric.device)
+    first, second = torch.zeros_like(mine), torch.zeros_like(mine)
+    send = dist.P2POp(dist.isend, mine, 1 - me)
+    operations = [send, dist.P2POp(dist.irecv, first, 1 - me), dist.P2POp(dist.irecv, second, 1 - me), send]
+    with pytest.MonkeyPatch.context() as patch:
+        if KIND == "sim":
+            patch.setattr(group, "unchecked", serial := SerialBackend(group.unchecked))
+            patch.setitem(group._backends, KIND, serial)
+        for work in dist.batch_isend_irecv(operations):
+            work.wait()
+    assert torch.cat([first, second]).cpu().unique().tolist() == [2 - me]

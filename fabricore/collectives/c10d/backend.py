@@ -26,6 +26,7 @@ from fabricore.collectives.communicator import Communicator
 from fabricore.collectives.room import agree_on_room
 from fabricore.collectives.torch_collective import wrap_process_group
 from fabricore.collectives.world import World
+from fabricore.control.events import COLLECTIVES
 from fabricore.control.fingerprint import UNEVEN_GATHER, Call
 from fabricore.control.traffic import Traffic
 from fabricore.control.watchdog import CHECK_INTERVAL_SECONDS
@@ -151,6 +152,9 @@ class FabricoreGroup(dist.ProcessGroup):
 
     def get_group_store(self) -> dist.Store:
         return self.unchecked.get_group_store()
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._communicator.sequence_numbers[COLLECTIVES]
 
     def set_timeout(self, timeout: timedelta) -> None:
         for backend in self._backends.values():
@@ -456,14 +460,14 @@ class FabricoreGroup(dist.ProcessGroup):
     @no_compile_callback
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
         if self._is_delegated(tensors[0]):
-            return self.unchecked.send(tensors, dstRank, tag)
+            return self._as_batch(torch_compat.enclosing_p2p_batch()) or self.unchecked.send(tensors, dstRank, tag)
         with _event("send"):
             return self._messages.send(tensors[0], dstRank, tag)
 
     @no_compile_callback
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> dist.Work:
         if self._is_delegated(tensors[0]):
-            return self.unchecked.recv(tensors, srcRank, tag)
+            return self._as_batch(torch_compat.enclosing_p2p_batch()) or self.unchecked.recv(tensors, srcRank, tag)
         with _event("recv"):
             return self._messages.receive(tensors[0], srcRank, tag)
 
@@ -471,6 +475,25 @@ class FabricoreGroup(dist.ProcessGroup):
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
         with _event("recvAnySource"):
             return self._messages.receive(tensors[0], None, tag)
+
+    def _as_batch(self, batch: tuple[list[dist.P2POp], list[dist.Work]] | None) -> dist.Work | None:
+        """The one work of a whole batch, which its first operation starts. `None` if each is to go alone.
+
+        NCCL runs single calls one after the other, so two ranks that each send first would wait for ever.
+        """
+        if batch is None:
+            return None
+        operations, works = batch
+        device, group = operations[0].tensor.device, self.unchecked
+        if not getattr(self._backends.get(device.type), "supports_coalescing", False):
+            return None
+        if works:
+            return works[0]
+        group._start_coalescing(device)
+        for each in operations:
+            tensor = torch.view_as_real(each.tensor) if each.tensor.is_complex() else each.tensor
+            (group.send if each.op is dist.isend else group.recv)([tensor], each.group_peer, each.tag)
+        return group._end_coalescing(device)
 
     def _start_coalescing(self, device: torch.device) -> None:
         if device.type in self._delegated_devices:
