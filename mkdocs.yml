@@ -22,6 +22,7 @@ nav:
   - performance.md
   - compat.md
   - porting.md
+  - accelerate.md
   - extending.md
   - architecture.md
   - api.md

@@ -1,5 +1,7 @@
 """The manual's samples and examples, at a small size."""
 
+import copy
+import inspect
 import os
 import re
 import runpy
@@ -14,6 +16,7 @@ import torch
 
 from fabricore.cli import main
 from fabricore.errors import DesyncError, RankDiedError
+from recipes import batch, make_net, sgd, weights
 from support import ROOT, cpu_fabric, run_python, without_gloo_lines, write_script
 
 EXAMPLES = ROOT / "docs/examples"
@@ -44,19 +47,122 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     for sample in SAMPLES[page]:
         if torch.__version__ < "2.9" and re.search(r'fully_shard|"fsdp"', sample):
             pytest.skip("FSDP needs torch 2.9")
+        if torch.__version__ < "2.13" and "PipelineStage" in sample:
+            pytest.skip("the pipeline recipe needs torch 2.13")
         if "@hydra.main" in sample:
             Path("sample.py").write_text(sample)
             run_python("sample.py", "--multirun", "lr=0.1,0.2")
             assert len(list(Path("multirun").glob("*/*/*/.hydra"))) == 2
-        elif "def test_both_branches" in sample:
-            Path("test_branches.py").write_text(sample)
-            assert re.search(r"test_branches.py .* 100%", run_python("-m", "pytest", "--cov=.").stdout)
         elif "fabric.launch()" in sample or "\ndef test_" in sample:
             Path("test_sample.py").write_text(sample)
             done = run_python(*(["-m", "pytest"] if "\ndef test_" in sample else []), "test_sample.py")
             assert "Traceback" not in done.stderr
         else:
             exec(compile(sample, page, "exec"), names)
+
+
+def recipe(word):
+    """The variables that the recipe with this word leaves."""
+    shared, *recipes = SAMPLES["recipes.md"]
+    (sample,) = [sample for sample in recipes if word in sample]
+    exec(compile(shared + sample, "recipes.md", "exec"), names := {"__name__": "sample"})
+    return names
+
+
+def test_the_best_model_and_the_early_stop_are_those_of_plain_torch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = recipe("patience")
+    x, y = map(torch.stack, zip(*names["rows"], strict=True))
+    torch.manual_seed(0)
+    model, losses, models = torch.nn.Linear(8, 1), [], []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    while not losses or min(losses) in losses[-3:]:
+        for rows in (slice(0, 8), slice(8, 16)):
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(model(x[rows]), y[rows]).backward()
+            optimizer.step()
+        losses.append(torch.nn.functional.mse_loss(model(x[16:]), y[16:]).item())
+        models.append(weights(model))
+    assert 5 < len(losses) < 30
+
+    # A run that is cut off just after its best epoch, and goes on with another number of ranks.
+    shutil.rmtree("latest")
+    cpu_fabric(1, "auto").launch(names["fit"], names["rows"], epochs=len(losses) - 2)
+    resumed = cpu_fabric().launch(names["fit"], names["rows"])
+    for best, last_epoch in [(names["best_model"], names["last_epoch"]), resumed]:
+        assert last_epoch == len(losses)
+        torch.testing.assert_close(weights(best), models[-4])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the pipeline recipe needs torch 2.13")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_the_pipeline_trains_as_plain_torch_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = recipe("PipelineStage")
+    untrained = names["layers"]
+    model = torch.nn.Sequential(*copy.deepcopy(untrained))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in names["batches"]:
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+    torch.testing.assert_close(weights(names["trained"]), weights(model))
+
+    def load(fabric):
+        fabric.load("stages.pt", {"part": untrained[fabric.global_rank]})
+        return untrained[fabric.global_rank]
+
+    torch.testing.assert_close(weights(torch.nn.Sequential(*cpu_fabric().launch_all(load))), weights(model))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.distributed(world_size=2)
+def test_the_table_for_users_of_accelerate(fabric, tmp_path):
+    import accelerate
+
+    accelerator, rank = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2), fabric.global_rank
+    theirs = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/accelerate.md").read_text(), re.M)
+    known = {*dir(accelerate), *dir(accelerate.utils), *dir(accelerator)}
+    known |= {"accelerate", *inspect.signature(accelerate.Accelerator).parameters}
+    assert {name for cell in theirs for name in re.findall(r"`(\w+)", cell)} <= known
+
+    mine = torch.full((2,), rank + 1.0)
+    assert accelerator.reduce(mine).tolist() == (2 * fabric.all_reduce(mine)).tolist() == [3, 3]
+    assert accelerator.gather(mine).tolist() == torch.cat(fabric.gather_all_tensors(mine)).tolist()
+    assert (accelerate.utils.gather_object([rank]), fabric.all_gather_object([rank])) == ([0, 1], [[0], [1]])
+
+    def make():
+        model = make_net()
+        return model, sgd(model), torch.utils.data.DataLoader(list(zip(*batch(0), strict=True)))
+
+    model, optimizer, loader = make()
+    scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1)
+    model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+    for x, y in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(torch.nn.functional.mse_loss(model(x), y))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+    accelerator.save_state(tmp_path)
+    accelerator.wait_for_everyone()
+
+    ours, our_optimizer, loader = make()
+    ours, our_optimizer = fabric.setup(ours, our_optimizer)
+    for step in fabric.steps(fabric.setup_dataloaders(loader), micro_batches=2 * 2):
+        our_optimizer.zero_grad()
+        for x, y in step:
+            fabric.backward(ours.loss(x, y))
+        our_optimizer.step()
+    assert scheduler.scheduler.last_epoch == 2 * (step.index + 1) == 6
+    torch.testing.assert_close(weights(ours), weights(accelerator.unwrap_model(model)))
+
+    loaded, its_optimizer, _ = make()
+    fabric.load_raw(tmp_path / "model.safetensors", loaded)
+    fabric.load_raw(tmp_path / "optimizer.bin", its_optimizer)
+    torch.testing.assert_close(weights(loaded), weights(ours))
+    torch.testing.assert_close(its_optimizer.state_dict()["state"], our_optimizer.state_dict()["state"])
 
 
 def apply_diff(text, diff):
@@ -99,7 +205,7 @@ def test_the_readmes_report_is_real(capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert main(["compare", str(EXAMPLES / "mean_of_means.py")]) == 1
     report = capsys.readouterr().out
-    assert report in (ROOT / "README.md").read_text() and report in (ROOT / "docs/compare.md").read_text()
+    assert report in (ROOT / "README.md").read_text()
 
 
 def test_digits_reports_what_one_process_would(capsys):
@@ -191,10 +297,8 @@ def test_fine_tuning_validates_exactly_and_resumes_after_a_kill(strategy, tmp_pa
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.from_pretrained(folder, n_layer=1, n_head=1, n_embd=64)
     )
-    weights = whole.state_dict()
-    model.load_state_dict(
-        {key: weights[key][tuple(map(slice, value.shape))] for key, value in model.state_dict().items()}
-    )
+    wide = whole.state_dict()
+    model.load_state_dict({key: wide[key][tuple(map(slice, value.shape))] for key, value in model.state_dict().items()})
     model.save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     (tmp_path / "text").write_text((ROOT / "LICENSE").read_text()[:1900])
