@@ -19,10 +19,13 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "slow and not gpu" $(ARGS)
 
-# Apart from the others, because a process that has used CUDA cannot fork ranks.
-test-gpu: $(VENV)/.dev
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'This torch sees no GPU.')"
-	$(BIN)/python -m pytest -m gpu $(ARGS)
+# Apart from the others, because a process that has used CUDA cannot fork ranks. It installs nothing, since a machine
+# with a GPU has a torch of its own and may have no network. The plugins are named so that this checkout need not be
+# installed either.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'This torch sees no GPU.')"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest -p fabricore.testing.plugin -p pytest_timeout -p xdist.plugin \
+		-W default -m gpu -n 2 --session-timeout 420 $(ARGS)
 
 # litgpt's pins contradict those of transformers, and it needs no more here than this.
 test-projects: $(VENV)/.dev

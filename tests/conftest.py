@@ -22,9 +22,19 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A machine with a GPU need not have the libraries that only other tests import."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
 # Ahead of pytest's own hook, which selects by marker.
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if config.option.markexpr == "gpu":
+        # Time on a GPU is short, so the main job comes first, and then the tests that were written for a device.
+        items.sort(key=lambda item: ("follows_one_process" not in item.name, item.path.parent.name != "devices"))
     for item in items:
         marker = item.get_closest_marker("slow_unless")
         if marker is not None and not any(word in item.callspec.id for word in marker.args):

@@ -22,6 +22,10 @@ needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
+def needs_torch(version, otherwise):
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"before torch {version}, {otherwise}")
+
+
 def cpu_fabric(devices=2, strategy="ddp", **options):
     return Fabric(accelerator="cpu", strategy=strategy, devices=devices, **options)
 

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from fabricore.errors import CollectiveTimeoutError, DesyncError, RankDiedError
 from fabricore.strategies import DDPStrategy, ModelParallelStrategy
 from recipes import batch, follow_the_reference, make_net, sgd, split_blocks, weights
-from support import cpu_fabric, free_port, run_python, wait_until, write_script
+from support import cpu_fabric, free_port, needs_torch, run_python, wait_until, write_script
 
 ON_BACKEND = DDPStrategy(process_group_backend="fabricore")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -191,9 +191,7 @@ def test_torchs_own_parallelisms_equal_those_on_gloo(fabric, tmp_path):
 
     gloo = dist.new_group(backend="gloo")
     ddps = [plain_ddp(hook) for hook in (None, default_hooks.fp16_compress_hook, "power")]
-    # On gloo itself, the pipeline of torch 2.6 hangs and that of 2.9 aborts.
-    newer = [train for train, needs in ((pipeline, "2.13"), (fully_sharded, "2.9")) if torch.__version__ >= needs]
-    for train in (*ddps, tensor_parallel, zero, *newer):
+    for train in (*ddps, tensor_parallel, zero):
         assert_close(train(dist.group.WORLD), train(gloo), rtol=1e-3, atol=1e-4, msg=lambda text: f"{train}: {text}")  # noqa: B023
     mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data_parallel", "tensor_parallel"))
     assert dist.get_backend(mesh.get_group(1)) == "fabricore"
@@ -201,6 +199,19 @@ def test_torchs_own_parallelisms_equal_those_on_gloo(fabric, tmp_path):
     loaded = split_blocks(make_net(1), mesh)
     dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)
     assert_close(weights(loaded), weights(make_net()))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "train",
+    [
+        pytest.param(pipeline, marks=needs_torch("2.13", "a pipeline hangs or aborts on gloo itself")),
+        pytest.param(fully_sharded, marks=needs_torch("2.9", "FSDP does not run on a CPU")),
+    ],
+)
+@pytest.mark.distributed(world_size=2, strategy=ON_BACKEND)
+def test_pipelines_and_sharding_equal_those_on_gloo(fabric, train):
+    assert_close(train(dist.group.WORLD), train(dist.new_group(backend="gloo")), rtol=1e-3, atol=1e-4)
 
 
 FAULTS = {

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from fabricore.errors import FabricoreError
 from fabricore.spatial import SpatialTensor, shard
 from strips import check, draw, whole
+from support import needs_torch, needs_torchscript
 
 
 def assigned(x, key, value):
@@ -190,14 +191,21 @@ def centred(x):
     return x - x.mean()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning", "ignore:To copy construct from a tensor")
+@pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
 @pytest.mark.distributed(world_size=2)
 def test_code_that_would_see_only_the_strip_is_refused(fabric):
     x = shard(draw(2, 4))
-    scripted = [torch.jit.script(centred)] if hasattr(torch.jit, "script") else []
-    for function in (*scripted, torch.vmap(centred), torch.tensor, torch.ones(1).new_tensor):
-        with pytest.raises(RuntimeError, match=r"only this rank's strip|TorchScript interpreter"):
+    for function in (torch.vmap(centred), torch.tensor, torch.ones(1).new_tensor):
+        with pytest.raises(RuntimeError, match="only this rank's strip"):
             function(x)
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
+@pytest.mark.distributed(world_size=2)
+def test_a_scripted_function_is_refused(fabric):
+    with pytest.raises(RuntimeError, match=r"only this rank's strip|TorchScript interpreter"):
+        torch.jit.script(centred)(shard(draw(2, 4)))
 
 
 class ScaledSwish(torch.autograd.Function):
@@ -269,12 +277,17 @@ def test_checkpointing_repeats_dropout_masks_also_with_empty_strips(fabric, inpl
     assert torch.equal(*grads) and 0 < grads[0].count_nonzero() < 36
 
 
+@needs_torch("2.13", "torch refuses this itself")
+@pytest.mark.distributed(world_size=2)
+def test_a_strip_is_not_given_another_class(fabric):
+    with pytest.raises(ValueError, match=r"only this rank's strip.*full_tensor"):
+        shard(torch.arange(8.0).view(1, 8)).as_subclass(torch.Tensor)
+
+
 @pytest.mark.distributed(world_size=2)
 def test_a_bare_strip_is_refused(fabric):
     x = shard(torch.arange(8.0).view(1, 8))
-    # Older versions of torch refuse this one themselves.
-    as_subclass = [lambda x: x.as_subclass(torch.Tensor)] * (torch.__version__ >= "2.13")
-    for convert in (torch.Tensor, torch.FloatTensor, torch.zeros(1).new, *as_subclass):
+    for convert in (torch.Tensor, torch.FloatTensor, torch.zeros(1).new):
         with pytest.raises(ValueError, match=r"only this rank's strip.*full_tensor"):
             convert(x)
     written = (x.requires_grad_() * 2).add_(1)
