@@ -32,6 +32,13 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
         self._searching: set[str] = set()
         self._after_outermost: Callable[[list[str]], None] = lambda names: None
         self._thread = _ThreadsImports()
+        self._offers: dict[str, Callable[[str], Mapping[str, ModuleType]]] = {}
+
+    def offer(self, packages: set[str], take: Callable[[str], Mapping[str, ModuleType]]) -> None:
+        """When one of these is imported, `take` may return modules that have run already, with that one among them."""
+        for name in packages:
+            self._watch({name})
+            self._offers[name] = take
 
     def around_import(self, name: str, before: Callable[[], None], after: Callable[[], None]) -> None:
         """For a module that has not been imported: call one function just before it runs, and one afterwards."""
@@ -93,21 +100,27 @@ class ImportWatcher(importlib.abc.MetaPathFinder):
         return spec
 
     @contextlib.contextmanager
-    def _importing(self, name: str) -> Iterator[None]:
+    def _importing(self, name: str) -> Iterator[bool]:
+        """Yields whether the module has yet to run."""
         with self.held():
-            self.add_pending([name])
-            for preparation in self._preparations.get(name, ()):
+            ready = self._offers.pop(name)(name) if name in self._offers else {}
+            # Python returns what it finds here once the module has run, and so drops the empty one that it has made.
+            sys.modules.update(ready)
+            names = list(ready) or [name]
+            self.add_pending(names)
+            for preparation in [call for each in names for call in self._preparations.get(each, ())]:
                 preparation()
-            yield
-            self._preparations.pop(name, None)
-            for callback in self._callbacks.pop(name, ()):
-                callback()
+            yield not ready
+            for each in names:
+                self._preparations.pop(each, None)
+                for callback in self._callbacks.pop(each, ()):
+                    callback()
 
 
 class _NotifyingLoader:
     """Stands in for a module's loader only until the module runs, so that the module sees its real one."""
 
-    def __init__(self, spec: ModuleSpec, importing: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, spec: ModuleSpec, importing: Callable[[], AbstractContextManager[bool]]) -> None:
         self._spec = spec
         self._loader: Any = spec.loader
         self._importing = importing
@@ -117,8 +130,9 @@ class _NotifyingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
-        with self._importing():
-            self._loader.exec_module(module)
+        with self._importing() as must_run:
+            if must_run:
+                self._loader.exec_module(module)
 
 
 class ModuleFinder(importlib.abc.MetaPathFinder):

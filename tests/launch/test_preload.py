@@ -1,10 +1,12 @@
 """The fork server imports listed packages ahead, and otherwise no launch depends on an earlier one."""
 
 import importlib
+import logging
 import os
 import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -45,15 +47,25 @@ def test_a_package_that_is_not_listed_is_imported_by_every_rank_every_time(write
 
 @pytest.mark.slow
 def test_transformers_is_imported_ahead_unless_the_ranks_set_its_variables():
-    def run(fabric, home):
-        was_there = "transformers" in sys.modules
+    def run(fabric, home, imports_trainer):
         os.environ.update({"HF_HOME": home} if home else {})
-        importlib.import_module("transformers")
-        return was_there, sys.modules["huggingface_hub"].constants.HF_HOME
+        transformers = importlib.import_module("transformers")
+        was_there = "transformers.trainer" in sys.modules
+        # This imports datasets, which reads the variable too.
+        assert not imports_trainer or transformers.Trainer
+        homes = [
+            sys.modules["huggingface_hub"].constants.HF_HOME,
+            importlib.import_module("datasets").config.HF_CACHE_HOME,
+        ]
+        assert len(logging.getLogger("transformers").handlers) == 1
+        return was_there, homes, transformers.utils.is_torch_available()
 
     fabricore.shutdown()
-    assert [cpu_fabric(1).launch(run, home) for home in "ab"] == [(False, "a"), (False, "b")]
-    assert [cpu_fabric(1).launch(run, None)[0] for _ in range(2)] == [False, True]
+    was_there, usual, _ = cpu_fabric(1).launch(run, None, True)
+    assert not was_there
+    assert cpu_fabric(1).launch(run, "other", True) == (False, ["other"] * 2, True)
+    with mock.patch("transformers.utils.is_torch_available", lambda: "patched"):
+        assert cpu_fabric(1).launch(run, None, False) == (True, usual, "patched")
     fabricore.shutdown()
 
 

@@ -72,7 +72,8 @@ def main(caller: str, descriptor: str) -> None:
                 continue
             match messages.receive(connection):
                 case messages.Preload(names):
-                    import_ahead(names)
+                    with preload.setting_aside():
+                        import_ahead(names)
                 case messages.BeginLaunch():
                     Reaper(connection, int(caller), rank_main).serve(ready)
                     ready = messages.Ready()

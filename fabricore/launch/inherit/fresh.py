@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from fabricore._utils.text import name_error
+from fabricore.launch.forkserver import preload
 from fabricore.launch.imports import CodeFinder
 from fabricore.launch.inherit.process import ProcessEnv
 from fabricore.launch.inherit.values import Node, Scope, Snapshot
@@ -87,6 +88,7 @@ class FreshImport:
     def run(self) -> Node | str:
         """The values, or else why there are none."""
         self.process_env.apply()
+        sys.modules.update(preload.take_aside("transformers"))
         # Weights that a module draws as it is imported are no property of the process, so they must come out alike.
         torch.manual_seed(0)
         np.random.seed(0)
