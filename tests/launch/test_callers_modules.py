@@ -14,6 +14,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.modules import module as all_modules
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fabricore.errors import SerializationError
 from support import cpu_fabric, write_script
@@ -183,6 +185,77 @@ def test_what_an_import_did_to_another_module_is_not_done_twice(imported):
         return before, [*registry.NAMES, registry.COUNT]
 
     assert cpu_fabric(1).launch(look) == (["entry", 1], ["entry", 1])
+
+
+HOOKS = """
+    from torch.nn.modules.module import register_module_forward_hook
+
+    HANDLE = register_module_forward_hook(lambda module, args, output: output + 1)
+    register_module_forward_hook(lambda module, args, output: output + 10).remove()
+"""
+
+
+@pytest.mark.parametrize("is_imported_late", [False, True])
+def test_global_hooks_and_plot_settings_arrive(imported, is_imported_late):
+    import matplotlib as mpl
+
+    calls = []
+
+    def look(fabric, module):
+        importlib.import_module("own_hooks")
+        calls.clear()
+        layer = nn.Linear(1, 1)
+        output = layer(torch.ones(1, requires_grad=True))
+        output.backward()
+        torch.optim.SGD(layer.parameters(), 1).step()
+        return output.item(), layer.weight.item(), calls[:], importlib.import_module("matplotlib").rcParams["font.size"]
+
+    with imported("own_hooks", HOOKS).HANDLE, contextlib.ExitStack() as stack:
+        for context in (
+            all_modules.register_module_forward_pre_hook(lambda _, args: 2 * args[0]),
+            all_modules.register_module_forward_hook(lambda _, args, kwargs, output: 3 * output, with_kwargs=True),
+            all_modules.register_module_full_backward_pre_hook(lambda _, gradients: (5 * gradients[0],)),
+            all_modules.register_module_parameter_registration_hook(lambda _, name, value: calls.append(name)),
+            register_optimizer_step_pre_hook(lambda *_: calls.append("before")),
+            register_optimizer_step_post_hook(lambda *_: calls.append("after")),
+            mpl.rc_context({"font.size": 33}),
+        ):
+            stack.enter_context(context)
+        found = cpu_fabric().launch_all(look, None if is_imported_late else sys.modules["own_hooks"])
+        assert found == [look(None, None)] * 2
+
+
+def test_lasting_ranks_follow_global_hooks_and_one_that_cannot_be_sent_is_an_error():
+    def look(fabric):
+        return nn.Identity()(torch.ones(1)).item()
+
+    lock = threading.Lock()
+    with cpu_fabric(1).start() as ranks:
+        ranks.run(lambda _: bool(all_modules.register_module_forward_hook(lambda _, args, output: output + 1)))
+        with all_modules.register_module_forward_hook(lambda _, args, output: 3 * output):
+            assert ranks.run(look) == ranks.run(look) == 6
+        with register_optimizer_step_pre_hook(lambda *_: lock.acquire()):
+            with pytest.raises(SerializationError, match=r"register_optimizer_step_pre_hook.*cannot be pickled"):
+                ranks.run(look)
+        assert ranks.run(look) == 2
+
+
+def test_a_librarys_table_may_differ_by_what_else_is_imported(imported, tmp_path, monkeypatch):
+    (tmp_path / "site-packages").mkdir()
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    write_script(tmp_path / "site-packages", "TABLE = {}", "own_library.py")
+    plugin = "import threading, own_library\nown_library.TABLE['plugin'] = threading.Lock()"
+    write_script(tmp_path / "site-packages", plugin, "own_plugin.py")
+    user = imported("own_user", "from own_library import TABLE\nOWN = {}")
+    try:
+        importlib.import_module("own_plugin")
+        user.TABLE["size"] = 3
+        assert cpu_fabric(1).launch(lambda fabric: user.TABLE) == {"size": 3}
+        user.OWN["lock"] = threading.Lock()
+        with pytest.raises(SerializationError, match=r"own_user\.OWN"):
+            cpu_fabric(1).launch(lambda fabric: user.TABLE)
+    finally:
+        del sys.modules["own_library"], sys.modules["own_plugin"]
 
 
 def test_what_cannot_be_sent_is_an_error_before_the_function_starts(imported, tmp_path):

@@ -7,8 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from fabricore.spatial import shard
-from fabricore.spatial import tensor as spatial_tensor
-from fabricore.spatial.tensor import name_of
+from fabricore.spatial.tensor import _rules, name_of
 from strips import draw, whole
 
 ARGUMENTS = [
@@ -57,7 +56,7 @@ def results_of(function, arguments, place):
 @pytest.mark.distributed(world_size=3)
 def test_rules_are_right_for_any_arguments_that_torch_takes(fabric):
     by_handler = {}
-    for function, found in spatial_tensor._rules.items():
+    for function, found in _rules.items():
         if function is not None and not found.is_silent and not any(word in name_of(function) for word in UNLIKE):
             by_handler.setdefault(found.handler, []).append(function)
     rng, compared = random.Random(0), 0

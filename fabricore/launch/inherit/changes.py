@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import CellType, FunctionType, ModuleType
@@ -11,6 +12,7 @@ import torch
 
 from fabricore._utils.text import name_error
 from fabricore.errors import UnpicklableArgumentError
+from fabricore.launch.inherit.hooks import Hooks
 from fabricore.launch.inherit.values import (
     Node,
     Path,
@@ -22,6 +24,7 @@ from fabricore.launch.inherit.values import (
     node_at,
     unwrapped,
 )
+from fabricore.launch.installed import contents_of, is_users
 from fabricore.serialization.pickler import Packer, Unpacker, split_bytes
 
 ADVICE = (
@@ -40,6 +43,7 @@ class Changes:
 
     # The places that get the `values`, each with whether a container there is to be filled and not replaced.
     assigned: dict[Path, bool]
+    # Those values, and torch's global hooks.
     values: bytes
     deleted: list[Path]
     # Places that get the very object of another place.
@@ -54,6 +58,7 @@ class Changes:
         patches: Mapping[Path, str],
         originals: dict[str, Path],
         job: Packer | None,
+        hooks: Hooks,
     ) -> "Changes":
         """Pickle the caller's values. Raises `UnpicklableArgumentError`, which names one that cannot be.
 
@@ -64,6 +69,7 @@ class Changes:
             patches: Further places, in libraries, each with the `identity` of what the rank has there.
             originals: By `identity`, the places of what earlier changes have replaced. These changes are added.
             job: What has pickled the job, if the rank has that. An object that is part of both stays one object.
+            hooks: Those that the rank is to register. They may hold objects of the job and the modules too.
         """
         changed = {*paths, *patches}
         aliases = {
@@ -80,24 +86,33 @@ class Changes:
                 originals.setdefault(rival.kind, path)
         originals.update((summary, path) for path, summary in patches.items())
 
-        def pickled(places: Collection[Path]) -> bytes:
+        def pickled(places: Collection[Path], hooks: Hooks) -> bytes:
             packer = _ChangePacker(changed, ours, theirs, originals, job)
-            return packer.pack([look_up(path) for path in places]).to_bytes()
+            return packer.pack(([look_up(path) for path in places], hooks)).to_bytes()
 
-        try:
-            return cls(assigned, pickled(assigned), deleted, aliases)
-        except Exception:
-            for path in assigned:
-                try:
-                    pickled([path])
-                except Exception as error:
+        with contextlib.suppress(Exception):
+            return cls(assigned, pickled(assigned, hooks), deleted, aliases)
+        for path in list(assigned):
+            try:
+                pickled([path], {})
+            except Exception as error:
+                if path in patches or not _is_in_librarys_table(path, theirs):
                     raise _cannot_send([path], f"it cannot be pickled ({name_error(error)})") from error
-            raise
+                del assigned[path]
+        for key, call in hooks.items():
+            try:
+                pickled([], {key: call})
+            except Exception as error:
+                raise UnpicklableArgumentError(
+                    f"The caller has passed {call.args[0]!r} to torch's `{call.func.__name__}`, but it cannot be "
+                    f"pickled ({name_error(error)}). {ADVICE}"
+                ) from error
+        return cls(assigned, pickled(assigned, hooks), deleted, aliases)
 
     def apply(
         self, device: torch.device, originals: dict[Original, Any], job: Unpacker | None, is_strict: bool
-    ) -> None:
-        """Put the values in place, once all are unpickled.
+    ) -> Hooks:
+        """Put the values in place, once all are unpickled. Returns the hooks.
 
         Args:
             device: For tensors that were on an accelerator.
@@ -108,7 +123,7 @@ class Changes:
         before = {path: _value_or_none(path) for path in self.assigned}
         originals.update(((path, identity(old)), old) for path, old in before.items() if callable(unwrapped(old)))
         try:
-            values = _ChangeUnpacker(self.values, device, originals, job).load()
+            values, hooks = _ChangeUnpacker(self.values, device, originals, job).load()
             for (path, is_filled), value in zip(self.assigned.items(), values, strict=True):
                 if is_strict and callable(value) and value is before[path]:
                     raise _cannot_send([path], "it is pickled by a name, which on a rank leads to the original")
@@ -117,6 +132,7 @@ class Changes:
                 _assign(path, look_up(first), is_filled=False)
             for path in self.deleted:
                 _delete(path)
+            return dict(hooks)
         except UnpicklableArgumentError:
             raise
         except Exception as error:
@@ -126,6 +142,23 @@ class Changes:
 def _cannot_send(paths: Collection[Path], reason: str) -> UnpicklableArgumentError:
     names = ", ".join(map(name_path, list(paths)[:10]))
     return UnpicklableArgumentError(f"The caller has changed {names} since the import, but {reason}. {ADVICE}")
+
+
+def _is_in_librarys_table(path: Path, theirs: Node) -> bool:
+    """Whether this is, or is inside, a container that an installed module holds and the user's has only imported.
+
+    Such a table may differ without any change by the user: the library's other modules add to it as they are imported,
+    or it is filled from a set of strings, whose order is one in the caller and another in all forks of the fork server.
+    """
+    tables = set()
+    for place in (path[:length] for length in range(2, len(path) + 1)):
+        value, rival = look_up(place), node_at(theirs, place)
+        if isinstance(value, dict | list | set) and rival is not None and type(value).__name__ in rival.kind:
+            tables.add(id(value))
+    return any(
+        name != "__main__" and not is_users(name) and not tables.isdisjoint(map(id, list(contents_of(module).values())))
+        for name, module in sys.modules.copy().items()
+    )
 
 
 def _is_below(path: Path, others: Collection[Path]) -> bool:

@@ -21,11 +21,13 @@ import torch
 
 from fabricore.errors import FabricoreError, UnpicklableArgumentError
 from fabricore.launch.console.messages import connect
+from fabricore.launch.forkserver import preload
 from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.imports import ImportWatcher
 from fabricore.launch.inherit import libraries
 from fabricore.launch.inherit.changes import ADVICE, Changes, Original, keeping
 from fabricore.launch.inherit.fresh import FreshImport, record_version, versions
+from fabricore.launch.inherit.hooks import Hooks, RanksHooks, undoing_new_hooks, users_hooks
 from fabricore.launch.inherit.libraries import Suspect
 from fabricore.launch.inherit.process import ProcessEnv
 from fabricore.launch.inherit.values import Node, Path, Scope, Snapshot, differences, name_path, node_at
@@ -48,6 +50,8 @@ class Survey:
     makers: set[str]
     # The modules that the caller is still importing. On a rank, such an import would launch again.
     unfinished: set[str]
+    # The ids of the caller's global hooks.
+    hooks: list[int]
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Question:
     # All of the user's modules that the rank has, in the order in which their imports began.
     imported: list[str]
     has_job: bool
+    # The ids of the hooks that the rank lacks.
+    hooks: list[int]
 
 
 class CallersModules:
@@ -75,6 +81,7 @@ class CallersModules:
         self._prepare = prepare
         self._searches: dict[str, libraries.Search] = {}
         self._module_count = 0
+        self._hooks: Hooks = {}
         # All three are by scope: the caller's values in this run, those that the ranks were last given, and what
         # fresh imports have answered.
         self._current: dict[str, Snapshot] = {}
@@ -90,11 +97,11 @@ class CallersModules:
         return self._survey([name for name, search in searches.items() if search.is_users], suspects, makers)
 
     def _survey(self, users: list[str], suspects: dict[str, bytes], makers: set[str]) -> Survey:
-        self._module_count = len(sys.modules)
+        self._module_count, self._hooks = len(sys.modules), users_hooks()
         for name in users:
             record_version(name)
         unfinished = {name for name in users if getattr(versions[name].spec, "_initializing", False)}
-        return Survey({name: versions[name].file for name in users}, suspects, makers, unfinished)
+        return Survey({name: versions[name].file for name in users}, suspects, makers, unfinished, list(self._hooks))
 
     def acquit(self, modules: set[str]) -> None:
         """A rank has found all suspects of these libraries in its own, before it ran any of the user's code."""
@@ -109,9 +116,9 @@ class CallersModules:
             if not old.watch.is_unchanged():
                 new = given[key] = Snapshot({name: keys for name, keys in old.scope.items() if name in sys.modules})
                 if paths := [path for path in differences(new.root, old.root) if len(path) > 1]:
-                    changes.append(Changes.capture(paths, new, old.root, {}, self._originals, self.job))
+                    changes.append(Changes.capture(paths, new, old.root, {}, self._originals, self.job, {}))
         self._given_before, self._given = self._given, given
-        has_news = len(sys.modules) != self._module_count
+        has_news = len(sys.modules) != self._module_count or users_hooks().keys() != self._hooks.keys()
         return self._survey(list(filter(is_users, list(sys.modules))), {}, set()) if has_news else None, changes
 
     def repeat_news(self) -> None:
@@ -138,7 +145,8 @@ class CallersModules:
                 return FreshImport(ProcessEnv.capture(), self._prepare, modules, question.scope)
         try:
             job = self.job if question.has_job else None
-            return Changes.capture(changed, ours, question.values, question.patches, self._originals, job)
+            hooks = {key: call for key, call in self._hooks.items() if key in question.hooks}
+            return Changes.capture(changed, ours, question.values, question.patches, self._originals, job, hooks)
         except UnpicklableArgumentError as error:
             return error
 
@@ -198,6 +206,8 @@ class RanksModules:
         self._imported: dict[str, None] = {}
         # The places that have got the caller's values.
         self._given: set[Path] = set()
+        self._hooks = RanksHooks()
+        watcher.offer(preload.packages_aside(), preload.take_aside)
 
     def add(self, survey: Survey) -> None:
         """Call this inside the watcher's `held` block."""
@@ -209,11 +219,20 @@ class RanksModules:
             self._keep_given_past_import(name)
         self._watcher.after_outermost({*new, *survey.makers}, self.catch_up)
         self._watcher.add_pending([name for name in (*sorted(new), *survey.suspects) if name in sys.modules])
+        self._hooks.expect(survey.hooks)
+        if self._hooks.missing():
+            # They are asked for even if the job imports none of the user's modules.
+            self._watcher.add_pending(["__main__"])
 
     def _keep_given_past_import(self, name: str) -> None:
-        """The caller's values hold what its import of this module did to them, such as adding to a registry."""
+        """The caller's values and hooks hold what its import of this module did, such as adding to a registry."""
         restore: list[Callable[[], None]] = []
-        self._watcher.around_import(name, lambda: restore.append(keeping(self._given)), lambda: restore.pop()())
+
+        def after() -> None:
+            while restore:
+                restore.pop()()
+
+        self._watcher.around_import(name, lambda: restore.extend([keeping(self._given), undoing_new_hooks()]), after)
 
     def unpatched_libraries(self) -> list[str]:
         """Those whose suspects are all here too. Call it before any of the user's code has run in this process."""
@@ -239,7 +258,7 @@ class RanksModules:
             original: value for original, value in self._originals.items() if original[0][0] not in users
         }
         scope: dict[str, list[str] | None] = dict.fromkeys(users)
-        patches = {}
+        patches, hooks = {}, self._hooks.missing()
         for name in names:
             for suspect in self._differing(name):
                 # If the patch was made by importing the module that it comes from, the rank can make it the same way.
@@ -251,13 +270,14 @@ class RanksModules:
                 elif (rival := suspect.rival()) is not None:
                     patches[suspect.path] = rival
         # Without a console, this is a descendant of a launch that is over.
-        if (scope or patches) and (connection := connect(self._console)) is not None:
+        if (scope or patches or hooks) and (connection := connect(self._console)) is not None:
             with connection:
-                send(connection, Question(scope, Snapshot(scope).root, patches, list(self._imported), bool(self.job)))
+                values = Snapshot(scope).root
+                send(connection, Question(scope, values, patches, list(self._imported), bool(self.job), hooks))
                 answer = receive(connection)
             if isinstance(answer, FabricoreError):
                 raise answer
-            answer.apply(self._device, self._originals, self.job, is_strict=True)
+            self._hooks.register(answer.apply(self._device, self._originals, self.job, is_strict=True))
             self._given.update(answer.assigned)
 
     def _differing(self, name: str) -> list[Suspect]:

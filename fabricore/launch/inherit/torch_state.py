@@ -1,4 +1,4 @@
-"""The caller's random state, torch's settings and the warning filters."""
+"""The caller's random state, the settings of torch and matplotlib, and the warning filters."""
 
 import contextlib
 import functools
@@ -16,6 +16,7 @@ from fabricore._utils.rng import RngState
 from fabricore._utils.text import name_error
 from fabricore.errors import UnpicklableArgumentError
 from fabricore.launch.imports import ImportWatcher
+from fabricore.launch.installed import contents_of
 from fabricore.serialization.classes import find_in
 from fabricore.serialization.pickler import Packer, from_bytes
 
@@ -106,9 +107,16 @@ def _pickled(value: object) -> bytes:
     return Packer(defining=True).pack(value).to_bytes()
 
 
+def _plot_settings() -> list[tuple[str, str, Any]]:
+    """matplotlib's, as an option. Each process chooses its own backend, and reading that one would make the choice."""
+    settings = contents_of(sys.modules.get("matplotlib")).get("rcParams", {})
+    chosen = {name: settings[name] for name in settings if name not in ("backend", "interactive")}
+    return [("matplotlib", "rcParams", chosen)] if chosen else []
+
+
 def _pickled_options() -> list[tuple[str, str, bytes]]:
     options = []
-    for module, name, value in torch_compat.changed_options():
+    for module, name, value in (*torch_compat.changed_options(), *_plot_settings()):
         try:
             options.append((module, name, _pickled(value)))
         except Exception as error:
@@ -120,7 +128,12 @@ def _pickled_options() -> list[tuple[str, str, bytes]]:
 
 
 def _set_option(module: str, name: str, pickled: bytes) -> None:
-    setattr(importlib.import_module(module), name, from_bytes(pickled))
+    owner, value = importlib.import_module(module), from_bytes(pickled)
+    if module == "matplotlib":
+        # Its other modules hold this very dict, which warns when a deprecated entry is set.
+        owner.rcParams.update({key: each for key, each in value.items() if each != owner.rcParams.get(key)})
+    else:
+        setattr(owner, name, value)
 
 
 @dataclass(frozen=True)
@@ -136,7 +149,7 @@ class TorchState:
     cuda_seed: int
     torch_settings: dict[str, Any]
     warning_filters: list[tuple[Any, ...]]
-    # The module, name and value of each of the compiler's options that is not at its default.
+    # The module, name and value of each of the compiler's options that is not at its default, and `rcParams`.
     options: list[tuple[str, str, bytes]]
     safe_globals: list[bytes]
     torch_logs: torch_compat.LogSettings
