@@ -6,6 +6,7 @@ epoch only if every rank has noted the same of it.
 """
 
 import itertools
+from typing import Any
 
 from fabricore._utils.poll import poll
 from fabricore.collectives.communicator import Communicator
@@ -61,7 +62,7 @@ class EpochAgreement:
         earlier = set(itertools.takewhile(name.__ne__, list(claims)))
         return bool(claims.get(name, True)) or all(f"{name}/{rank}" in earlier for rank in self._communicator.ranks)
 
-    def claim(self, name: str, value: int) -> int:
+    def claim(self, name: str, value: Any) -> Any:
         """The value of the first rank to claim `name`."""
         key = f"{self._key}/{name}"
         if key not in self._monitor.claims and not self._communicator.is_closed:

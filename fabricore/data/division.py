@@ -15,6 +15,7 @@ from fabricore.data import libraries, probes
 from fabricore.data.checksums import checksum_of_indices
 from fabricore.data.indexed import IndexFeed, is_plain, subsets_in
 from fabricore.data.order import merge, parts_of
+from fabricore.data.overlap import overlap, same_samples_error
 from fabricore.data.probes import Fields, StreamReport
 from fabricore.data.stream import StreamFeed
 from fabricore.errors import UsageError
@@ -245,7 +246,7 @@ def _compare_streams(feed: StreamFeed, communicator: Communicator, seed: int, is
     def probe() -> list[list[StreamReport]]:
         return _by_shard(communicator, feed.shard.index, probes.probe_stream(feed, seed))
 
-    name, reports = type(feed.loader.dataset).__name__, probe()
+    reports = probe()
     if _fields_that_differ(reports) and feed.loader.num_workers and feed.loader.worker_init_fn is not None:
         # It may differ only because `worker_init_fn` seeds by rank.
         feed.keeps_users_seeds = False
@@ -261,11 +262,9 @@ def _compare_streams(feed: StreamFeed, communicator: Communicator, seed: int, is
     if not differing:
         feed.division, feed.compares_orders = "shared", not is_asked
         return
-    if _overlap(orders):
-        raise UsageError(
-            f"This loader's {name} gives the ranks the same samples in different orders, so it can be neither divided "
-            f"nor left as it is. Give its shuffling the same seed on all ranks. {_IF_OWN}"
-        )
+    # A stream may pad its shards with a sample or two. Of a stream that short, having all in common is enough.
+    if any(overlap(orders[0], other, min(2, max(len(orders[0]), len(other), 1) - 1)) for other in orders[1:]):
+        raise same_samples_error(feed.loader.dataset)
     # A field that is the same on all ranks, such as a label, may belong to the same samples with other augmentation.
     columns = itertools.zip_longest(*orders[0])
     has_common_field = any(len(set(column)) > 1 for field, column in enumerate(columns) if field not in differing)
@@ -279,7 +278,7 @@ def _compare_streams(feed: StreamFeed, communicator: Communicator, seed: int, is
         if differing <= noisy and (is_asked or len(noisy) < max(map(len, orders[0]))):
             feed.division = "shared"
             return
-    feed.division = "own"
+    feed.division, feed.compares_samples = "own", True
     feed.opens_in_common = any(report.draws_an_order for shard in reports for report in shard)
 
 
@@ -293,14 +292,3 @@ def _fields_that_differ(reports: Sequence[list[StreamReport]]) -> set[int]:
         for first, *others in zip(*(lane.samples for lane in lanes), strict=False):
             fields.update(*(_differing_fields(first, other) for other in others))
     return fields
-
-
-def _overlap(orders: list[list[Fields]]) -> bool:
-    """Whether two shards have more samples in common than equal samples in the data would explain."""
-    first, *others = map(set, orders)
-    for order, other in zip(orders[1:], others, strict=True):
-        twins = len(orders[0]) - len(first) + len(order) - len(other)
-        # A stream may pad its shards with one sample.
-        if len(first & other) > 2 + 4 * twins or (first == other and not twins):
-            return True
-    return False

@@ -65,6 +65,8 @@ class Feed(ABC):
         self.job_seed = 0
         # Whether the ranks' orders are expected to be equal, though nothing makes them so.
         self.compares_orders = False
+        # Whether each rank is expected to have other samples, and no epoch has yet shown that.
+        self.compares_samples = False
         self.has_own_iter = type(loader).__iter__ is not DataLoader.__iter__
         self.has_own_iterator = torch_compat.has_own_iterator(loader)
         self.replay = replay or libraries.state_omits_buffer(loader.dataset)

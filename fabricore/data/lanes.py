@@ -16,6 +16,7 @@ from fabricore._utils import torch_compat
 from fabricore._utils.rng import derive_seed, fork_rng
 from fabricore._utils.tree import Stateful
 from fabricore.data import libraries
+from fabricore.data.overlap import checksums_of_some
 from fabricore.data.position import Anchor, Place
 from fabricore.data.randomness import (
     GENERATORS,
@@ -68,6 +69,8 @@ class StreamSource(Source):
         self.opened: tuple[list[Any], Iterator[Any]] | None = None
         # The seed for all that it draws up to its first sample, and the generators that get it.
         self.opening: tuple[int, list[str]] | None = None
+        # What is iterated for a stream that is known to pad itself.
+        self.padded = libraries.PaddedStream(dataset) if libraries.pads_itself(dataset) else None
 
     def state(self) -> Any:
         return self._dataset.state_dict()
@@ -109,7 +112,7 @@ class StreamSource(Source):
                     self.go_to(start)
 
     def _iterate(self) -> Iterator[Any]:
-        iterator: Iterator[Any] = iter(self._dataset)
+        iterator: Iterator[Any] = iter(self._dataset if self.padded is None else self.padded)
         loaded = self._loaded
         # A dataset that is its own iterator may have rewound.
         if (
@@ -137,6 +140,7 @@ class LaneStart(NamedTuple):
     keeps_users_seeds: bool
     epochs: Mapping[str, int]
     replay: bool
+    compares_samples: bool
 
 
 def _collated(share: Share, collate: Callable[[Any], Any], items: list[Any]) -> Any:
@@ -152,6 +156,7 @@ class Lane:
         self._collate = functools.partial(_collated, start.share, collate)
         self._isolation, self._is_whole_block = Isolation(), start.block_size == start.share.step_size
         self.reader = Reader(source, draws, start.block_size, start.place, self._collate)
+        self._padded, self._compares_samples = source.padded, start.compares_samples
         self._has_collated: bool | None = None
         self.step = Step()
 
@@ -166,6 +171,12 @@ class Lane:
             raise StopIteration
         items, real_shards = share.deal(reader.take(size))
         self.step = Step(share.batch_size and len(items), real_shards, reader.checksum, reader.checksum)
+        if self._compares_samples:
+            self.step = self.step._replace(samples=checksums_of_some(items, reader.taken - size))
+        if self._padded is not None and (real := self._padded.count_real()) < reader.taken:
+            places = share.deal(list(range(reader.taken - size, reader.taken)))[0]
+            rows = sum(place < real for place in places)
+            self.step = self.step._replace(real_rows=rows if rows < len(places) else None)
         if self._has_collated:
             batch, reader.collated = reader.collated, None
             return batch

@@ -1,6 +1,7 @@
 """What fabricore knows of other data libraries. None of them is imported, and all else treats their objects as any."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterDataPipe
@@ -49,6 +50,8 @@ def stream_divides_itself(dataset: Any) -> bool:
     # torch's iterator tells such a pipe its rank.
     if any(hasattr(type(pipe), "apply_sharding") for pipe in pipes):
         return True
+    if pads_itself(dataset) and dataset.num_processes > 1:
+        return True
     for part in _datasets_in(dataset):
         if is_a(part, "litdata", "StreamingDataset"):
             return True
@@ -58,6 +61,43 @@ def stream_divides_itself(dataset: Any) -> bool:
         if any(getattr(stage, "__name__", None) == "split_by_node" for stage in stages):
             return True
     return False
+
+
+def pads_itself(dataset: Any) -> bool:
+    """Whether this stream deals out another in batches, and fills the last of them with its first samples."""
+    return any(is_a(dataset, package, "IterableDatasetShard") for package in ("accelerate", "transformers"))
+
+
+class _Counted:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.count = dataset, 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dataset, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        for sample in self._dataset:
+            self.count += 1
+            yield sample
+
+
+class PaddedStream:
+    """Iterates a stream that `pads_itself`, and counts the samples of the one inside it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        shard = copy.copy(self._dataset)
+        shard.dataset = self._inner = _Counted(shard.dataset)
+        return iter(shard)  # type: ignore[no-any-return]
+
+    def count_real(self) -> int:
+        """How many items come before the padding. The stream reads a batch for all ranks before it yields of that."""
+        shard = self._dataset
+        size: int = shard.batch_size // (shard.num_processes if getattr(shard, "split_batches", False) else 1)
+        batches, rest = divmod(self._inner.count, size * shard.num_processes)
+        return int(batches * size + min(max(rest - shard.process_index * size, 0), size))
 
 
 def _stages_of(dataset: Any) -> list[Any]:

@@ -15,6 +15,7 @@ from fabricore.data import libraries, saved
 from fabricore.data.agreement import EpochAgreement
 from fabricore.data.feed import Epoch, Feed, Select
 from fabricore.data.loops import Loop, OpenLoops
+from fabricore.data.overlap import SeenSamples, same_samples_error
 from fabricore.data.position import Frozen, LoaderState, Position, Progress
 from fabricore.data.share import DataShard, Step
 from fabricore.errors import UsageError
@@ -232,6 +233,7 @@ class Batches:
         self._device = None if feed.is_for_windows else loader.device
         self._agreement, self._is_for_cpu = loader._agreement, self._device == torch.device("cpu")
         self._seed: int | None = None
+        self._seen = SeenSamples(feed.loader.num_workers) if feed.compares_samples else None
         self._accelerator = None if loader._rank.root_device.type == "cpu" else loader._rank.root_device
         self._begin()
 
@@ -326,11 +328,19 @@ class Batches:
         if (agreement := self._agreement) is not None:
             before, self._calls = self._calls, agreement.calls()
             loop.steps_with_calls += self._calls != before
+            if self._seen is not None:
+                self._seen.add(epoch.step.samples)
             if loop.delivered == 1 or (loop.delivered >= _FIRST_LATE_COMPARISON and loop.delivered.bit_count() == 1):
                 self._compare_orders(epoch, epoch.progress.batches)
 
     def _compare_orders(self, epoch: Epoch, where: int | str) -> None:
         """Set-up has seen only how the orders begin. Not before the first step, which a rank may look at alone."""
+        if self._agreement is not None and self._seen is not None and where != 1:
+            mine = self.shard.index, self._seen.smallest()
+            shard, theirs = self._agreement.claim(f"samples/{epoch.position.epoch}/{where}", mine)
+            if shard != self.shard.index and self._seen.overlaps(theirs):
+                raise same_samples_error(epoch.loader.dataset)
+            epoch.feed.compares_samples &= where != "end"
         if self._agreement is None or not epoch.feed.compares_orders or not epoch.is_in_order:
             return
         name = f"order/{epoch.position.epoch}/{epoch.progress.loop_seed}/{self._last.clock}/{epoch.told}/{where}"

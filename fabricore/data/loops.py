@@ -46,6 +46,7 @@ class Loop:
         self.batches: collections.deque[tuple[Any, Step]] = collections.deque(maxlen=1)
         self.sizes: set[int | None] = set()
         self.step = Step()
+        # A stream's own padding counts as one.
         self.has_had_filler = False
         # What is left of the last batch once the loop has ended, if that was a list of tensors.
         self.first_field: Callable[[], Tensor | None] = lambda: None
@@ -65,6 +66,10 @@ class Loop:
 
     def is_filler(self, step: Step) -> bool:
         return step.real_shards is not None and self.shard.index >= step.real_shards
+
+    def real_rows(self, step: Step) -> int | None:
+        """How many of the batch's first rows are neither a filler nor padding. `None` stands for all."""
+        return 0 if self.is_filler(step) else step.real_rows
 
     def takes_filler_step(self, may_end_early: bool) -> bool:
         """Whether all ranks take a step that has fillers. Otherwise those without a sample leave it out."""
@@ -126,6 +131,8 @@ class OpenLoops:
         loop.step, self._last_batch[loop] = step, self.batches
         loop.batches.append((batch, step))
         loop.sizes.add(step.rows)
+        if step.real_rows is not None:
+            loop.has_had_filler = True
 
     def remove(self, loop: Loop) -> None:
         if self._last_batch.pop(loop, None) is not None:

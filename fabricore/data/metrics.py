@@ -37,9 +37,9 @@ def gather_for_metrics(communicator: Communicator, loops: OpenLoops, data: Any, 
         _map_columns(data, columns.setdefault, is_record)
         # A rank without rows may have come to the end of its loop.
         if columns:
-            loop, is_filler = _origin(loops if loader is None else loader._loops, loader, data, columns)
+            loop, rows = _origin(loops if loader is None else loader._loops, loader, data, columns)
             sizes = set().union(*(each.sizes for each in known))
-            columns = {path: _real_rows(path, column, sizes, is_filler) for path, column in columns.items()}
+            columns = {path: _real_rows(path, column, sizes, rows) for path, column in columns.items()}
     except RecursionError:
         communicator.fail(_GATHER, SerializationError("the data is nested too deeply. Flatten it."))
     except (TypeError, ValueError) as error:
@@ -68,8 +68,8 @@ def _kinds_of(columns: Mapping[str, Any]) -> str:
     return ", ".join(f"{path}: {_kind_of(columns[path])}" for path in sorted(columns))
 
 
-def _origin(loops: OpenLoops, loader: Any, data: Any, columns: Mapping[str, Any]) -> tuple[Loop, bool]:
-    """The loop whose order the rows are put in, and whether they are those of a filler.
+def _origin(loops: OpenLoops, loader: Any, data: Any, columns: Mapping[str, Any]) -> tuple[Loop, int | None]:
+    """The loop whose order the rows are put in, and its `real_rows` of them.
 
     Only a filler makes it matter which batch the rows are from. The order must not depend on that, or labels, which
     show their batch, would not line up with predictions, which do not.
@@ -85,20 +85,20 @@ def _origin(loops: OpenLoops, loader: Any, data: Any, columns: Mapping[str, Any]
             "their rows. Collect them in a list and call `all_gather_object` after the step, or use `step.loss`."
         )
     if not any(each.has_had_filler for each in candidates):
-        return loop, False
+        return loop, None
     given = {id(data), *map(id, columns.values())}
     for each in candidates:
         for batch, step in each.batches:
             if id(batch) in given or any(id(tensor) in given for tensor in find_leaves(batch, Tensor)):
-                return loop, each.is_filler(step)
+                return loop, each.real_rows(step)
     is_current = all(each.first_gather == 1 and (loops.is_open(each) or each.delivered == 1) for each in candidates)
-    if not is_current or len({each.step.real_shards for each in candidates}) > 1:
+    if not is_current or len({(each.step.real_shards, each.step.real_rows) for each in candidates}) > 1:
         raise UsageError(
             "A step of this loader had too few samples for all ranks, so some got a filler. Batches are read ahead or "
             "come from several loaders, so `gather_for_metrics` cannot tell whether these rows are the filler's. Pass "
             "a tensor of the batch along with them, or `loader=` if there are several, or use a batch size above one."
         )
-    return loop, loop.is_filler(loop.step)
+    return loop, loop.real_rows(loop.step)
 
 
 def _is_strings(node: Any) -> bool:
@@ -163,7 +163,7 @@ def _kind_of(column: Any) -> str:
     return "tensor" if isinstance(column, Tensor) else "array" if isinstance(column, np.ndarray) else "list"
 
 
-def _real_rows(path: str, column: Any, sizes: set[int | None], is_filler: bool) -> Any:
+def _real_rows(path: str, column: Any, sizes: set[int | None], real: int | None) -> Any:
     """`sizes` are those of all batches that the rows may be from."""
     if not isinstance(column, list | tuple) and column.ndim == 0:
         raise ValueError(
@@ -173,7 +173,7 @@ def _real_rows(path: str, column: Any, sizes: set[int | None], is_filler: bool) 
         hint = " A list counts as rows, so group several values in a tuple or dict." if isinstance(column, list) else ""
         expected = " or ".join(map(str, sorted(filter(None, sizes), reverse=True)[:3]))
         raise ValueError(f"{path} has {len(column)} rows, but this step's batch has {expected} samples.{hint}")
-    return (column.detach() if isinstance(column, Tensor) else column)[: 0 if is_filler else None]
+    return (column.detach() if isinstance(column, Tensor) else column)[:real]
 
 
 def _join(parts: Sequence[Any], interleaved: bool) -> Any:

@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from fabricore._utils.rng import derive_seed, fork_rng, seed_cpu
+from fabricore.data import libraries
 from fabricore.data.checksums import checksum, checksums_of_fields
 from fabricore.data.feed import generator_from
 from fabricore.data.lanes import InWorker
@@ -174,7 +175,8 @@ def probe_stream(feed: StreamFeed, seed: int) -> list[StreamReport]:
     if not loader.num_workers:
         feed.opened = Opened(start, *probe.opened, before, dict(attributes), epochs)
         # Samples that had other random numbers than the epoch gives them could not be read again after a resume.
-        if reports[0].has_failed or not reports[0].samples or (reports[0].draws and not was_one_shot):
+        is_unusable = reports[0].has_failed or not reports[0].samples or libraries.pads_itself(loader.dataset)
+        if is_unusable or (reports[0].draws and not was_one_shot):
             feed.drop_opened()
     return reports
 

@@ -151,6 +151,10 @@ class Reader:
         return items
 
     @property
+    def taken(self) -> int:
+        return self._taken
+
+    @property
     def blocks(self) -> int:
         return self._end[1]
 

@@ -11,8 +11,10 @@ import functools
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MemberDescriptorType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -20,6 +22,8 @@ from fabricore.data import libraries
 
 Groups = Mapping[str, Sequence[Any]]
 
+_MOST_ENTRIES = 100  # A larger dict is data, and holds no epoch.
+_LAST_EPOCH = 1 << 24  # A number that is further above its value of epoch 0 is a seed that was drawn at random.
 _set_class = object.__dict__["__class__"].__set__
 
 
@@ -67,14 +71,33 @@ def _number(value: Any) -> int | None:
     """Epochs that workers must see are kept in shared tensors or in a `multiprocessing.Value`."""
     if isinstance(value, torch.Tensor):
         value = value.item() if value.numel() == 1 and value.is_cpu else None
+    elif isinstance(value, np.ndarray):
+        value = value.item() if value.size == 1 else None
     elif type(value).__module__.startswith(("multiprocessing.sharedctypes", "ctypes")):
         value = getattr(value, "value", None)
     return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else None
 
 
+def _parts_of(value: Any) -> Mapping[Any, Any]:
+    """Where it may keep a number. A generator keeps its seed."""
+    if isinstance(value, dict):
+        return value if len(value) <= _MOST_ENTRIES else {}
+    if isinstance(value, torch.Generator):
+        return {"seed": value.initial_seed()}
+    if isinstance(value, np.random.Generator):
+        return {"seed": getattr(getattr(value.bit_generator, "seed_seq", None), "entropy", None)}
+    members = (member for cls in type(value).__mro__ if "__slots__" in vars(cls) for member in vars(cls).items())
+    slots = {name: getattr(value, name, None) for name, member in members if type(member) is MemberDescriptorType}
+    return {**slots, **getattr(value, "__dict__", {})}
+
+
 def _numbers_in(obj: Any) -> dict[Any, int]:
-    attributes = [getattr(part, "__dict__", {}) for part in _with_inner([obj])]
-    found = {(place, name): _number(value) for place, each in enumerate(attributes) for name, value in each.items()}
+    """Those in its attributes, and in the objects that these hold, such as a dict of its state."""
+    found: dict[Any, int | None] = {}
+    for place, part in enumerate(_with_inner([obj])):
+        for name, value in _parts_of(part).items():
+            found[place, name] = _number(value)
+            found |= {(place, name, key): _number(inner) for key, inner in _parts_of(value).items()}
     return {key: number for key, number in found.items() if number is not None}
 
 
@@ -138,10 +161,11 @@ def _tell_first_epoch(group: Sequence[Any], epoch: int) -> int:
     before = _numbers_in(group[0])
     _tell(group, epoch)
     after = _numbers_in(group[0])
-    if not (fallen := [key for key, number in after.items() if before.get(key, number) > number]):
+    if not (fallen := [key for key, number in after.items() if 0 < before.get(key, number) - number < _LAST_EPOCH]):
         return epoch
     _tell(group, epoch + 1)
-    counters = [key for key in fallen if _numbers_in(group[0]).get(key) == after[key] + 1]
+    later = _numbers_in(group[0])
+    counters = [key for key in fallen if later.get(key) == after[key] + 1]
     epoch += min((before[key] - after[key] for key in counters), default=0)
     _tell(group, epoch)
     return epoch

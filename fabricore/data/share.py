@@ -29,6 +29,10 @@ class Step(NamedTuple):
     mark: int = 0
     # A checksum of the order up to here, which is the same on all ranks that divide it.
     order: int = 0
+    # The checksums of some of its samples, if the ranks compare those.
+    samples: tuple[int, ...] = ()
+    # If a stream has padded this batch itself: how many of its first rows are no padding.
+    real_rows: int | None = None
 
 
 @dataclass(frozen=True)

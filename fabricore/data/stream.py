@@ -267,6 +267,7 @@ class StreamEpoch(Epoch):
                 bool(progress.keeps_users_seeds),
                 self.told if feed.keeps_workers else {},
                 feed.replay,
+                feed.compares_samples,
             )
             for worker in range(max(progress.workers, 1))
         ]

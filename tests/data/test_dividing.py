@@ -12,7 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from fabricore.errors import DesyncError, UsageError
-from support import cpu_fabric
+from support import cpu_fabric, printed
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -83,6 +83,27 @@ def test_a_stream_that_cannot_be_divided_is_refused(fabric):
     assert everyones(fabric, declared) == later
     with pytest.raises(UsageError, match="shard_iterable=True"):
         next(iter(unknown))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_large_streams_are_told_apart_during_their_first_epoch(workers):
+    def files(rank):
+        # As with shuffled files, the ranks begin with different samples.
+        return np.roll(range(24_000), 12_000 * rank).tolist()
+
+    def run(fabric):
+        rank = fabric.global_rank
+        own = np.random.default_rng(0).permutation(24_000)[rank::2].tolist()
+        drawn = np.random.default_rng(rank).integers(100_000, size=12_000).tolist()
+        for samples in (own, drawn):
+            loader = fabric.setup_dataloaders(DataLoader(Stream(samples.__iter__), 500, num_workers=workers))
+            assert torch.cat(list(loader)).tolist() == samples
+        list(fabric.setup_dataloaders(DataLoader(Stream(lambda: files(rank)), 500, num_workers=workers)))
+        return "not noticed"
+
+    with pytest.raises(UsageError, match="same samples in different orders") as caught:
+        cpu_fabric().launch(run)
+    assert "files(rank)" in printed(caught.value)
 
 
 class Passes(data.IterableDataset):

@@ -8,6 +8,7 @@ import litdata
 import pytest
 import torch
 import webdataset
+from accelerate.data_loader import IterableDatasetShard
 from datasets.distributed import split_dataset_by_node
 from lightning.fabric import Fabric as LightningFabric
 from litdata.streaming import Cache
@@ -226,3 +227,24 @@ def test_streams_that_divide_themselves_are_evaluated_whole(tars, library):
         return [sorted(ids(map(fabric.gather_for_metrics, fabric.lockstep(each, "longest")))) for each in loaders]
 
     assert on_ranks(2, run) == [[list(range(13))] * 2] * 2
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_padding_of_accelerates_stream_is_not_gathered(devices):
+    def run(fabric):
+        place = {"num_processes": devices, "process_index": fabric.global_rank}
+        for size, options, batch_size, workers, divides in (
+            (17, place, 4, 0, True),
+            (22, place, 4, 1, False),
+            (16, place, 4, 0, True),
+            (3, place, 1, 0, True),
+            (13, {**place, "split_batches": True}, 2, 0, True),
+            (13, {}, 3, 0, True),
+        ):
+            stream = IterableDatasetShard(hub_stream(max(size, 4)).take(size), 4, **options)
+            plain = DataLoader(stream, batch_size, num_workers=workers)
+            loader = fabric.setup_dataloaders(plain, use_distributed_sampler=divides)
+            for _ in range(2):
+                assert sorted(ids(map(fabric.gather_for_metrics, loader))) == list(range(size)), (size, options)
+
+    on_ranks(devices, run)

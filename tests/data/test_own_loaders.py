@@ -7,7 +7,9 @@ import multiprocessing
 import pickle
 import random
 import warnings
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -342,6 +344,44 @@ def test_an_epoch_from_before_the_set_up_is_counted_on_and_loaders_may_share_a_d
     dataset.set_epoch(5)
     first, second = set_up(DataLoader(dataset, 2)), set_up(DataLoader(dataset, 2))
     assert [ids(loader)[0] for loader in (first, second, first, first, second)] == [5, 0, 6, 7, 1]
+
+
+class Keeps(data.Dataset):
+    """It keeps its epoch in what `hold` makes of it."""
+
+    __slots__ = ("held", "hold", "read")
+
+    def __init__(self, hold, read, held):
+        self.hold, self.read, self.held = hold, read, held
+
+    def set_epoch(self, epoch):
+        self.held = self.hold(epoch)
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return self.read(self.held)
+
+
+def test_an_epoch_from_before_the_set_up_is_found_wherever_the_object_keeps_it():
+    for hold, read, untold in (
+        (int, int, -1),
+        (lambda epoch: {"epoch": epoch}, lambda held: held["epoch"], {}),
+        (lambda epoch: SimpleNamespace(count=multiprocessing.Value("i", epoch)), lambda held: held.count.value, None),
+        (lambda epoch: np.array([epoch]), np.ndarray.item, None),
+        (
+            lambda epoch: torch.Generator().manual_seed(9 + epoch),
+            lambda held: held.initial_seed() - 9,
+            torch.Generator(),
+        ),
+    ):
+        for first in (0, 5):
+            dataset = Keeps(hold, read, untold)
+            if first:
+                dataset.set_epoch(first)
+            loader = set_up(DataLoader(dataset))
+            assert ids(loader) + ids(loader) == [first, first + 1], dataset.held
 
 
 @pytest.mark.distributed(world_size=2)

@@ -234,9 +234,9 @@ def test_lasting_ranks_follow_global_hooks_and_one_that_cannot_be_sent_is_an_err
         ranks.run(lambda _: bool(all_modules.register_module_forward_hook(lambda _, args, output: output + 1)))
         with all_modules.register_module_forward_hook(lambda _, args, output: 3 * output):
             assert ranks.run(look) == ranks.run(look) == 6
-        with register_optimizer_step_pre_hook(lambda *_: lock.acquire()):
-            with pytest.raises(SerializationError, match=r"register_optimizer_step_pre_hook.*cannot be pickled"):
-                ranks.run(look)
+        refusal = pytest.raises(SerializationError, match=r"register_optimizer_step_pre_hook.*cannot be pickled")
+        with register_optimizer_step_pre_hook(lambda *_: lock.acquire()), refusal:
+            ranks.run(look)
         assert ranks.run(look) == 2
 
 
