@@ -196,7 +196,7 @@ def test_the_readmes_error_is_real(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     _, source, message = re.findall(r"^```(?:py|text)\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
     with pytest.raises(DesyncError) as caught:
-        cpu_fabric().launch(runpy.run_path(str(write_script(tmp_path, source, "train.py")))["work"])
+        runpy.run_path(str(write_script(tmp_path, source, "train.py")), run_name="__main__")
     assert f"DesyncError: {caught.value}\n" == message
 
 
