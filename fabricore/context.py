@@ -161,6 +161,8 @@ class RankContext:
         options: dict[str, Any] = {"backend": backend_name or accelerator.default_backend(device)}
         if backend.NAME in options["backend"]:
             backend.register_backend()
+            if environment.local_rank is None:
+                options["device_id"] = self._select_device_for_backend
         if "nccl" in options["backend"] and device.type == "cuda":
             # NCCL then connects at once, which point-to-point calls between only some ranks rely on. If the launcher
             # has not told the local rank, the device is chosen once the ranks have met.
@@ -168,7 +170,7 @@ class RankContext:
         options.update(rank=environment.rank, world_size=environment.world_size, timeout=settings.timeout)
         is_new = not collective.is_initialized()
         if is_new:
-            accelerator.is_unused = device.type == "cpu"
+            accelerator.rank_device = device
             cluster.check_rank_zero_is_reachable(environment, settings.num_nodes, settings.timeout)
         with variables_set(cluster.variables_for_serving(environment, settings.num_nodes)):
             collective.setup(environment.address, environment.port, **options)
@@ -212,7 +214,7 @@ class RankContext:
             warning_arbiters.remove(self._owns_warning)
         if made_the_world:
             os.environ.pop(RANK_PROCESS, None)
-            accelerator.is_unused = False
+            accelerator.rank_device = None
         try:
             if made_the_world and isinstance(collective, TorchCollective):
                 leave_world(collective)
@@ -232,6 +234,10 @@ class RankContext:
         # This comes before any tensor is made, or a default device of "cuda" would put it on GPU 0.
         accelerator.set_current_device(device)
         return device
+
+    def _select_device_for_backend(self, local_rank: int) -> None:
+        """Our backend finds the device here. Given a `device_id`, torch would try to split its groups."""
+        accelerator.rank_device = self._select_device(local_rank)
 
     def _with_node_layout(self, environment: ClusterEnvironment, communicator: Communicator) -> ClusterEnvironment:
         """Fill in what the launcher did not tell of the nodes, from where the ranks turned out to be."""

@@ -31,8 +31,9 @@ def set_current_device(device: torch.device) -> None:
         torch.accelerator.set_device_index(device)
 
 
-# Set while this process is a rank on the CPU. Its groups then get no NCCL, which would put all ranks on the host's GPU.
-is_unused = False
+# Set while a strategy has made this process a rank. On the CPU its groups get no NCCL, which would put all ranks on
+# the host's GPU.
+rank_device: torch.device | None = None
 
 
 def default_backend(device: torch.device) -> str:

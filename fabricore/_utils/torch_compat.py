@@ -9,7 +9,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -119,9 +119,18 @@ def group_method(group: dist.ProcessGroup, name: str) -> Any:
     return getattr(group, name, None) or getattr(group, RENAMED_GROUP_METHODS[name])
 
 
-def make_backend(name: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """An accelerator's backend on its own. torch makes one only as part of a new group."""
-    store = dist.PrefixStore(name, store)
+def make_backend(name: str, store: dist.Store, group: Any, device: torch.device | None) -> Any:
+    """An accelerator's backend on its own. torch makes one only as part of a new group.
+
+    Args:
+        name: Such as `"nccl"`.
+        store: For this group alone.
+        group: The options that torch has passed for the new group.
+        device: The rank's. From torch 2.16, NCCL is bound to one at once, and would otherwise go by LOCAL_RANK.
+    """
+    store, rank, size, timeout = dist.PrefixStore(name, store), group.group_rank, group.group_size, group.timeout
+    # From torch 2.16 its own backends are plugins too, and are registered at their first use.
+    getattr(dist.Backend, "_ensure_backend_registered", lambda name: None)(name)
     if (plugin := dist.Backend._plugins.get(name.upper())) is None:
         kind = getattr(dist, f"ProcessGroup{name.upper()}")
         options = kind.Options()
@@ -129,8 +138,12 @@ def make_backend(name: str, store: dist.Store, rank: int, size: int, timeout: ti
         return kind(store, rank, size, options)
     if not plugin.extended_api:
         return plugin.creator_fn(store, rank, size, timeout)
-    options = torch._C._distributed_c10d._DistributedBackendOptions()
+    options = cast(Any, torch._C._distributed_c10d._DistributedBackendOptions())
     options.store, options.group_rank, options.group_size, options.timeout = store, rank, size, timeout
+    options.group_id, options.global_ranks_in_group = group.group_id, group.global_ranks_in_group
+    if (owner := getattr(group, "process_group", None)) is not None:
+        owner.bound_device_id = owner.bound_device_id or device
+        options.process_group = owner
     return plugin.creator_fn(options, None)
 
 
@@ -209,7 +222,11 @@ def nccl_collectives() -> list[tuple[int, bool]]:
 
     The list is empty if torch's flight recorder is off, as it is by default in torch 2.6.
     """
-    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
+    c10d: Any = torch._C._distributed_c10d
+    dump = getattr(c10d, "_dump_nccl_trace", None)
+    if getattr(c10d, "ProcessGroupNCCL2", None) is getattr(c10d, "ProcessGroupNCCL", ()):
+        # torch 2.16 has replaced its NCCL backend, and keeps a record for each kind of backend.
+        dump = functools.partial(c10d._dump_fr_trace, backend="nccl2")
     entries = pickle.loads(dump(True, False, False)).get("entries", ()) if dump else ()
     # The sends and receives of a batch have no event of their own. They are retired with the batch.
     return [(entry["record_id"], entry["retired"] or entry["state"] == "completed") for entry in entries]

@@ -20,9 +20,10 @@ from torch import nn
 from torch.distributed._functional_collectives import allow_inflight_collective_as_graph_input_ctx
 from torch.testing import assert_close
 
+from fabricore._utils import torch_compat
 from fabricore.errors import CollectiveTimeoutError, FabricoreError
 from fabricore.strategies import DDPStrategy
-from support import wait_until, write_script
+from support import needs_torch, wait_until, write_script
 
 on_two_ranks = pytest.mark.distributed(world_size=2, strategy=DDPStrategy(process_group_backend="fabricore"))
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -236,3 +237,17 @@ def test_a_message_on_a_slow_link_is_waited_for(tmp_path):
             ranks.append(stack.enter_context(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)))
             stack.callback(ranks[-1].kill)
         assert [rank.communicate()[0].split() for rank in ranks] == [[b"True", b"True"]] * 2
+
+
+@needs_torch("2.16", "NCCL finds its device at the first call")
+@pytest.mark.parametrize(("given", "expected"), [(None, "cuda:3"), (torch.device("cuda:1"), "cuda:1")])
+def test_nccl_is_bound_to_the_users_device_or_else_the_ranks(monkeypatch, given, expected):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setattr(dist.distributed_c10d, "ProcessGroupNCCL2", lambda *arguments: arguments[-1], raising=False)
+    if not dist.is_nccl_available():
+        pytest.skip("this torch has no NCCL")
+    store, options = dist.HashStore(), torch._C._distributed_c10d._DistributedBackendOptions()
+    options.group_rank, options.group_size, options.timeout = 0, 1, MINUTE
+    options.process_group = dist.ProcessGroup(store, 0, 1)
+    options.process_group.bound_device_id = given
+    assert torch_compat.make_backend("nccl", store, options, torch.device("cuda:3")) == torch.device(expected)

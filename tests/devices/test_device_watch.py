@@ -30,10 +30,11 @@ def entry(number, state, retired=False):
 def test_only_a_collective_that_makes_no_progress_is_aborted(monkeypatch, is_busy, record_at, is_freed):
     done, polls, seconds = [], itertools.count(), itertools.count()
 
-    def dump(*_):
+    def dump(*_, **__):
         return pickle.dumps({"entries": record_at(next(polls))})
 
-    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_nccl_trace", dump, raising=False)
+    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
+        monkeypatch.setattr(torch._C._distributed_c10d, name, dump, raising=False)
     monkeypatch.setattr(device_watch, "is_busy", lambda device: is_busy)
     monkeypatch.setattr(device_watch, "raise_in_main_thread", done.append)
     monkeypatch.setattr(torch_compat, "abort_process_groups", lambda: done.append("aborted"))

@@ -31,7 +31,7 @@ from fabricore.control.fingerprint import UNEVEN_GATHER, Call
 from fabricore.control.traffic import Traffic
 from fabricore.control.watchdog import CHECK_INTERVAL_SECONDS
 from fabricore.errors import FabricoreError
-from fabricore.serialization.buffers import overwrite
+from fabricore.serialization.buffers import CPU, overwrite
 from fabricore.transport.gloo import close_connections
 from fabricore.transport.reduce import resolve_op
 from fabricore.transport.select import SHORTEST_JOIN_SECONDS
@@ -99,10 +99,11 @@ class FabricoreGroup(dist.ProcessGroup):
         self._name: str = options.group_id
         self._backends: dict[str, Any] = {}
         self._recent_sums: deque[dist.Work] = deque(maxlen=_KEPT_SUMS)
+        device = accelerator.rank_device
         with variables_set(world.interfaces):
-            for kind in [] if accelerator.is_unused else dist.Backend.backend_capability[NAME][1:]:
+            for kind in [] if device == CPU else dist.Backend.backend_capability[NAME][1:]:
                 if (name := default_backend(torch.device(kind))) not in ("gloo", NAME):
-                    self._backends[kind] = torch_compat.make_backend(name, self._store(), rank, size, options.timeout)
+                    self._backends[kind] = torch_compat.make_backend(name, self._store(), options, device)
         self._delegated_devices = set(self._backends)
         self._connect()
         # torch keeps a group's name in its backends, so this group needs them too.
