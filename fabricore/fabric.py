@@ -16,7 +16,6 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, cast, overload
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.distributed import ReduceOp
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -574,7 +573,7 @@ class Fabric:
             ```
         """
         result = self._strategy.all_reduce(data, group, reduce_op, sync_grads)
-        if not is_compiling() and is_discarded():
+        if is_discarded():
             write_back(data, result, self.global_rank)
         return result
 

@@ -2,6 +2,7 @@ import functools
 import math
 import operator
 import re
+import sys
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
 from pathlib import Path
@@ -264,3 +265,18 @@ def test_a_reduction_takes_less_than_twice_its_result(fabric, transport):
         before = status("VmRSS")
         size = fabric.all_reduce(data, reduce_op=op).nbytes
         assert status("VmHWM") - before < 1.9 * size, (name, op)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 keeps no places of calls")
+@pytest.mark.distributed(world_size=2)
+def test_a_discarded_reduction_is_in_place_in_compiled_code(fabric):
+    def work(x):
+        first, kept, second = x + 0, x + 0, x + 0
+        fabric.all_reduce(first, reduce_op="sum")
+        abs(fabric.all_reduce(kept, reduce_op="sum"))
+        fabric.all_reduce({"second": second}, reduce_op="sum")
+        return first + 0, kept + 0, second + 0
+
+    compiled, mine = torch.compile(work, backend="eager"), fabric.global_rank + 1
+    for _ in range(2):
+        assert [each.item() for each in compiled(torch.tensor(float(mine)))] == [3, mine, 3]
