@@ -155,10 +155,10 @@ def test_the_names_that_start_fresh_or_forked_ranks_launch_a_function(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+@pytest.mark.parametrize("name", ["ddp", "ddp_find_unused_parameters_true", "dp", "fsdp", "fsdp_cpu_offload"])
 @pytest.mark.parametrize("launch", ["fabric.launch(work)", "fabric.launch() or work(fabric)"])
 def test_the_names_that_run_the_script_again_launch_in_both_forms(tmp_path, name, launch):
-    if name == "fsdp" and torch.__version__ < (2, 9):
+    if "fsdp" in name and torch.__version__ < (2, 9):
         pytest.skip("FSDP needs torch 2.9")
     source = f"""
         from lightning.fabric import Fabric
