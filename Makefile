@@ -37,6 +37,8 @@ test-projects: $(VENV)/.dev
 test-torch: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet expecttest
 	$(BIN)/python -m pytest -W ignore tests/torch_suite.py $(ARGS)
+	@# Its tests of subgroups skip on fewer ranks.
+	WORLD_SIZE=8 $(BIN)/python -m pytest -W ignore tests/torch_suite.py -k "group and not full_group" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

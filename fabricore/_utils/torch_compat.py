@@ -77,18 +77,6 @@ def process_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
-@contextlib.contextmanager
-def watched_default_group(observe: Callable[[], object]) -> Iterator[None]:
-    """A block in which each look at the default group calls `observe`. `is_initialized` and `get_rank` both look."""
-    world: Any = type(dist.distributed_c10d._world)
-    original = world.default_pg
-    world.default_pg = property(lambda self: (observe(), original.fget(self))[1], original.fset)
-    try:
-        yield
-    finally:
-        world.default_pg = original
-
-
 def gloo_address_key(group_rank: int) -> str:
     """Under which a member of a gloo backend publishes its address, and leaves it for good."""
     return f"0/{group_rank}"
