@@ -287,8 +287,19 @@ class StoragePath:
                 copy.flush()
                 os.fsync(copy.fileno())
 
-    def _replace_by_spare(self, draft: Self) -> None:
-        """`draft` is marked as whole."""
+    @contextlib.contextmanager
+    def _replacing_with(self, draft: Self, locked: IO[bytes] | None = None) -> Iterator[None]:
+        """The block writes `draft`, which then takes this one's place. `locked` is the file that holds its lock."""
+        try:
+            with locked or contextlib.nullcontext():
+                yield
+                if draft.rename_to(self):
+                    return
+                # While the draft is still locked. Mountpoint lets it be read only once it is closed.
+                draft._mark().touch()
+        except BaseException:
+            draft.discard()
+            raise
         draft._copy_to(self)
         for spare, is_whole in self._drafts().items():
             if is_whole:
@@ -310,19 +321,10 @@ class StoragePath:
             if _lock(file.fileno()) is not LockResult.HELD_BY_ANOTHER and draft.exists():
                 break
             file.close()
-        try:
-            with file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-                if draft.rename_to(self):
-                    return
-                # While the draft is still locked. Mountpoint lets it be read only once it is closed.
-                draft._mark().touch()
-        except BaseException:
-            draft.discard()
-            raise
-        self._replace_by_spare(draft)
+        with self._replacing_with(draft, locked=file):
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def _stem(name: str) -> str:

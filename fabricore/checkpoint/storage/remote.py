@@ -170,18 +170,10 @@ class RemotePath(StoragePath):
 
     @contextlib.contextmanager
     def rewriting(self, access: Access | None = None) -> Iterator[IO[bytes]]:
-        """An upload ends when its file is closed, so the draft moves after that. A local one moves while it is open."""
-        draft = self.new_draft()
-        try:
-            with draft.creating(access or (self.access() if self.is_file() else None)) as file:
-                yield file
-            if draft.rename_to(self):
-                return
-            draft._mark().touch()
-        except BaseException:
-            draft.discard()
-            raise
-        self._replace_by_spare(draft)
+        draft, access = self.new_draft(), access or (self.access() if self.is_file() else None)
+        # An upload ends when its file is closed, so that comes before the move.
+        with self._replacing_with(draft), draft.creating(access) as file:
+            yield file
 
 
 class ObjectStorePath(RemotePath):
