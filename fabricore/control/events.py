@@ -105,7 +105,7 @@ class Claim:
     """Settles a question without a collective, such as which rank shows a warning. A key's first claim holds."""
 
     key: str
-    value: int
+    value: Any
 
 
 @dataclass(frozen=True)

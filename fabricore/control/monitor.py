@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from queue import Empty, SimpleQueue
+from typing import Any
 
 import torch.distributed as dist
 
@@ -123,7 +124,7 @@ class Monitor:
         # By communicator id, for those that use the network.
         self.traffic: dict[str, Traffic] = {}
         # The value of each key's first `Claim`.
-        self.claims: dict[str, int] = {}
+        self.claims: dict[str, Any] = {}
         # What this rank last published with `publish_edge`. It holds while the rank's sequence numbers are the same.
         self.last_edge: WaitForEdge | None = None
         self.is_sigterm_handled = self.is_stop_requested = False

@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import importlib.abc
-import importlib.machinery
 import os
 import runpy
 import sys
@@ -24,6 +22,7 @@ from fabricore.errors import UsageError
 from fabricore.fabric import Fabric, reconfigured
 from fabricore.launch import flags
 from fabricore.launch.forkserver import preload
+from fabricore.launch.imports import ImportWatcher
 from fabricore.loggers import base as loggers
 from fabricore.strategies import SpatialStrategy, Strategy
 from fabricore.strategies.mesh import MeshStrategy
@@ -169,18 +168,19 @@ def _use_this_world(outer: Fabric) -> None:
     vars(dist).update(dict.fromkeys(["init_process_group", "destroy_process_group"], lambda *_, **__: None))
     vars(torch.multiprocessing).update(spawn=refuse, start_processes=refuse)
     _changing(Fabric, "__init__", for_fabricore)
-    patches = {
-        f"{package}.{module}": (kind, for_lightning)
-        for package, module, kind in [
-            ("lightning.fabric", "fabric", "Fabric"),
-            ("lightning_fabric", "fabric", "Fabric"),
-            ("lightning.pytorch", "trainer.trainer", "Trainer"),
-            ("pytorch_lightning", "trainer.trainer", "Trainer"),
-        ]
-    }
-    sys.meta_path.insert(0, _AfterImport(patches))
-    for name in patches.keys() & sys.modules.keys():
-        _changing(getattr(sys.modules[name], patches[name][0]), "__init__", for_lightning)
+
+    def change_class(module: str, kind: str) -> None:
+        _changing(getattr(sys.modules[module], kind), "__init__", for_lightning)
+
+    # Only if the program imports them, since that takes seconds.
+    watcher = ImportWatcher()
+    for module, kind in [
+        ("lightning.fabric.fabric", "Fabric"),
+        ("lightning_fabric.fabric", "Fabric"),
+        ("lightning.pytorch.trainer.trainer", "Trainer"),
+        ("pytorch_lightning.trainer.trainer", "Trainer"),
+    ]:
+        watcher.after_import(module, functools.partial(change_class, module, kind))
 
 
 def _strategy_for(size: int, strategy: Strategy | str) -> Strategy | str:
@@ -192,22 +192,3 @@ def _strategy_for(size: int, strategy: Strategy | str) -> Strategy | str:
     if size == 1 and isinstance(chosen, SpatialStrategy):
         chosen.data_parallel_size = 1
     return "ddp" if size == 1 and isinstance(chosen, MeshStrategy) else chosen
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Changes the arguments of some classes, if the program imports them. Importing them here would take seconds."""
-
-    def __init__(self, patches: dict[str, tuple[str, Any]]) -> None:
-        self._patches = patches
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in self._patches else None
-        if spec is not None:
-            execute, (kind, change) = spec.loader.exec_module, self._patches[name]
-
-            def execute_and_patch(module: Any) -> None:
-                execute(module)
-                _changing(getattr(module, kind), "__init__", change)
-
-            spec.loader.exec_module = execute_and_patch
-        return spec

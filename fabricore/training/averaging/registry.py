@@ -66,11 +66,11 @@ class Unit:
         # By position: autograd's node that adds to the gradient, which lives only while it is held, and our hooks.
         self._hooks: dict[int, tuple[Any, list[Any]]] = {}
 
-    def refresh(self, on_gradient: Callable[["Unit", int], None], is_forced: bool = False) -> None:
+    def refresh(self, on_gradient: Callable[["Unit", int], None]) -> None:
         """Follow parameters that have been unfrozen, converted or moved. The last two get a new node."""
         parameters = self.parameters
         signature = [((p := parameters[position]).requires_grad, p.dtype, p.shape) for position in self.averaged]
-        if signature == self._signature and not is_forced:
+        if signature == self._signature:
             return
         self._signature = signature
         self.spec = zlib.crc32(repr([entry[1:] for entry in signature]).encode())
