@@ -8,16 +8,12 @@ epoch only if every rank has noted the same of it.
 import itertools
 from typing import Any
 
-from fabricore._utils.poll import poll
 from fabricore.collectives.communicator import Communicator
+from fabricore.control.catching_up import wait_for_ranks
 from fabricore.control.events import COLLECTIVES, Claim
-from fabricore.control.monitor import Monitor, StatusReplies
+from fabricore.control.monitor import Monitor
 
-_FIRST_POLL_SECONDS = 0.001  # Ranks that run the same code arrive within milliseconds of each other.
-_LONGEST_POLL_SECONDS = 0.05  # Keeps a long wait from loading the store.
-_STATUS_EVERY_SECONDS = 0.3  # Every rank answers a status request, so they are made only when some rank is late.
 _LONGEST_WAIT_SECONDS = 30.0  # For a rank that waits for this one in a way that cannot be seen, as for a file.
-_SHARE_OF_TIMEOUT = 0.25  # The wait must end well before the ranks that wait for this one give up.
 
 
 class EpochAgreement:
@@ -76,34 +72,11 @@ class EpochAgreement:
         """Until all ranks have noted `name`, or one has gone on without. Returns false after a timeout."""
         monitor, communicator = self._monitor, self._communicator
         other_names = {self._name(epoch, at, how) for at in (clock, self.clock()) for how in (False, True)} - {name}
-        replies: StatusReplies | None = None
-        seconds = min(_LONGEST_WAIT_SECONDS, communicator.timeout * _SHARE_OF_TIMEOUT)
-        next_request = _STATUS_EVERY_SECONDS
-        try:
-            for waited in poll(_FIRST_POLL_SECONDS, max_interval=_LONGEST_POLL_SECONDS, timeout=seconds):
-                communicator.check_usable()
-                missing = set(self._missing(name)) - {communicator.global_rank}
-                has_gone_on = any(f"{other}/{rank}" in monitor.claims for other in other_names for rank in missing)
-                has_left = any(
-                    each.rank in missing and communicator.id in each.sequence_numbers for each in monitor.exits
-                )
-                if not missing or name in monitor.claims or has_gone_on or has_left or monitor.store_is_lost:
-                    return True
-                if replies is not None and any(self._is_ahead(replies, rank) for rank in missing):
-                    return True
-                if waited > next_request:
-                    next_request += _STATUS_EVERY_SECONDS
-                    if replies is not None:
-                        monitor.end_status_request(replies)
-                    replies = monitor.request_status()
-                monitor.nudge()
-            return False
-        finally:
-            if replies is not None:
-                monitor.end_status_request(replies)
 
-    def _is_ahead(self, replies: StatusReplies, rank: int) -> bool:
-        """Whether that rank has entered a collective call that this one has not."""
-        theirs = replies.by_rank[rank].sequence_numbers if rank in replies.by_rank else {}
-        mine = self._monitor.copy_sequence_numbers()
-        return any(theirs[key][COLLECTIVES] > mine[key][COLLECTIVES] for key in theirs.keys() & mine.keys())
+        def awaited() -> set[int]:
+            communicator.check_usable()
+            missing = set(self._missing(name)) - {communicator.global_rank}
+            has_gone_on = any(f"{other}/{rank}" in monitor.claims for other in other_names for rank in missing)
+            return set() if name in monitor.claims or has_gone_on else missing
+
+        return wait_for_ranks(monitor, communicator.id, communicator.timeout, _LONGEST_WAIT_SECONDS, awaited)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -58,9 +58,8 @@ class _SamplerReport(NamedTuple):
 
 def divide_indices(feed: IndexFeed, communicator: Communicator, seed: int, generators: Any) -> None:
     """`generators` are the states of those of rank 0's sampler."""
-    sampling, dataset = feed.sampling, feed.loader.dataset
-    size = len(dataset) if isinstance(dataset, Sized) else None
-    reports = _by_shard(communicator, feed.shard.index, _examine_sampler(feed, seed, generators, size))
+    sampling, size = feed.sampling, _length_of(feed.loader.dataset)
+    reports = _by_shard(communicator, feed.shard.index, _examine_sampler(feed, seed, generators))
     difference = _compare_datasets(feed, communicator, reports[0].first_indices, seed)
     if len({report.checksum is None for report in reports}) > 1:
         raise UsageError(f"The ranks' loaders have different kinds of sampler, so they cannot be divided. {_IF_OWN}")
@@ -112,7 +111,7 @@ def _count_compared(feed: IndexFeed) -> int:
     return _COMPARED_PLAIN_SAMPLES if is_plain(feed.loader.dataset) else _COMPARED_SAMPLES
 
 
-def _examine_sampler(feed: IndexFeed, seed: int, generators: Any, size: int | None) -> _SamplerReport:
+def _examine_sampler(feed: IndexFeed, seed: int, generators: Any) -> _SamplerReport:
     sampling, shard = feed.sampling, feed.shard
     if sampling.distributed is not None:
         size, count = len(sampling.distributed.dataset), _count_compared(feed)

@@ -27,6 +27,7 @@ from fabricore.data.randomness import (
     changed_since,
     get_states,
     seed_generators,
+    set_states,
 )
 from fabricore.data.reader import Reader, Source, freeze, open_with_first
 from fabricore.data.set_epoch import set_epochs_in_worker
@@ -97,8 +98,7 @@ class StreamSource(Source):
         if self.opening is not None:
             seed_generators(*self.opening)
         opened = open_with_first(self._iterate, self._may_be_spent)
-        for name, state in later.items():
-            GENERATORS[name].set(state)
+        set_states(later)
         if self._loaded is not None:
             libraries.forget_loaded_state(self._dataset)
         self._loaded = None

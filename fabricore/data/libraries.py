@@ -1,7 +1,7 @@
 """What fabricore knows of other data libraries. None of them is imported, and all else treats their objects as any."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterDataPipe
@@ -11,6 +11,14 @@ from torch.utils.data.graph_settings import get_all_graph_pipes
 
 def is_a(obj: Any, package: str, name: str) -> bool:
     return any(cls.__name__ == name and cls.__module__.partition(".")[0] == package for cls in type(obj).__mro__)
+
+
+def reachable(roots: Iterable[Any], inner: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """The roots and all that `inner` leads to from them, breadth first and each once."""
+    found = list(roots)
+    for outer in found:
+        found += [part for part in inner(outer) if part is not None and all(part is not known for known in found)]
+    return found
 
 
 def is_torchdata_loader(loader: Any) -> bool:
@@ -35,13 +43,13 @@ def is_hugging_face_stream(dataset: Any) -> bool:
 
 def _datasets_in(dataset: Any) -> list[Any]:
     """The dataset, and those that it holds in attributes."""
-    found = [dataset]
-    for outer in found:
+
+    def inner(outer: Any) -> Iterator[Any]:
         for value in getattr(outer, "__dict__", {}).values():
             is_list = isinstance(value, list | tuple) and value and isinstance(value[0], Dataset)
-            inner = [part for part in (value if is_list else [value]) if isinstance(part, Dataset)]
-            found += [part for part in inner if all(part is not known for known in found)]
-    return found
+            yield from (part for part in (value if is_list else [value]) if isinstance(part, Dataset))
+
+    return reachable([dataset], inner)
 
 
 def stream_divides_itself(dataset: Any) -> bool:
@@ -102,11 +110,8 @@ class PaddedStream:
 
 def _stages_of(dataset: Any) -> list[Any]:
     """The steps of a Hugging Face stream's pipeline."""
-    stages = [getattr(dataset, "_ex_iterable", None)]
-    for stage in stages:
-        inner = (getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ()))
-        stages += [part for part in inner if part is not None]
-    return stages
+    first = [getattr(dataset, "_ex_iterable", None)]
+    return reachable(first, lambda stage: [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())])
 
 
 def state_omits_buffer(dataset: Any) -> bool:

@@ -24,6 +24,7 @@ from fabricore.training.seed import chosen_seed
 # - "merge": each sampler gives its rank a padded shard. The shards are joined, and what is repeated is left out.
 Exchange = Literal["follow", "merge"]
 
+_INNER_SAMPLERS = ("sampler", "batch_sampler")
 _PIECE = 1 << 16  # So many items of a long or endless order are sent or converted at a time.
 _EXCHANGE_HINT = (
     "This loader's sampler gives each rank another order, so the ranks exchange it when a loop begins, and all must "
@@ -56,11 +57,7 @@ def _iterates_like(sampler: Any, kind: type) -> bool:
 
 def parts_of(sampler: Any) -> list[Any]:
     """The sampler, and those that it is built on."""
-    parts = [sampler]
-    for part in parts:
-        inner = (getattr(part, name, None) for name in ("sampler", "batch_sampler"))
-        parts += [sampler for sampler in inner if sampler is not None and all(sampler is not p for p in parts)]
-    return parts
+    return libraries.reachable([sampler], lambda part: [getattr(part, name, None) for name in _INNER_SAMPLERS])
 
 
 def generators_of(sampler: Any, **others: Any) -> OwnGenerators:

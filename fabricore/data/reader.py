@@ -121,7 +121,7 @@ class Reader:
         self._items: list[Any] = []
         self._ends: collections.deque[tuple[int, int, int]] = collections.deque()
         self._read = self._end = anchor.items, anchor.blocks, anchor.checksum
-        self._taken = anchor.items
+        self.taken = anchor.items
         self._anchors = collections.deque([anchor])
         self._next_anchor = anchor.blocks + 1
 
@@ -142,17 +142,13 @@ class Reader:
     def take(self, count: int) -> list[Any]:
         """As many items as `peek` has shown, or fewer."""
         items, self._items = self._items[:count], self._items[count:]
-        self._taken += len(items)
-        while self._end[0] < self._taken:
+        self.taken += len(items)
+        while self._end[0] < self.taken:
             self._end = self._ends.popleft()
         anchors = self._anchors
-        while len(anchors) > 1 and anchors[1].items <= self._taken - _PROOF_ITEMS:
+        while len(anchors) > 1 and anchors[1].items <= self.taken - _PROOF_ITEMS:
             anchors.popleft()
         return items
-
-    @property
-    def taken(self) -> int:
-        return self._taken
 
     @property
     def blocks(self) -> int:
@@ -167,8 +163,8 @@ class Reader:
         if self._saved is not None:
             return self._saved._replace(start=self.start)
         anchor = self._anchors[0] if self._anchors[0].state is not None else None
-        has_ended = self.has_ended and anchor is not None and anchor.items == self._taken
-        return Place(self._taken, self._end[1], self._end[2], self.start, anchor, self._collated_blocks, has_ended)
+        has_ended = self.has_ended and anchor is not None and anchor.items == self.taken
+        return Place(self.taken, self._end[1], self._end[2], self.start, anchor, self._collated_blocks, has_ended)
 
     def _read_block(self) -> None:
         items, blocks, total = self._read
@@ -234,8 +230,8 @@ class Reader:
             self._draws.seek(self._first_call + anchor.blocks, anchor.random)
         self._reset(anchor or Anchor())
         self.has_ended = saved.has_ended and anchor is saved.anchor
-        while self._taken < saved.items and (self._items or not self.has_ended):
+        while self.taken < saved.items and (self._items or not self.has_ended):
             if not self._items:
                 self._read_block()
-            self.take(saved.items - self._taken)
-        return saved.checksum is None or (self._taken, self._end[2]) == (saved.items, saved.checksum)
+            self.take(saved.items - self.taken)
+        return saved.checksum is None or (self.taken, self._end[2]) == (saved.items, saved.checksum)

@@ -60,11 +60,9 @@ def _datasets_with_epochs(dataset: Any) -> list[Any]:
 
 def _with_inner(group: Sequence[Any]) -> list[Any]:
     """The objects, and those in their attributes to which they may pass the epoch on."""
-    found = list(group)
-    for obj in found:
-        inner = [value for value in getattr(obj, "__dict__", {}).values() if has_set_epoch(type(value))]
-        found += [value for value in inner if all(value is not known for known in found)]
-    return found
+    return libraries.reachable(
+        group, lambda obj: [value for value in getattr(obj, "__dict__", {}).values() if has_set_epoch(type(value))]
+    )
 
 
 def _number(value: Any) -> int | None:

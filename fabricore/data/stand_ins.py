@@ -74,7 +74,17 @@ class PlacedIndexSampler(IndexSampler):
         pass
 
 
-class DividedSampler:
+class _StandIn:
+    """Reads and writes the attributes of `_original`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_original"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)
+
+
+class DividedSampler(_StandIn):
     """What a subclass of `DataLoader` finds in place of its sampler or batch sampler."""
 
     def __init__(self, original: Any, iterate: Callable[[], Iterator[Any]], length: Callable[[], int]) -> None:
@@ -91,21 +101,9 @@ class DividedSampler:
     def __len__(self) -> int:
         return self._length()  # type: ignore[no-any-return]
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_original"), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._original, name, value)
-
-
-class BatchesOf(BatchSampler):
+class BatchesOf(_StandIn, BatchSampler):
     """The user's batch sampler over another sampler. Changes to its size reach the user's."""
 
     def __init__(self, original: Any, sampler: Any) -> None:
         vars(self).update(_original=original, sampler=sampler)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_original"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._original, name, value)
