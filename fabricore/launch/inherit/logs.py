@@ -106,7 +106,9 @@ class LoggingState:
     def apply(self, watcher: ImportWatcher, console: str) -> None:
         """Configure this process. May be repeated with a later state."""
         _channel.console = console
-        logging.disable(self.disabled_up_to)
+        # As setting a level does, this empties the cache of every logger.
+        if logging.root.manager.disable != self.disabled_up_to:
+            logging.disable(self.disabled_up_to)
         for level, name in self.level_names.items():
             logging.addLevelName(level, name)
         if self.captures_warnings:

@@ -215,7 +215,8 @@ class RanksModules:
         self._users |= survey.users
         self._suspects |= survey.suspects
         self._unfinished |= survey.unfinished
-        for name in new - sys.modules.keys():
+        # A difference of sets would go through all modules' names, and so copy their pages in this fork.
+        for name in [name for name in new if name not in sys.modules]:
             self._keep_given_past_import(name)
         self._watcher.after_outermost({*new, *survey.makers}, self.catch_up)
         self._watcher.add_pending([name for name in (*sorted(new), *survey.suspects) if name in sys.modules])
