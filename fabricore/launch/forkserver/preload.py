@@ -74,6 +74,16 @@ def setting_aside() -> Iterator[None]:
     _aside.update({name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in packages})
 
 
+@contextlib.contextmanager
+def looking_at(names: Iterable[str]) -> Iterator[None]:
+    """A block that imports nothing, and finds these modules in `sys.modules` even if they are set aside."""
+    lent = {} if _aside.keys().isdisjoint(names) or _aside.keys() & sys.modules.keys() else _aside
+    sys.modules.update(lent)
+    yield
+    for name in lent:
+        del sys.modules[name]
+
+
 def packages_aside() -> set[str]:
     return {name for name in _HUGGING_FACE if name in _aside}
 

@@ -237,7 +237,8 @@ class RanksModules:
 
     def unpatched_libraries(self) -> list[str]:
         """Those whose suspects are all here too. Call it before any of the user's code has run in this process."""
-        found = [name for name in self._suspects if name in sys.modules and not self._differing(name)]
+        with preload.looking_at(self._suspects):
+            found = [name for name in self._suspects if name in sys.modules and not self._differing(name)]
         for name in found:
             del self._suspects[name]
         return found
