@@ -79,6 +79,11 @@ class LoaderSetup:
         replay: bool,
     ) -> FabricDataLoader:
         """`sampler_kwargs` is the strategy's `distributed_sampler_kwargs`. The rest are `setup_dataloaders`'s own."""
+        if not issubclass(type(loader), DataLoader):
+            raise TypeError(
+                f"{type(loader).__name__} only stands in for a DataLoader, as a loader that accelerate has prepared "
+                "does. Pass the plain one to `setup_dataloaders`."
+            )
         count, index = (sampler_kwargs["num_replicas"], sampler_kwargs["rank"]) if sampler_kwargs else (1, 0)
         shard = DataShard(count, index, has_model_parallel_peers=self._rank.world_size > count)
         feed: Feed

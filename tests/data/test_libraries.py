@@ -8,7 +8,7 @@ import litdata
 import pytest
 import torch
 import webdataset
-from accelerate.data_loader import IterableDatasetShard
+from accelerate.data_loader import DataLoaderShard, IterableDatasetShard
 from datasets.distributed import split_dataset_by_node
 from lightning.fabric import Fabric as LightningFabric
 from litdata.streaming import Cache
@@ -248,3 +248,8 @@ def test_the_padding_of_accelerates_stream_is_not_gathered(devices):
                 assert sorted(ids(map(fabric.gather_for_metrics, loader))) == list(range(size)), (size, options)
 
     on_ranks(devices, run)
+
+
+def test_a_loader_that_accelerate_has_prepared_is_refused():
+    with pytest.raises(TypeError, match=r"DataLoaderShard only stands in.*plain one"):
+        cpu_fabric(1, "auto").setup_dataloaders(DataLoaderShard(range(4)))
