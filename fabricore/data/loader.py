@@ -335,12 +335,7 @@ class Batches:
 
     def _compare_orders(self, epoch: Epoch, where: int | str) -> None:
         """Set-up has seen only how the orders begin. Not before the first step, which a rank may look at alone."""
-        if self._agreement is not None and self._seen is not None and where != 1:
-            mine = self.shard.index, self._seen.smallest()
-            shard, theirs = self._agreement.claim(f"samples/{epoch.position.epoch}/{where}", mine)
-            if shard != self.shard.index and self._seen.overlaps(theirs):
-                raise same_samples_error(epoch.loader.dataset)
-            epoch.feed.compares_samples &= where != "end"
+        self._compare_samples(epoch, where)
         if self._agreement is None or not epoch.feed.compares_orders or not epoch.is_in_order:
             return
         name = f"order/{epoch.position.epoch}/{epoch.progress.loop_seed}/{self._last.clock}/{epoch.told}/{where}"
@@ -350,6 +345,16 @@ class Batches:
                 "samples are repeated and missed. Let the order of its sampler or stream depend only on a common seed "
                 "and `set_epoch`, or divide it there and pass use_distributed_sampler=False."
             )
+
+    def _compare_samples(self, epoch: Epoch, where: int | str) -> None:
+        """Where each rank seems to have its own: with those of the first rank to get here, so that none waits."""
+        if self._agreement is None or self._seen is None or where == 1:
+            return
+        mine = self.shard.index, self._seen.smallest()
+        shard, theirs = self._agreement.claim(f"samples/{epoch.position.epoch}/{where}", mine)
+        if shard != self.shard.index and self._seen.overlaps(theirs):
+            raise same_samples_error(epoch.loader.dataset)
+        epoch.feed.compares_samples &= where != "end"
 
     def _takes_short_step(self, loop: Loop, epoch: Epoch) -> bool:
         if loop.takes_filler_step(self._loops.may_end_early):
