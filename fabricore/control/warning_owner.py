@@ -22,4 +22,5 @@ def owns_warning(monitor: Monitor, communicator_id: str, timeout: float, topic: 
     if key not in monitor.claims:
         monitor.post(Claim(key, monitor.rank))
     # If the store does not answer, a warning that is shown twice is better than one that is lost.
-    return monitor.claims.setdefault(key, monitor.rank) == monitor.rank
+    owner: int = monitor.claims.setdefault(key, monitor.rank)
+    return owner == monitor.rank
