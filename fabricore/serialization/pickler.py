@@ -27,6 +27,7 @@ from fabricore._utils.python_compat import reduce_mock
 from fabricore._utils.torch_compat import empty_parametrized, is_python_backend_tensor
 from fabricore.serialization import classes
 from fabricore.serialization.buffers import CPU, Buffer, allocate, buffer_of, fill
+from fabricore.serialization.handles import CallersHandle, is_loose_handle
 
 Leaf = Tensor | np.ndarray
 # (dtype, shape, strides, was on an accelerator) for a tensor, and (dtype, shape, order) for an array.
@@ -279,6 +280,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_function(obj)
         if issubclass(cls, type):
             return self._reduce_class(obj)
+        if self._defining and is_loose_handle(obj):
+            return CallersHandle, (obj.id,)
         if cls.__module__ == "unittest.mock" and (reduction := reduce_mock(obj)) is not None:
             return reduction
         if cls is not ModuleType and issubclass(cls, ModuleType):

@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.modules import module as all_modules
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.module_tracker import ModuleTracker
 
 from fabricore.errors import SerializationError
 from support import cpu_fabric, write_script
@@ -218,11 +219,19 @@ def test_global_hooks_and_plot_settings_arrive(imported, is_imported_late):
             all_modules.register_module_parameter_registration_hook(lambda _, name, value: calls.append(name)),
             register_optimizer_step_pre_hook(lambda *_: calls.append("before")),
             register_optimizer_step_post_hook(lambda *_: calls.append("after")),
+            ModuleTracker(),
             mpl.rc_context({"font.size": 33}),
         ):
             stack.enter_context(context)
         found = cpu_fabric().launch_all(look, None if is_imported_late else sys.modules["own_hooks"])
         assert found == [look(None, None)] * 2
+
+        def look_without(fabric, handle):
+            handle.remove(), importlib.import_module("own_hooks").HANDLE.remove()
+            return look(fabric, None)
+
+        with all_modules.register_module_forward_hook(lambda _, args, output: -output) as handle:
+            assert cpu_fabric(1).launch(look_without, handle) == look_without(None, handle)
 
 
 def test_lasting_ranks_follow_global_hooks_and_one_that_cannot_be_sent_is_an_error():

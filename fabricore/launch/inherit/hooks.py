@@ -9,17 +9,18 @@ from typing import Any
 
 from fabricore._utils import torch_compat
 from fabricore.launch.inherit.values import TOOLS, origin_of
+from fabricore.serialization.handles import received
 
 # By the id of each hook, the call that registers it.
 Hooks = Mapping[int, Any]
 
 
 def users_hooks() -> Hooks:
-    """Those of fabricore and of torch's profiler serve the process that has registered them."""
+    """Those of fabricore, and of torch's own profiler and trackers, serve the process that has registered them."""
     return {
         key: call
         for key, call in torch_compat.global_hooks().items()
-        if (origin := origin_of(call.args[0]) or "") != "torch.profiler" and origin.partition(".")[0] not in TOOLS
+        if (origin_of(call.args[0]) or "").partition(".")[0] not in ("torch", *TOOLS)
     }
 
 
@@ -38,22 +39,21 @@ class RanksHooks:
     """The caller's hooks on a rank."""
 
     def __init__(self) -> None:
-        # The caller's ids of its hooks, and by those the handles here.
+        # The caller's ids of its hooks.
         self._expected: list[int] | None = None
-        self._handles: dict[int, Any] = {}
         # This process's ids of the hooks that earlier runs have left.
         self._kept: Collection[int] = ()
 
     def expect(self, keys: list[int]) -> None:
         """Call this before a job is unpickled."""
-        for key in self._handles.keys() - keys:
-            self._handles.pop(key).remove()
+        for key in received.keys() - keys:
+            received.pop(key).remove()
         self._kept, self._expected = () if self._expected is None else list(users_hooks()), keys
 
     def missing(self) -> list[int]:
-        return [key for key in self._expected or () if key not in self._handles]
+        return [key for key in self._expected or () if key not in received]
 
     def register(self, hooks: Hooks) -> None:
         if hooks:
             _keep_only(self._kept)
-            self._handles |= {key: call() for key, call in hooks.items()}
+            received.update({key: call() for key, call in hooks.items()})

@@ -185,8 +185,8 @@ class CallersModules:
 
 
 def _is_from_the_caller(node: Node | None) -> bool:
-    """No import could have made a mock, or what the script defines."""
-    return node is not None and (node.kind == "mock" or node.kind.startswith("__main__."))
+    """No import could have made a mock, or what the script defines. A rank's hooks are the caller's too."""
+    return node is not None and (node.kind in ("mock", "handle") or node.kind.startswith("__main__."))
 
 
 class RanksModules:

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 from fabricore.launch.installed import contents_of, is_users
 from fabricore.serialization.classes import find_in
+from fabricore.serialization.handles import is_loose_handle
 from fabricore.serialization.pickler import pack
 
 # An attribute's name, or a key in a tuple of one. A path is the name of a module and then steps.
@@ -219,6 +220,8 @@ def _named(value: Any, path: Path) -> Node | None:
     module = str(cls.__module__)
     if module == "unittest.mock":
         return Node("mock", str(id(value)))
+    if is_loose_handle(value):
+        return Node("handle", str(id(value)))
     if module.partition(".")[0] in TOOLS:
         return Node(_name_of(cls))
     # Libraries keep objects for all to import, such as `os.environ` and loguru's `logger`.
