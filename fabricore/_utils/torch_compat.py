@@ -585,7 +585,12 @@ def keep_gathered(unit: Any, is_kept: bool) -> None:
 def abandon_fsdp_pass(unit: Any) -> None:
     """`reset_iter_state` fails on any unit but a root that has run, which nothing public tells. Old torch lacks it."""
     if unit._get_fsdp_state()._is_root and hasattr(unit, "reset_iter_state"):
+        # torch 2.16 also clears the gradients, though those of earlier passes may be whole.
+        inner = [layer for layer in unit.modules() if hasattr(layer, "_get_fsdp_state")]
+        gradients = {shard: shard.grad for layer in inner for shard in fsdp_shards(layer)}
         unit.reset_iter_state()
+        for shard, gradient in gradients.items():
+            shard.grad = gradient
 
 
 def has_unreduced_gradients(unit: Any) -> bool:
@@ -600,7 +605,9 @@ def has_unreduced_gradients(unit: Any) -> bool:
 def drop_unreduced_gradients(unit: Any) -> None:
     """`zero_grad` does not reach them."""
     for record in _fsdp_records(unit):
-        record.unsharded_accumulated_grad = None
+        # In torch 2.16 this is only another name for the gradient below.
+        if "unsharded_accumulated_grad" in vars(record):
+            record.unsharded_accumulated_grad = None
         if hasattr(record, "_unsharded_param"):
             record._unsharded_param.grad = None
 
