@@ -344,17 +344,19 @@ class IndexEpoch(Epoch):
 
     def _indices(self, cuts: Iterator[Cut], report: _Report, as_requests: bool) -> Iterator[Any]:
         """What torch's iterator or the loader's own code gets for those steps."""
-
-        def indices(seed: int) -> Generator[Any, None, None]:
-            # Each persistent worker needs the epoch once, and the first requests go to each in turn.
-            untold = self.loader.num_workers if self.feed.keeps_workers else 0
-            for count, cut in enumerate(cuts):
-                report(cut)
-                epochs = self.told if count < untold else None
-                yield BatchRequest(cut.indices, cut.number, seed, epochs) if as_requests else cut.indices
-
-        self._generators.append(generator := indices(self._pass_seed()))
+        self._generators.append(generator := self._request(cuts, report, as_requests, self._pass_seed()))
         return generator
+
+    def _request(
+        self, cuts: Iterator[Cut], report: _Report, as_requests: bool, seed: int
+    ) -> Generator[Any, None, None]:
+        """This is no closure, since from Python 3.13 a closed generator still holds its function."""
+        # Each persistent worker needs the epoch once, and the first requests go to each in turn.
+        untold = self.loader.num_workers if self.feed.keeps_workers else 0
+        for count, cut in enumerate(cuts):
+            report(cut)
+            epochs = self.told if count < untold else None
+            yield BatchRequest(cut.indices, cut.number, seed, epochs) if as_requests else cut.indices
 
     def pass_over(self, cut: Cut) -> None:
         """Count a step that `select` has left out as taken."""
