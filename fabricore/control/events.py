@@ -57,6 +57,8 @@ class RankExit:
     plain_calls: PlainCalls = field(default_factory=dict)
     # For a lasting rank that has only left a run: the number of that run. The event counts in no other.
     run: int | None = None
+    # Whether `failure` is the root cause even if other ranks report theirs earlier.
+    is_known_cause: bool = False
 
     @property
     def is_failure(self) -> bool:

@@ -7,7 +7,8 @@ the caller first, so each failure is classified on its rank and the caller raise
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from enum import IntEnum
 
 import torch.distributed as dist
 
@@ -18,8 +19,8 @@ from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError
 from fabricore.launch.signals import Stopped
 from fabricore.serialization.exceptions import ExceptionInfo
 
-# The attribute of an exception that pdb has been opened for. It holds the time at which that happened.
-DEBUGGED_AT = "_debugged_at"
+# The attribute that marks an exception which pdb has been opened for.
+WAS_DEBUGGED = "_was_debugged"
 
 # gloo raises a plain `RuntimeError` when a peer goes away, so only the text tells.
 _CONNECTION_LOST = re.compile(r"gloo.*(Connection (closed|reset)|Read error|Broken pipe|pair closure)", re.I | re.S)
@@ -28,7 +29,14 @@ _PEER_LOST = re.compile(r"ncclRemoteError|remote process exited|was aborted|Conn
 _MAX_SEARCHED_CHARACTERS = 2000  # gloo's message is short, and the pattern is slow on a user's very long one.
 _MAX_NOTES = 8  # Other ranks' failures that are printed. All of them are in `other_failures`.
 _MAX_NOTE_CHARACTERS = 2000  # Keeps the other ranks' tracebacks from burying the root cause.
-_BACKDATE_SECONDS = 60  # Sorts an exception before the failures that its own `finally` blocks caused elsewhere.
+
+
+class Priority(IntEnum):
+    """Which failure the caller raises: one of the lowest value, and among those the earliest."""
+
+    KNOWN_CAUSE = 0
+    OWN = 1
+    SECONDARY = 2
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,12 @@ class RankFailure:
     is_secondary: bool = False
     # Whether it is an error of the whole group, such as a `DesyncError`, which every rank raises alike.
     is_shared: bool = False
+
+    @property
+    def priority(self) -> Priority:
+        if self.is_secondary:
+            return Priority.SECONDARY
+        return Priority.KNOWN_CAUSE if self.rank_exit.is_known_cause else Priority.OWN
 
     def as_error(self) -> BaseException:
         """The exception for the caller: the rank's own if it raised one, and otherwise a `RankDiedError`."""
@@ -65,13 +79,12 @@ def failure_of(error: BaseException, rank: int, ambient: BaseException | None) -
     if isinstance(error, DesyncError) and context not in (None, ambient) and not isinstance(context, FabricoreError):
         assert context is not None
         info = ExceptionInfo.capture(context, rank, ambient)
-        return RankFailure(RankExit(rank, info.host, "raised", failure=info), info.time - _BACKDATE_SECONDS)
+        return RankFailure(RankExit(rank, info.host, "raised", failure=info, is_known_cause=True), info.time)
     info = ExceptionInfo.capture(error, rank, ambient)
-    if hasattr(error, DEBUGGED_AT):
-        # The failure that the user has looked at is the one to raise, whatever other ranks have reported meanwhile.
-        info = replace(info, time=getattr(error, DEBUGGED_AT) - _BACKDATE_SECONDS)
+    # The failure that the user has looked at is the one to raise, whatever other ranks have reported meanwhile.
+    own_exit = RankExit(rank, info.host, "raised", failure=info, is_known_cause=hasattr(error, WAS_DEBUGGED))
     return RankFailure(
-        rank_exit_of(error) or RankExit(rank, info.host, "raised", failure=info),
+        rank_exit_of(error) or own_exit,
         info.time,
         is_secondary=is_secondary(error) or isinstance(error, Stopped) or is_connection_error(error),
         is_shared=isinstance(error, DesyncError | CollectiveTimeoutError | SerializationError),
@@ -79,11 +92,11 @@ def failure_of(error: BaseException, rank: int, ambient: BaseException | None) -
 
 
 def root_error(failures: Sequence[RankFailure], finished: Sequence[int]) -> BaseException:
-    """The earliest failure that is not secondary, with the independent failures of other ranks attached.
+    """The failure that comes first by `Priority`, with the independent failures of other ranks attached.
 
     `finished` are the ranks whose function returned. If there is nothing but a lost connection, they are its cause.
     """
-    first, *later = sorted(failures, key=lambda failure: (failure.is_secondary, failure.time))
+    first, *later = sorted(failures, key=lambda failure: (failure.priority, failure.time))
     root_rank = first.rank_exit.rank
     error = first.as_error()
     if first.is_secondary and finished and is_connection_error(error):

@@ -12,7 +12,6 @@ import io
 import os
 import socket
 import sys
-import time
 import traceback
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator
@@ -26,7 +25,7 @@ from fabricore.errors import FabricoreError, is_secondary
 from fabricore.launch.console.host import DebuggerQuit
 from fabricore.launch.console.messages import Attach, Detach, Line, Read, Write, connect
 from fabricore.launch.console.terminal import input_descriptor
-from fabricore.launch.failures import DEBUGGED_AT, is_connection_error
+from fabricore.launch.failures import WAS_DEBUGGED, is_connection_error
 from fabricore.launch.forkserver.messages import receive, send
 from fabricore.launch.imports import ImportWatcher
 from fabricore.launch.output import flush_standard_streams
@@ -104,13 +103,13 @@ def debug_uncaught_exceptions() -> None:
 
 def post_mortem(error: BaseException) -> bool:
     """Open pdb where `error` was raised, if it is this rank's own and the first. Returns whether the user saw it."""
-    if not isinstance(error, Exception) or isinstance(error, BdbQuit) or hasattr(error, DEBUGGED_AT):
+    if not isinstance(error, Exception) or isinstance(error, BdbQuit) or hasattr(error, WAS_DEBUGGED):
         return False
     if is_secondary(error) or is_connection_error(error) or (frames := _users_frames(error)) is None:
         return False
     import pdb
 
-    debugger, moment, was_installed = pdb.Pdb(), time.time(), _undo is not None
+    debugger, was_installed = pdb.Pdb(), _undo is not None
     debugger.reset()
     vars(debugger)["_failure"] = "".join(traceback.format_exception(type(error), error, frames))
     install(_rank, _is_caller)
@@ -121,7 +120,7 @@ def post_mortem(error: BaseException) -> bool:
             uninstall()
     if "_failure" in vars(debugger):
         return False
-    BaseException.__setattr__(error, DEBUGGED_AT, moment)
+    BaseException.__setattr__(error, WAS_DEBUGGED, True)
     return True
 
 
