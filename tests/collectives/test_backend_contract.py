@@ -58,17 +58,15 @@ def listed_twice(group):
 
 def short_forms(group):
     mine = torch.tensor([group.rank() + 1.0])
-    largest, summed, sent, piece = mine.clone(), mine.clone(), mine.clone(), torch.zeros(1)
-    everyones, gathered = [torch.zeros(1), torch.zeros(1)], [torch.zeros(1), torch.zeros(1)]
+    largest, summed, sent = mine.clone(), mine.clone(), mine.clone()
+    everyones = [torch.zeros(1), torch.zeros(1)]
     group.allreduce(largest, op=dist.ReduceOp.MAX).wait()
     group.reduce(summed, 0).wait()
     group.broadcast(sent, root=1).wait()
     group.allgather(everyones, mine).wait()
-    group.gather(gathered if group.rank() == 1 else [], mine, 1).wait()
-    group.scatter(piece, [mine, 5 * mine] if group.rank() == 0 else [], 0).wait()
     group.barrier().wait()
     group.monitored_barrier(MINUTE)
-    return largest, summed if group.rank() == 0 else None, sent, everyones, gathered, piece
+    return largest, summed if group.rank() == 0 else None, sent, everyones
 
 
 def counted(group):
@@ -92,6 +90,12 @@ def test_results_equal_those_on_gloo(fabric):
     gloo, me = dist.new_group(backend="gloo"), fabric.global_rank
     for case in (waited_by_tensor, transposed_meanwhile, listed_twice, short_forms, counted, joined):
         assert_close({case.__name__: case(dist.group.WORLD)}, {case.__name__: case(gloo)})
+
+    # On torch 2.6, gloo refuses these two short forms on all ranks but the root.
+    mine, piece, gathered = torch.tensor([me + 1.0]), torch.zeros(1), [torch.zeros(1), torch.zeros(1)]
+    dist.group.WORLD.gather(gathered if me == 1 else [], mine, 1).wait()
+    dist.group.WORLD.scatter(piece, [mine, 5 * mine] if me == 0 else [], 0).wait()
+    assert (torch.cat(gathered).tolist(), piece.item()) == [([0, 0], 1), ([1, 2], 5)][me]
 
     rows, expected, strided = torch.arange(12.0).view(4, 3) + 100 * me, torch.zeros(4, 3), torch.zeros(3, 4).t()
     dist.all_to_all_single(expected, rows, group=gloo)
@@ -154,11 +158,13 @@ def test_timeouts_and_failures(fabric):
 
     dist.distributed_c10d._set_pg_timeout(MOMENT, lowered)
     if is_first:
-        for work in (lowered.allreduce(torch.ones(1)), single.allreduce(torch.ones(1), timeout=MOMENT)):
-            wait_until(work.is_completed)
-            assert not work.is_success() and isinstance(work.exception(), CollectiveTimeoutError)
-            with pytest.raises(CollectiveTimeoutError):
-                work.result()
+        work = dist.all_reduce(torch.ones(1), group=lowered, async_op=True)
+        wait_until(work.is_completed)
+        assert not work.is_success() and isinstance(work.exception(), CollectiveTimeoutError)
+        with pytest.raises(CollectiveTimeoutError):
+            work.result()
+        with pytest.raises(CollectiveTimeoutError, match=r"waited 0\.2 s"):
+            single.allreduce(torch.ones(1), timeout=MOMENT).wait()
         aborted.abort()
     with pytest.raises(FabricoreError, match="rank 0 has aborted"):
         dist.barrier(aborted)
@@ -174,6 +180,8 @@ def test_timeouts_and_failures(fabric):
 
 @on_two_ranks
 def test_pending_messages_share_threads(fabric):
+    # On torch 2.6 a barrier starts the group's thread for asynchronous calls, which stays.
+    dist.barrier()
     tags, before = [0] * 200 + list(range(1, 201)), threading.active_count()
     if fabric.global_rank == 0:
         sends = [dist.isend(torch.tensor([number]), 1, tag=tag) for number, tag in enumerate(tags)]

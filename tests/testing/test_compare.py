@@ -14,7 +14,7 @@ from fabricore.loggers import CSVLogger
 from fabricore.strategies import ModelParallelStrategy
 from fabricore.testing import assert_same_as_one_process
 from recipes import batch, set_up, split_blocks
-from support import cpu_fabric
+from support import cpu_fabric, needs_torch
 
 CORPUS = Path(__file__).with_name("corpus")
 LIBRARIES = ("accelerate", "fabricore", "lightning", "trainer")
@@ -98,10 +98,14 @@ def compare(capsys, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(
-    "habits",
-    [pytest.param(each, marks=() if each in QUICK else pytest.mark.slow) for each in (*RIGHT, *WRONG, *UNCLEAR)],
-)
+def marked(habits):
+    marks = [] if habits in QUICK else [pytest.mark.slow]
+    if "fsdp" in habits:
+        marks.append(needs_torch("2.9", "FSDP is not supported"))
+    return pytest.param(habits, marks=marks)
+
+
+@pytest.mark.parametrize("habits", [marked(habits) for habits in (*RIGHT, *WRONG, *UNCLEAR)])
 def test_the_verdict_names_the_cause(compare, habits):
     code, report = compare(habits)
     assert code == (1 if habits in WRONG else 3 if habits in UNCLEAR else 0), report
