@@ -53,7 +53,20 @@ class PythonWork(dist.Work):
         if torch_compat.registers_works():
             self._is_registered = True
             for tensor in self._results:
-                torch_compat.register_work(tensor, self)
+                torch_compat.register_work(tensor, _Entry(self))
+
+
+class _Entry(dist.Work):
+    """Stands for a call in torch's register. torch 2.6 never frees what it is given, so this lets go of the call."""
+
+    def __init__(self, work: PythonWork) -> None:
+        super().__init__()
+        self._work: PythonWork | None = work
+
+    @no_compile_callback
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        work, self._work = self._work, None
+        return work is None or work.wait(timeout)
 
 
 class CollectiveWork(PythonWork):
