@@ -336,3 +336,46 @@ def test_a_plain_ddp_model_can_be_compiled():
         return model.module.weight.grad.item()
 
     assert cpu_fabric(2, ON_BACKEND).launch_all(work) == [3, 3]
+
+
+def with_accelerate(model, samples, folder):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    optimizer, loader = torch.optim.SGD(model.parameters(), 0.1), torch.utils.data.DataLoader(samples, 2)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for inputs in loader:
+        accelerator.backward(model(**inputs).loss)
+        optimizer.step(), optimizer.zero_grad()
+    return accelerator.num_processes
+
+
+def with_trainer(model, samples, folder):
+    from transformers import Trainer, TrainingArguments
+
+    arguments = TrainingArguments(folder, per_device_train_batch_size=2, num_train_epochs=1, use_cpu=True)
+    trainer = Trainer(model, arguments, train_dataset=samples, eval_dataset=samples)
+    trainer.train(), trainer.evaluate()
+    return arguments.world_size
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("train", [with_accelerate, with_trainer])
+def test_other_libraries_train_in_the_group_that_they_find(train, tmp_path):
+    def work(fabric):
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=9))
+        samples = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(9, (12, 4))]
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        assert train(model, samples, str(tmp_path)) == 2
+        assert dist.group.WORLD._get_sequence_number_for_group() >= before + 3
+        return dist.get_backend(), model.state_dict()
+
+    (name, ours), (_, on_gloo) = (
+        cpu_fabric(2, DDPStrategy(process_group_backend=backend)).launch(work) for backend in ("fabricore", "gloo")
+    )
+    assert name == "fabricore"
+    torch.testing.assert_close(ours, on_gloo)
