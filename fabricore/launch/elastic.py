@@ -76,6 +76,9 @@ class ElasticNode:
         self._count_waiting = self._rendezvous.num_nodes_waiting
         # The agent asks this while the ranks run, and starts them again if it is not 0.
         self._rendezvous.num_nodes_waiting = self._end_ranks_if_nodes_changed  # type: ignore[method-assign]
+        # The agent of torch 2.6 closes the rendezvous whenever its ranks end, which would end the job on all nodes.
+        self._end_job = self._rendezvous.shutdown
+        self._rendezvous.shutdown = lambda: True  # type: ignore[method-assign]
         self._agent: LocalElasticAgent | None = None
 
     def run(self, command: list[str], local_ranks: int, max_restarts: int) -> RunResult | None:
@@ -102,7 +105,7 @@ class ElasticNode:
             elif result is not None and result.is_failed() and failures < max_restarts:
                 failures += 1
             else:
-                self._rendezvous.shutdown()
+                self._end_job()
                 return result
 
     def _have_nodes_changed(self) -> bool:
