@@ -57,7 +57,8 @@ def test_transformers_is_imported_ahead_unless_the_ranks_set_its_variables():
             sys.modules["huggingface_hub"].constants.HF_HOME,
             importlib.import_module("datasets").config.HF_CACHE_HOME,
         ]
-        assert len(logging.getLogger("transformers").handlers) == 1
+        # The logger does not propagate, so pytest adds handlers of its own if the caller has imported transformers.
+        assert [type(each) for each in logging.getLogger("transformers").handlers].count(logging.StreamHandler) == 1
         return was_there, homes, transformers.utils.is_torch_available()
 
     fabricore.shutdown()
