@@ -41,6 +41,7 @@ from fabricore.launch import flags
 from fabricore.launch.cluster import check_node_may_be_alone, find_outer_world
 from fabricore.launch.config import ClusterEnvironment
 from fabricore.launch.job import Job
+from fabricore.launch.lasting.modes import Modes
 from fabricore.launch.lasting.ranks import LastingRanks
 from fabricore.launch.launcher import Launcher, choose_launcher
 from fabricore.launch.script import session
@@ -304,10 +305,12 @@ class Fabric:
 
     def _call_in_run(self, function: Callable[[], Any]) -> Any:
         self._strategy.context.gradients.begin_run()
+        modes = Modes.capture(self.device)
         try:
             # The seed is the rank's own, which an earlier run may have changed. Loggers stay open for the next run.
             return self._call_on_rank(chosen_seed(), None, function, logger_event="save")
         except BaseException:
+            modes.restore()
             # Where there are ranks, their launcher has all of them recover together.
             if self._strategy.runs_in_one_process:
                 self._strategy.recover()

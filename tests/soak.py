@@ -245,17 +245,21 @@ def train_until_disturbed(fabric, seed, caller):
     """Some rank raises at a random instant, interrupts the caller then, or makes a call of its own."""
     draw, local = random.Random(seed), fabric.local
     victim, kind, delay = draw.randrange(fabric.world_size), draw.randrange(3), draw.uniform(0.001, 0.1)
+    strays = []
     if fabric.global_rank == victim:
         actions = [lambda *_: {}["key"], lambda *_: os.kill(caller, signal.SIGINT), lambda *_: strays.append(True)]
         signal.signal(signal.SIGALRM, actions[kind])
         signal.setitimer(signal.ITIMER_REAL, delay)
-    strays = []
-    while not talk(fabric, draw, 2):
-        local.optimizer.zero_grad()
-        fabric.backward(local.model(torch.full((4, 300), fabric.global_rank + 1.0)).square().mean())
-        local.optimizer.step()
-        if strays:
-            fabric.barrier("stray")
+    try:
+        while not talk(fabric, draw, 2):
+            local.optimizer.zero_grad()
+            fabric.backward(local.model(torch.full((4, 300), fabric.global_rank + 1.0)).square().mean())
+            local.optimizer.step()
+            if strays:
+                fabric.barrier("stray")
+    finally:
+        # A run that is refused ends before its alarm, which would then disturb the next one.
+        signal.setitimer(signal.ITIMER_REAL, 0)
     raise AssertionError("a wrong value")
 
 

@@ -439,6 +439,26 @@ class Communicator:
         if self.error is not None or self.id in self._aborts:
             self._raise_aborted()
 
+    def known_failure(self) -> FabricoreError | None:
+        """Why the collectives that are pending on torch's own group may never finish, if an event tells."""
+        if (error := self._aborts.get(self.id)) is not None:
+            return copy_error(error)
+        for event in self._monitor.exits if self._monitor else ():
+            if (
+                event.is_failure
+                and event.rank != self.global_rank
+                and (event.final or self.id in event.sequence_numbers)
+            ):
+                return event.as_error()
+        return None
+
+    def check_members(self) -> None:
+        """`check_usable`, which also raises once another rank has failed. For a wait that has no watchdog."""
+        if (error := self.known_failure()) is not None:
+            # The other members read the same event, so they need not be told.
+            self._aborts.setdefault(self.id, error)
+        self.check_usable()
+
     # Bad arguments. Raising on one rank alone would leave the others waiting, so these raise on every member.
 
     def fail(self, call: Call | str, error: Exception) -> NoReturn:

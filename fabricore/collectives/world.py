@@ -28,7 +28,7 @@ from fabricore.control.peers import StackDump, this_process
 from fabricore.control.rendezvous import Rendezvous, StoreClosedError
 from fabricore.control.store import DEFAULT_PREFIX, StoreConnection, adopt, connect
 from fabricore.control.watchdog import add_forced_stacks, log
-from fabricore.errors import FabricoreError, copy_error
+from fabricore.errors import FabricoreError
 from fabricore.serialization.buffers import CPU
 from fabricore.serialization.exceptions import ExceptionInfo
 from fabricore.transport.device import device_group_of
@@ -414,22 +414,9 @@ class World:
         # A rank that is in one of our calls has a watchdog, which raises the same error.
         if not any(communicator.is_busy for communicator in communicators):
             for communicator in communicators:
-                if communicator.device_group is not None and (error := self._failure_of(communicator)) is not None:
+                if communicator.device_group is not None and (error := communicator.known_failure()) is not None:
                     self._device_watch.check(communicator.device, error)
                     return
-
-    def _failure_of(self, communicator: Communicator) -> FabricoreError | None:
-        """Why the communicator's pending collectives may never finish, if an event tells."""
-        if (error := self.monitor.aborts.get(communicator.id)) is not None:
-            return copy_error(error)
-        for event in self.monitor.exits:
-            if (
-                event.is_failure
-                and event.rank != self.rank
-                and (event.final or communicator.id in event.sequence_numbers)
-            ):
-                return event.as_error()
-        return None
 
     def _close_if_destroyed(self) -> None:
         """Users may call `destroy_process_group` themselves, and torch has no hook for it."""

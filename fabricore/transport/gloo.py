@@ -178,17 +178,9 @@ class GlooTransport(Transport):
     def _wait(self, work: Any) -> None:
         """Wait for a collective of gloo's, under a watchdog."""
         watchdog = None
-        while True:
-            try:
-                work.wait(_CHECK_INTERVAL)
-                return
-            except RuntimeError:
-                # An interval that runs out raises the same type as a failure.
-                if work.is_completed():
-                    break
+        while not ends_soon(work):
             watchdog = watchdog or self.make_watchdog()
             watchdog.check()
-        # The work may have succeeded just after the interval ran out, so ask once more.
         try:
             work.wait()
             return
@@ -232,6 +224,16 @@ class GlooTransport(Transport):
         if self._waiter is not None:
             self._waiter.join(_THREAD_EXIT_SECONDS)
         del self._group
+
+
+def ends_soon(work: Any) -> bool:
+    """Wait one interval at most for a collective of gloo's. Returns whether it has ended, well or not."""
+    try:
+        work.wait(_CHECK_INTERVAL)
+    except RuntimeError:
+        # An interval that runs out raises the same type as a failure.
+        return bool(work.is_completed())
+    return True
 
 
 def close_connections(gloo: Any) -> None:

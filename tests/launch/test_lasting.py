@@ -8,6 +8,8 @@ import signal
 import sys
 import threading
 import time
+from contextlib import nullcontext
+from unittest import mock
 
 import psutil
 import pytest
@@ -21,6 +23,7 @@ from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError
 from fabricore.loggers import TensorBoardLogger
 from fabricore.strategies import DDPStrategy, FSDPStrategy
 from fabricore.testing import assert_no_leaks
+from fabricore.training.averaging.buckets import Network
 from support import cpu_fabric, is_alive, run_python, started, wait_until, write_script
 
 
@@ -144,6 +147,51 @@ def test_training_goes_on_after_a_failure_in_any_part_of_a_step(kind, monkeypatc
             optimizer.step()
         for model in ranks.run_all(lambda fabric: fabric.local.model):
             torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def fail_before_the_sum(fabric, has_hook):
+    """Both ranks have agreed to average, and only the first starts to."""
+    if has_hook:
+        model = fabric.strategy.setup_module(make_model())
+        model.register_comm_hook(None, lambda *_: fail(fabric) if fabric.global_rank else torch.futures.Future())
+        model(batch(0, 0)).sum().backward()
+    with mock.patch.object(Network, "start", lambda *_: fail(fabric)) if fabric.global_rank else nullcontext():
+        fabric.local.model(batch(0, 0)).sum().backward()
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_a_rank_that_waits_for_a_sum_learns_of_a_failure(has_hook, monkeypatch):
+    monkeypatch.setenv("FABRICORE_TRANSPORT", "torch")
+    reference = make_model()
+    reference(torch.cat([batch(0, 0), batch(0, 1)])).square().mean().backward()
+    torch.optim.Adam(reference.parameters(), lr=0.1).step()
+    with cpu_fabric().start() as ranks:
+        ranks.run(set_up)
+        with pytest.raises(KeyError):
+            ranks.run(fail_before_the_sum, has_hook)
+        ranks.run(step, 0)
+        torch.testing.assert_close(ranks.run(lambda fabric: fabric.local.model).state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_failure_inside_a_context_manager_leaves_no_mode_on(devices):
+    def enter_and_fail(fabric):
+        torch.no_grad().__enter__(), torch.autocast("cpu").__enter__()
+        fail(fabric)
+
+    def outputs(fabric):
+        layer, results = nn.Linear(1, 1, bias=False), []
+        for weight in (1, 2):
+            nn.init.constant_(layer.weight, weight)
+            with torch.autocast("cpu"):
+                results.append(layer(torch.ones(1)).item())
+        plain = layer(torch.ones(1))
+        return results, plain.dtype, plain.requires_grad
+
+    with cpu_fabric(devices, "auto").start() as ranks:
+        with pytest.raises(KeyError):
+            ranks.run(enter_and_fail)
+        assert ranks.run_all(outputs) == [([1, 2], torch.float32, True)] * devices
 
 
 def test_loaders_stay_in_one_epoch_and_loggers_in_one_file(tmp_path):
@@ -283,9 +331,14 @@ def test_a_scripts_definitions_may_be_edited_and_its_ranks_die_with_it(tmp_path)
 
 def test_ranks_that_each_run_the_script_recover_together(tmp_path):
     source = """
-        import pytest
+        import pytest, torch
         from fabricore import Fabric
         from fabricore.errors import DesyncError
+
+        def wait_for_a_sum(fabric):
+            model = fabric.strategy.setup_module(torch.nn.Linear(1, 1))
+            model.register_comm_hook(None, lambda *_: {}["key"] if fabric.global_rank else torch.futures.Future())
+            model(torch.ones(1)).backward()
 
         def count(fabric):
             fabric.local.count = getattr(fabric.local, "count", 0) + 1
@@ -297,6 +350,8 @@ def test_ranks_that_each_run_the_script_recover_together(tmp_path):
                 ranks.run(lambda fabric: {}["key"] if fabric.global_rank else fabric.barrier())
             with pytest.raises(DesyncError):
                 ranks.run(lambda fabric: fabric.global_rank or fabric.barrier())
+            with pytest.raises(KeyError):
+                ranks.run(wait_for_a_sum)
             print(ranks.run_all(count))
     """
     command = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

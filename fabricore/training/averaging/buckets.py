@@ -1,7 +1,10 @@
 """Gradients that travel together, and the ways in which they are averaged."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
@@ -14,7 +17,9 @@ from fabricore.collectives import Collective
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
 from fabricore.control.peers import usable_cores
+from fabricore.control.watchdog import CHECK_INTERVAL_SECONDS
 from fabricore.serialization.buffers import is_raw
+from fabricore.transport.gloo import ends_soon
 
 _MIB = 2**20
 # On one host, a gradient of this size is averaged where it lies. A smaller one is cheaper to copy than to send alone.
@@ -125,7 +130,7 @@ class Bucket:
             self._wait = network.start(self.call, self._sent, share, is_early)
         else:
             future = options.hook[0](options.hook[1], self)
-            self._wait = lambda: self._take_result(network.wait_for(self.call, future))
+            self._wait = lambda: self._take_result(network.wait_for(self.call, future, self._allocate()))
 
     def _take_result(self, result: Any) -> None:
         result, flat = result[0] if isinstance(result, list) else result, self._allocate()
@@ -187,6 +192,19 @@ def lay_out(
     return buckets
 
 
+def _watch(future: Any) -> Callable[[], bool]:
+    """`ends_soon` for a future, whose own wait has no timeout."""
+    ended: SimpleQueue[object] = SimpleQueue()
+    future.add_done_callback(lambda _: ended.put(None))
+
+    def has_ended() -> bool:
+        with contextlib.suppress(Empty):
+            ended.get(timeout=CHECK_INTERVAL_SECONDS)
+        return bool(future.done())
+
+    return has_ended
+
+
 class Network:
     """How one group averages a tensor.
 
@@ -220,15 +238,21 @@ class Network:
             group: Any = self._collective.group
             # A group of our own backend would check the call again.
             work = getattr(group, "unchecked", group).allreduce([tensor])
-            return lambda: self.wait_for(call, work)
+            return lambda: self.wait_for(call, work, tensor)
         # A device's tensor is copied on this thread, whose stream has the kernels that fill it.
         if is_early and tensor.is_cpu:
             return communicator.submit(lambda: communicator.all_reduce(call, tensor, "sum")).wait
         communicator.all_reduce(call, tensor, "sum")
         return None
 
-    def wait_for(self, call: Call, work: Any) -> Any:
-        """The result of one of torch's works or futures."""
+    def wait_for(self, call: Call, work: Any, tensor: Tensor) -> Any:
+        """The result of one of torch's works or futures, which fills `tensor`."""
+        # A rank can fail before it has started its side of the sum, and a lasting rank then keeps its connections
+        # open. torch's wait would see neither that nor a signal. On an accelerator it only makes the stream wait.
+        if tensor.is_cpu:
+            has_ended = functools.partial(ends_soon, work) if isinstance(work, dist.Work) else _watch(work)
+            while not has_ended():
+                self.communicator.check_members()
         try:
             return work.wait()
         except RuntimeError:
