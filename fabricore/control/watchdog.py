@@ -300,12 +300,15 @@ class Watchdog:
         self._abort(timeout_error(f"{name_ranks(late)} did not arrive: {waited}.", late, replies, op.processes))
 
     def _may_yet_reply(self, replies: StatusReplies, now: float) -> bool:
-        """Replies that cross a slow link queue behind the call's own data, so they get more time."""
+        """Replies that cross a slow link queue behind the call's own data, so they get more time.
+
+        They go by way of the store, so those of ranks on this host may cross it too.
+        """
         op = self._op
         if op.communicator_id not in self._monitor.traffic or not 0 <= now - self._deadline < _SLOW_REPLY_SECONDS:
             return False
-        here = op.processes[op.rank].network
-        return any(op.processes[rank].network != here for rank in op.awaited if rank not in replies.by_rank)
+        spans_hosts = len({process.network for process in op.processes.values()}) > 1
+        return spans_hosts and any(rank not in replies.by_rank for rank in op.awaited)
 
     def _own_traffic(self) -> int:
         traffic = self._monitor.traffic.get(self._op.communicator_id)

@@ -7,6 +7,7 @@ import pytest
 from fabricore.control.events import COLLECTIVES, AbortEvent, RankExit
 from fabricore.control.fingerprint import Call
 from fabricore.control.peers import this_process
+from fabricore.control.traffic import Traffic
 from fabricore.control.watchdog import NOTICE_AFTER, PendingOp, Watchdog
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, RankDiedError
 from fabricore.serialization.exceptions import ExceptionInfo
@@ -64,6 +65,18 @@ def test_a_rank_that_does_not_answer_counts_as_late(start, clock):
     with pytest.raises(CollectiveTimeoutError) as caught:
         check_at(600, Watchdog(monitors[0], OP), monitors, clock)
     assert caught.value.missing_ranks == [1, 2]
+
+
+@pytest.mark.parametrize("silent", [1, 2], ids=["on this host", "on the other"])
+def test_across_hosts_a_reply_gets_time_to_cross_the_link(start, clock, silent):
+    monitors = start(*(None if rank == silent else 5 for rank in range(3)))
+    monitors[0].traffic["world"] = Traffic()
+    processes = {**OP.processes, 2: this_process()._replace(network="another", pid_namespace="")}
+    watchdog = Watchdog(monitors[0], dataclasses.replace(OP, processes=processes))
+    check_at(600, watchdog, monitors, clock)
+    with pytest.raises(CollectiveTimeoutError) as caught:
+        check_at(5, watchdog, monitors, clock)
+    assert caught.value.missing_ranks == [silent]
 
 
 def test_the_deadline_is_extended_once_if_every_rank_has_arrived(start, clock):
