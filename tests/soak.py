@@ -134,13 +134,15 @@ def train_until_killed(fabric, train, folder, kills):
 
     def after_step(step):
         nonlocal is_first_step
-        if is_first_step and is_victim and not is_early:
+        if step == newest + steps_to_live and is_victim and not is_early:
             threading.Timer(draw.uniform(0, 0.3), die).start()
         if is_first_step and fabric.is_global_zero:
             log("step" if step == newest + 1 else "lost")
         is_first_step, countdown[0] = False, -1
 
     is_doomed, is_early = fabric.restart_count < kills, draw.random() < 0.15
+    # With a time alone, a slow strategy on a busy machine would never reach a save, and so never restore.
+    steps_to_live = draw.randint(1, 12)
     is_victim = is_doomed and fabric.global_rank == draw.randrange(fabric.world_size)
     if is_victim and is_early:
         threading.Timer(draw.uniform(0, 0.3), die).start()
