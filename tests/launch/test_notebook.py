@@ -1,6 +1,7 @@
 """Launches, `%%ranks` and breakpoints in a real Jupyter kernel."""
 
 import json
+import sys
 from dataclasses import dataclass, field
 
 import pytest
@@ -122,7 +123,9 @@ def test_a_breakpoint_opens_an_input_box(notebook):
     work = "def work(fabric):\n    mine = fabric.global_rank + 40\n    if mine == 41: breakpoint()\n    return mine"
     output = notebook.run(f"{work}\nfabric.launch_all(work)", answers=["p mine + 1", "mine = 7", "c"])
     assert output.prompts == ["[rank 1] (Pdb) "] * 3
-    assert "-> return mine\n42\n" in output.text and output.text.endswith("[40, 7]")
+    # Since Python 3.13, pdb stops at the breakpoint's own line.
+    line = "if mine == 41: breakpoint()" if sys.version_info >= (3, 13) else "return mine"
+    assert f"-> {line}\n42\n" in output.text and output.text.endswith("[40, 7]")
     assert "no terminal" in notebook.run("fabric.launch(work)", fails=True).error
     cell = "%%ranks\nkept = 5\nif fabric.global_rank: breakpoint()\nfabric.barrier()"
     assert "Error" not in notebook.run(cell, answers=["q"], fails=True).error
