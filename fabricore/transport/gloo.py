@@ -6,6 +6,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,9 @@ class GlooTransport(Transport):
         self._outbox = np.zeros((size if size <= _MOST_FOR_ALL_TO_ALL else 1, width), np.uint8)
         self._inbox = np.zeros((size, width), np.uint8)
         self._outbox_tensor, self._inbox_tensor = torch.from_numpy(self._outbox), torch.from_numpy(self._inbox)
+        # Started by the first send or receive. It is kept, since torch loses some memory for each thread that calls it.
         self._waiter: threading.Thread | None = None
+        self._waits: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     def all_gather_inline(self, frame: bytes) -> list[bytes]:
         start, outbox, inbox = _FRAME_LENGTH.size, self._outbox_tensor, self._inbox_tensor
@@ -196,6 +199,8 @@ class GlooTransport(Transport):
         """
         works: list[Any] = []
         symptoms: list[Exception] = []
+        unfinished = threading.Lock()
+        unfinished.acquire()
 
         def wait() -> None:
             try:
@@ -204,15 +209,18 @@ class GlooTransport(Transport):
                     work.wait(FOREVER)
             except Exception as error:
                 symptoms.append(error)
+            finally:
+                unfinished.release()
 
-        waiter = self._waiter = HelperThread(target=wait, name="fabricore-gloo", daemon=True)
-        waiter.start()
-        waiter.join(CHECK_INTERVAL_SECONDS)
-        if waiter.is_alive():
-            watchdog = self.make_watchdog()
-            while waiter.is_alive():
-                watchdog.check()
-                waiter.join(CHECK_INTERVAL_SECONDS)
+        if self._waiter is None:
+            waiter = HelperThread(target=_run_each, args=(self._waits,), name="fabricore-gloo", daemon=True)
+            waiter.start()
+            self._waiter = waiter
+        self._waits.put(wait)
+        watchdog = None
+        while not unfinished.acquire(timeout=CHECK_INTERVAL_SECONDS):
+            watchdog = watchdog or self.make_watchdog()
+            watchdog.check()
         if symptoms:
             self.make_watchdog().diagnose(symptoms[0])
         return works
@@ -221,9 +229,17 @@ class GlooTransport(Transport):
         close_connections(self._group)
 
     def close(self) -> None:
+        self._waits.put(None)
         if self._waiter is not None:
             self._waiter.join(_THREAD_EXIT_SECONDS)
         del self._group
+
+
+def _run_each(functions: "SimpleQueue[Callable[[], None] | None]") -> None:
+    while (function := functions.get()) is not None:
+        function()
+        # It holds the call's buffers.
+        del function
 
 
 def ends_soon(work: Any) -> bool:

@@ -15,7 +15,7 @@ from fabricore.collectives import TorchCollective
 from fabricore.collectives.world import World
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, RankDiedError
 from fabricore.testing import assert_no_leaks
-from support import free_port
+from support import free_port, wait_until
 
 
 def on_our_own(fabric):
@@ -200,3 +200,20 @@ def test_groups_that_come_and_go_leave_nothing_to_grow(fabric, transport):
     # A page of the event log may have been begun.
     assert cycles(20) <= before + 1
     assert len(world.monitor.exits) <= 2 and len(fabric.strategy.context.subgroups) == 1
+
+
+def test_one_thread_waits_for_all_messages_of_a_group(monkeypatch):
+    """torch loses some memory for each thread that sends or receives."""
+
+    def work(fabric):
+        before, group, seen = set(threading.enumerate()), fabric.new_group(), set()
+        for number in range(20):
+            peer = 1 - fabric.global_rank
+            assert group.exchange({peer: torch.tensor(number)}, {peer: torch.tensor(0)})[peer] == number
+            seen |= set(threading.enumerate()) - before
+        group.teardown()
+        (waiter,) = seen
+        wait_until(lambda: not waiter.is_alive())
+
+    monkeypatch.setenv("FABRICORE_TRANSPORT", "torch")
+    cpu_fabric().launch(work)
