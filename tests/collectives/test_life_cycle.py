@@ -15,7 +15,7 @@ from fabricore.collectives import TorchCollective
 from fabricore.collectives.world import World
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, RankDiedError
 from fabricore.testing import assert_no_leaks
-from support import free_port, wait_until
+from support import cpu_fabric, free_port, wait_until
 
 
 def on_our_own(fabric):
