@@ -1,10 +1,7 @@
 """Gradients that travel together, and the ways in which they are averaged."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
@@ -14,12 +11,11 @@ from torch import Tensor
 from fabricore._utils import torch_compat
 from fabricore._utils.text import spec_of
 from fabricore.collectives import Collective
+from fabricore.collectives.c10d.waiting import wait_until_ended
 from fabricore.collectives.groups import resolve_communicator
 from fabricore.control.fingerprint import UNEVEN_DATA, Call
 from fabricore.control.peers import usable_cores
-from fabricore.control.watchdog import CHECK_INTERVAL_SECONDS
 from fabricore.serialization.buffers import is_raw
-from fabricore.transport.gloo import ends_soon
 
 _MIB = 2**20
 # On one host, a gradient of this size is averaged where it lies. A smaller one is cheaper to copy than to send alone.
@@ -192,19 +188,6 @@ def lay_out(
     return buckets
 
 
-def _watch(future: Any) -> Callable[[], bool]:
-    """`ends_soon` for a future, whose own wait has no timeout."""
-    ended: SimpleQueue[object] = SimpleQueue()
-    future.add_done_callback(lambda _: ended.put(None))
-
-    def has_ended() -> bool:
-        with contextlib.suppress(Empty):
-            ended.get(timeout=CHECK_INTERVAL_SECONDS)
-        return bool(future.done())
-
-    return has_ended
-
-
 class Network:
     """How one group averages a tensor.
 
@@ -247,12 +230,9 @@ class Network:
 
     def wait_for(self, call: Call, work: Any, tensor: Tensor) -> Any:
         """The result of one of torch's works or futures, which fills `tensor`."""
-        # A rank can fail before it has started its side of the sum, and a lasting rank then keeps its connections
-        # open. torch's wait would see neither that nor a signal. On an accelerator it only makes the stream wait.
+        # On an accelerator, the wait only makes the stream wait.
         if tensor.is_cpu:
-            has_ended = functools.partial(ends_soon, work) if isinstance(work, dist.Work) else _watch(work)
-            while not has_ended():
-                self.communicator.check_members()
+            wait_until_ended(work, self.communicator)
         try:
             return work.wait()
         except RuntimeError:
