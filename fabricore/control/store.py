@@ -171,9 +171,11 @@ def await_server(address: str, port: int, timeout: float, deadline: float | None
         except OSError as error:
             problem = str(error)
         else:
-            # Connecting to a free port on this host can, rarely, pick that very port and connect to itself.
-            if connection.getsockname() != connection.getpeername():
-                return connection
+            # The server of an earlier group may close just now, and the connection then has no peer.
+            with contextlib.suppress(OSError):
+                # Connecting to a free port on this host can, rarely, pick that very port and connect to itself.
+                if connection.getsockname() != connection.getpeername():
+                    return connection
             connection.close()
             problem = "nothing listens there"
     raise CollectiveTimeoutError(

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import select
 import socket
 import sys
 import threading
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 from fabricore.collectives import TorchCollective
 from fabricore.collectives.world import World
+from fabricore.control.store import await_server
 from fabricore.errors import CollectiveTimeoutError, DesyncError, FabricoreError, RankDiedError
 from fabricore.testing import assert_no_leaks
 from support import cpu_fabric, free_port, wait_until
@@ -217,3 +219,20 @@ def test_one_thread_waits_for_all_messages_of_a_group(monkeypatch):
 
     monkeypatch.setenv("FABRICORE_TRANSPORT", "torch")
     cpu_fabric().launch(work)
+
+
+def test_a_server_that_closes_at_the_connect_is_waited_out(monkeypatch):
+    address, connect = ("127.0.0.1", free_port()), socket.create_connection
+    servers = [socket.create_server(address)]
+
+    def connect_and_replace_the_server(*args, **kwargs):
+        connection = connect(*args, **kwargs)
+        if len(servers) == 1:
+            servers[0].close()
+            select.select([connection], [], [])
+            servers.append(socket.create_server(address))
+        return connection
+
+    monkeypatch.setattr(socket, "create_connection", connect_and_replace_the_server)
+    with await_server(*address, 60) as connection, servers[1]:
+        assert connection.getpeername() == address
